@@ -1,0 +1,35 @@
+"""Rectangular regions of a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """The region of a whole tensor that begins at `start` and has `shape`."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> Box:
+        """Part of this box along `dim`; `start` counts from the box's own edge."""
+        return Box(
+            (*self.start[:dim], self.start[dim] + start, *self.start[dim + 1 :]),
+            (*self.shape[:dim], length, *self.shape[dim + 1 :]),
+        )
+
+    def slices(self, within: Box | None = None) -> tuple[slice, ...]:
+        """The index of this box in the whole tensor, or in a tensor that holds just `within`."""
+        origin = within.start if within else (0,) * len(self.start)
+        return tuple(slice(s - o, s - o + n) for s, o, n in zip(self.start, origin, self.shape, strict=True))
