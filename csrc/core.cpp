@@ -1,0 +1,32 @@
+// Which instruction sets this CPU runs, and the link to PyTorch's thread pool.
+#include "core.h"
+
+#include <cstring>
+
+namespace {
+
+// torch_parallel_for of PyTorch's stable C shim. Borrowing its team avoids a second pool that spins beside it.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, og::RangeFunction function, void* context);
+ParallelFor parallel_for = nullptr;
+
+}  // namespace
+
+void og::split_range(int64_t count, RangeFunction function, void* context) {
+  if (count > 1 && parallel_for && parallel_for(0, count, 1, function, context) == 0) return;
+  function(0, count, context);
+}
+
+OG_EXPORT void og_set_parallel_for(ParallelFor function) { parallel_for = function; }
+
+OG_EXPORT int32_t og_supports(const char* isa) {
+#if defined(__x86_64__)
+  // Every CPU with AVX2 has F16C too.
+  if (!std::strcmp(isa, "avx2")) return __builtin_cpu_supports("avx2") != 0;
+  if (!std::strcmp(isa, "avx512"))
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#elif defined(__aarch64__)
+  if (!std::strcmp(isa, "neon")) return 1;
+#endif
+  return !std::strcmp(isa, "scalar");
+}
