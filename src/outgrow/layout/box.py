@@ -7,6 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 
+def chunk(length: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and length of part `index`, in `torch.chunk` sizes. Parts past the end are empty."""
+    size = -(-length // parts)
+    start = min(index * size, length)
+    return start, min(size, length - start)
+
+
 @dataclass(frozen=True, slots=True)
 class Box:
     """The region of a whole tensor that begins at `start` and has `shape`."""
@@ -33,3 +40,12 @@ class Box:
         """The index of this box in the whole tensor, or in a tensor that holds just `within`."""
         origin = within.start if within else (0,) * len(self.start)
         return tuple(slice(s - o, s - o + n) for s, o, n in zip(self.start, origin, self.shape, strict=True))
+
+    def intersect(self, other: Box) -> Box:
+        """The region in both boxes; its `numel` is 0 where they do not meet."""
+        start = tuple(map(max, self.start, other.start))
+        edges = zip(start, self.start, self.shape, other.start, other.shape, strict=True)
+        return Box(start, tuple(max(0, min(a + m, b + n) - s) for s, a, m, b, n in edges))
+
+    def __str__(self) -> str:
+        return f"[{', '.join(f'{s}:{s + n}' for s, n in zip(self.start, self.shape, strict=True))}]"
