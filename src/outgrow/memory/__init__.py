@@ -1,0 +1,25 @@
+"""Blocks, the tiers that hold them, and the budget over both."""
+
+from outgrow.memory.block import Access, Block, Kind, Residency
+from outgrow.memory.budget import MARGIN_BYTES
+from outgrow.memory.disk import free_bytes, spill_folder
+from outgrow.memory.pool import storage_users
+from outgrow.memory.sizes import GIB, KIB, MIB, format_size, parse_size
+from outgrow.memory.store import Store
+
+__all__ = [
+    "GIB",
+    "KIB",
+    "MARGIN_BYTES",
+    "MIB",
+    "Access",
+    "Block",
+    "Kind",
+    "Residency",
+    "Store",
+    "format_size",
+    "free_bytes",
+    "parse_size",
+    "spill_folder",
+    "storage_users",
+]

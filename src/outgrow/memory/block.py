@@ -1,0 +1,57 @@
+"""The unit that the store places: one box of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+import torch
+
+from outgrow.layout import Box
+from outgrow.memory.pool import Buffer, whole_pages
+
+Tier = Literal["device", "host", "disk"]
+Kind = Literal["weights", "gradients", "state", "activations", "other"]
+
+
+class Residency(Enum):
+    BLANK = auto()  # never written: every element is `fill`, and it takes no space
+    RESIDENT = auto()  # the buffer is ready for compute
+    EVICTING = auto()  # a write is in flight: the buffer may be read, but neither changed nor freed
+    SPILLED = auto()  # only the disk has the data
+    FETCHING = auto()  # a read is in flight: the buffer may be neither read nor freed
+    RELEASED = auto()
+
+
+class Access(Enum):
+    READ = auto()
+    UPDATE = auto()  # reads and writes
+    REPLACE = auto()  # writes every element, so the old ones need not be fetched
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Only the store changes a block. `key` names its role in a step, which later steps fill with other blocks."""
+
+    box: Box
+    dtype: torch.dtype
+    kind: Kind
+    key: Hashable
+    fill: float = 0.0
+    residency: Residency = Residency.BLANK
+    tier: Tier | None = None
+    buffer: Buffer | None = None
+    dirty: bool = False  # the buffer is newer than the disk
+    offset: int | None = None  # of its extent on disk
+    transfer: Future[None] | None = None
+    numel: int = field(init=False)
+    nbytes: int = field(init=False)
+    page_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.numel = self.box.numel
+        self.nbytes = self.numel * self.dtype.itemsize
+        self.page_bytes = whole_pages(self.nbytes)

@@ -1,0 +1,113 @@
+"""The disk tier: one nameless file, read and written in the background."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from outgrow import system
+from outgrow.errors import DiskError, InputError, OutgrowError
+from outgrow.memory.extents import Extents
+from outgrow.memory.sizes import format_size
+
+_THREADS = 2  # each way; two transfers in flight keep an SSD busy between requests
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
+
+
+def _can_create(folder: Path) -> bool:
+    existing = _nearest_existing(folder)
+    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
+def spill_folder(chosen: str | os.PathLike[str] | None) -> Path:
+    """`chosen`, checked; else the first of the user's cache, /var/tmp and the working folder that is on a disk."""
+    if chosen is not None:
+        folder = Path(chosen).expanduser().absolute()
+        if not _can_create(folder):
+            raise InputError(f"disk={str(chosen)!r} is not a folder that can be written to. Name another.")
+        return folder
+    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
+    candidates = [(Path(cache) / "outgrow" / "spill").absolute(), Path("/var/tmp").absolute(), Path.cwd()]
+    for folder in candidates:
+        if _can_create(folder) and not system.is_ram_backed(folder):
+            return folder
+    raise InputError(
+        f"None of {', '.join(map(str, candidates))} is a writable folder on a real disk. Name one with disk=."
+    )
+
+
+class Disk:
+    """Opens its file at the first write, so a job that never spills never touches the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.read_bytes = 0
+        self.written_bytes = 0
+        self._extents = Extents()
+        self._reserved_bytes = 0
+        self._file: system.ScratchFile | None = None
+        self._pid = os.getpid()
+        # Reads have their own threads so that they never queue behind writes.
+        self._readers = ThreadPoolExecutor(_THREADS, "outgrow-read")
+        self._writers = ThreadPoolExecutor(_THREADS, "outgrow-write")
+
+    def allocate(self, nbytes: int) -> int:
+        offset = self._extents.take(nbytes)
+        try:
+            if self._extents.end > self._reserved_bytes:
+                self._open().reserve(self._reserved_bytes, self._extents.end - self._reserved_bytes)
+                self._reserved_bytes = self._extents.end
+        except OSError as error:
+            failure = self._failure("write", nbytes, error.strerror)
+            self._extents.give(offset, nbytes)
+            raise failure from error
+        return offset
+
+    def free(self, offset: int, nbytes: int) -> None:
+        self._extents.give(offset, nbytes)
+
+    def read(self, into: memoryview, offset: int) -> Future[None]:
+        self.read_bytes += len(into)
+        return self._readers.submit(self._transfer, "read", self._open().read, into, offset)
+
+    def write(self, data: memoryview, offset: int) -> Future[None]:
+        self.written_bytes += len(data)
+        return self._writers.submit(self._transfer, "write", self._open().write, data, offset)
+
+    def _open(self) -> system.ScratchFile:
+        if os.getpid() != self._pid:
+            raise OutgrowError("A model that spills to disk cannot be used in a forked process. Prepare it there.")
+        if self._file is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._file = system.ScratchFile(self.folder)
+            weakref.finalize(self, self._file.close)
+        return self._file
+
+    def _transfer(self, verb: str, move: Callable[[memoryview, int], int], data: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(data):
+            try:
+                count = move(data[done:], offset + done)
+            except OSError as error:
+                raise self._failure(verb, len(data), error.strerror) from error
+            if not count:
+                raise self._failure(verb, len(data), f"the file ended after {done} bytes")
+            done += count
+
+    def _failure(self, verb: str, nbytes: int, cause: str | None) -> DiskError:
+        return DiskError(
+            f"Could not {verb} {nbytes} bytes in the spill folder {self.folder}: {cause}. The job needs at least "
+            f"{self._extents.end} bytes ({format_size(self._extents.end)}) there. Free some space, name another "
+            "folder with disk=, or raise memory=."
+        )

@@ -1,0 +1,87 @@
+"""Buffers that are reused, because a fresh page costs a fault and a zeroing."""
+
+from __future__ import annotations
+
+import bisect
+import mmap
+from operator import attrgetter
+
+import torch
+
+from outgrow import system
+
+PAGE_BYTES = max(mmap.PAGESIZE, 4096)
+_size = attrgetter("nbytes")
+
+
+def whole_pages(nbytes: int) -> int:
+    return max(1, -(-nbytes // PAGE_BYTES)) * PAGE_BYTES
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors refer to `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+class Buffer:
+    """Page-aligned memory. It is in use for as long as any tensor from `view`, or any view of one, is alive."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.nbytes = nbytes
+        with torch.inference_mode(False):
+            if device.type == "cpu":
+                self.pages = memoryview(system.map_pages(nbytes))
+                self._bytes = torch.frombuffer(self.pages, dtype=torch.uint8)
+            else:
+                self._bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        self._storage = self._bytes.untyped_storage()
+
+    def view(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
+        return self._bytes.view(dtype)[:numel]
+
+    @property
+    def in_use(self) -> bool:
+        return storage_users(self._storage) > 1
+
+
+class Pool:
+    """Hands out buffers and keeps the returned ones. `nbytes` counts all that it has mapped."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.nbytes = 0
+        self.peak_bytes = 0
+        self._idle: list[Buffer] = []
+        self._lent: list[Buffer] = []  # returned while a tensor still referred to them
+
+    def take(self, nbytes: int, limit_bytes: int) -> Buffer:
+        """A buffer of at least `nbytes`. Idle ones are dropped before the pool grows past `limit_bytes`."""
+        nbytes = whole_pages(nbytes)
+        self._recall()
+        at = bisect.bisect_left(self._idle, nbytes, key=_size)
+        if at < len(self._idle) and self._idle[at].nbytes <= nbytes + nbytes // 8:
+            return self._idle.pop(at)
+        self.trim(limit_bytes - nbytes)
+        buffer = Buffer(nbytes, self.device)
+        self.nbytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.nbytes)
+        return buffer
+
+    def give(self, buffer: Buffer) -> None:
+        if buffer.in_use:
+            self._lent.append(buffer)
+        else:
+            bisect.insort_left(self._idle, buffer, key=_size)
+
+    def trim(self, limit_bytes: int) -> None:
+        """Drops idle buffers until the pool is within `limit_bytes` or has none left."""
+        if self.nbytes > limit_bytes:
+            self._recall()
+        while self.nbytes > limit_bytes and self._idle:
+            at = bisect.bisect_left(self._idle, self.nbytes - limit_bytes, key=_size)
+            self.nbytes -= self._idle.pop(min(at, len(self._idle) - 1)).nbytes
+
+    def _recall(self) -> None:
+        lent, self._lent = self._lent, []
+        for buffer in lent:
+            self.give(buffer)

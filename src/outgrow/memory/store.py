@@ -1,0 +1,261 @@
+"""Keeps each block in memory or on disk, evicting what is needed last and prefetching what is needed next."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable
+from concurrent import futures
+from pathlib import Path
+
+import torch
+
+from outgrow import system
+from outgrow.memory.block import Access, Block, Kind, Residency, Tier
+from outgrow.memory.budget import MARGIN_BYTES, Budget
+from outgrow.memory.disk import Disk
+from outgrow.memory.order import NEVER, Order, Queue
+from outgrow.memory.pool import Pool
+from outgrow.memory.sizes import MIB
+
+_LONGEST_PREFETCH_BYTES = 512 * MIB
+_LARGEST_RESERVE_BYTES = 256 * MIB
+_IDLE_BUFFER_BYTES = 64 * MIB
+
+
+class Store:
+    """`memory_bytes` bounds the whole process and `cache_bytes` the blocks in RAM. With neither, nothing is evicted.
+
+    There is no pinning call: a block stays in place for as long as a tensor from `fetch` is alive.
+    """
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        *,
+        memory_bytes: int | None = None,
+        cache_bytes: int | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self.pool = Pool(device or torch.device("cpu"))
+        self.budget = None if memory_bytes is None else Budget(memory_bytes, self.pool)
+        self.cache_bytes = cache_bytes
+        self.disk = None if folder is None else Disk(folder)
+        self.has_evicted = False
+        self._home: Tier = "host" if self.pool.device.type == "cpu" else "device"
+        self._usage: Counter[tuple[Tier, Kind]] = Counter()
+        self._order = Order()
+        self._resident: Queue[Block] = Queue()
+        self._spilled: Queue[Block] = Queue()
+        self._moving: dict[Block, None] = {}  # oldest transfer first
+        self._held_bytes = 0  # of the buffers that blocks own
+        self._most_held_bytes = 0
+        self._evicting_bytes = 0
+        self._released: deque[Block] = deque()
+        self._lock = threading.RLock()
+
+    def usage(self, tier: Tier, kind: Kind | None = None) -> int:
+        """Bytes of the blocks in `tier`. A block counts once, in the fastest tier that has it."""
+        with self._lock:
+            self._collect()
+            return sum(n for (t, k), n in self._usage.items() if t == tier and kind in (None, k))
+
+    def fetch(self, block: Block, access: Access = Access.READ) -> torch.Tensor:
+        """The block's elements, flat. Write to them only if `access` says so."""
+        with self._lock:
+            self._collect()
+            if block.residency is Residency.EVICTING:
+                self._finish(block, keep=True)
+            blank = block.residency is Residency.BLANK
+            if block.buffer is None:
+                self._make_space(block.page_bytes)
+                self._attach(block, read=not blank and access is not Access.REPLACE)
+            if block.residency is Residency.FETCHING:
+                self._finish(block)
+            assert block.residency is Residency.RESIDENT and block.buffer is not None
+            flat = block.buffer.view(block.dtype, block.numel)
+            if blank and access is not Access.REPLACE:
+                flat.fill_(block.fill)
+            block.dirty |= blank or access is not Access.READ
+            if self.disk is not None:
+                self._order.note(block.key, block.page_bytes)
+                self._resident.put(block, self._order.next_use(block.key))
+                self._work_ahead()
+            return flat
+
+    def release(self, blocks: Iterable[Block]) -> None:
+        """Gives blocks up for good. Safe in a destructor, since it only queues them."""
+        self._released.extend(blocks)
+
+    def begin(self, phase: Hashable) -> None:
+        """Marks the start of a call that is expected to use blocks in the order of the last one named `phase`."""
+        with self._lock:
+            self._collect()
+            self._order.begin(phase)
+            for queue in (self._resident, self._spilled):
+                for _, block in list(queue.latest_first()):
+                    queue.put(block, self._order.next_use(block.key))
+            self.settle()
+
+    def settle(self) -> None:
+        """Measures the process, and evicts whatever no longer fits."""
+        with self._lock:
+            self._collect()
+            self._make_space(0)
+            self.pool.trim(self._pool_limit())
+
+    def make_room(self, nbytes: int, what: str) -> None:
+        """Frees memory for `nbytes` that the caller is about to allocate, or raises if the budget cannot hold them."""
+        if self.budget is None or self.budget.spare_bytes() >= nbytes:
+            return
+        with self._lock:
+            self._collect()
+            target = self.pool.nbytes + self.budget.spare_bytes() - nbytes
+            self._shrink(target)
+            self.pool.trim(target)
+            if self.budget.spare_bytes() + MARGIN_BYTES < nbytes:
+                gc.collect()
+                self._collect()
+                self.pool.trim(0)
+                system.trim_heap()
+            if self.budget.spare_bytes() + MARGIN_BYTES < nbytes:
+                raise self.budget.refusal(what, system.resident_bytes() + nbytes)
+
+    @property
+    def capacity_bytes(self) -> int:
+        """How much the blocks may hold in memory now. Blocks in use stay regardless."""
+        cache = NEVER if self.cache_bytes is None else self.cache_bytes
+        return cache if self.budget is None else min(cache, self.budget.store_bytes)
+
+    def _pool_limit(self) -> int:
+        limit = self._most_held_bytes + self._most_held_bytes // 8 + _IDLE_BUFFER_BYTES
+        return limit if self.budget is None else min(limit, max(self.budget.store_bytes, self._held_bytes))
+
+    def _make_space(self, nbytes: int) -> None:
+        if self.budget is not None:
+            self.budget.measure()
+        capacity = self.capacity_bytes
+        if self._held_bytes + nbytes > capacity:
+            self._shrink(capacity - nbytes)
+        if self._held_bytes + nbytes > capacity:
+            self.make_room(nbytes, "What is in use at once")
+
+    def _shrink(self, target_bytes: int) -> None:
+        """Evicts, and waits for it, until the blocks hold `target_bytes` or all that remain are in use."""
+        while self._held_bytes > target_bytes:
+            self._evict_down_to(target_bytes, after=-1)
+            if self._held_bytes <= target_bytes or not self._moving:
+                return
+            writes = (block for block in self._moving if block.residency is Residency.EVICTING)
+            self._finish(next(writes, next(iter(self._moving))))
+
+    def _work_ahead(self) -> None:
+        """Starts the reads that are due soon, and the writes that will make room for what comes after."""
+        if not self.has_evicted:
+            return
+        capacity, now = self.capacity_bytes, self._order.now
+        for queue in (self._resident, self._spilled):
+            while queue and (first := queue.soonest())[0] < now:  # expected, and passed over
+                queue.put(first[1], self._order.next_use(first[1].key))
+        horizon = now + min(capacity // 2, _LONGEST_PREFETCH_BYTES)
+        reserve = min(capacity // 3, _LARGEST_RESERVE_BYTES)
+        self._evict_down_to(capacity - reserve, after=horizon)
+        while self._spilled and (first := self._spilled.soonest())[0] < horizon:
+            if self._held_bytes + first[1].page_bytes > capacity - reserve // 4:
+                break
+            self._attach(first[1], read=True)
+
+    def _evict_down_to(self, target_bytes: int, after: int) -> None:
+        """Starts evictions, of blocks not needed until `after`, that will leave `target_bytes` once they end."""
+        excess, victims = self._held_bytes - self._evicting_bytes - target_bytes, []
+        for time, block in self._resident.latest_first():
+            if excess <= 0 or time <= after:
+                break
+            assert block.buffer is not None
+            if not block.buffer.in_use:
+                victims.append(block)
+                excess -= block.buffer.nbytes
+        for block in victims:
+            self._evict(block)
+
+    def _evict(self, block: Block) -> None:
+        assert block.residency is Residency.RESIDENT and block.buffer is not None and self.disk is not None
+        self.has_evicted = True
+        if not block.dirty:
+            self._detach(block, Residency.SPILLED)
+            return
+        if block.offset is None:
+            block.offset = self.disk.allocate(block.page_bytes)
+        block.transfer = self.disk.write(block.buffer.pages[: block.page_bytes], block.offset)
+        block.residency, self._moving[block] = Residency.EVICTING, None
+        self._evicting_bytes += block.buffer.nbytes
+        self._resident.discard(block)
+
+    def _attach(self, block: Block, *, read: bool) -> None:
+        buffer = self.pool.take(block.nbytes, self._pool_limit())
+        if read:
+            assert self.disk is not None and block.offset is not None
+            block.transfer = self.disk.read(buffer.pages[: block.page_bytes], block.offset)
+            self._moving[block] = None
+        block.buffer, block.residency = buffer, Residency.FETCHING if read else Residency.RESIDENT
+        self._held_bytes += buffer.nbytes
+        self._most_held_bytes = max(self._most_held_bytes, self._held_bytes)
+        self._spilled.discard(block)
+        self._count(block, self._home)
+
+    def _detach(self, block: Block, residency: Residency) -> None:
+        if block.buffer is not None:
+            self._held_bytes -= block.buffer.nbytes
+            self.pool.give(block.buffer)
+        block.buffer, block.residency = None, residency
+        self._resident.discard(block)
+        if residency is Residency.SPILLED:
+            self._spilled.put(block, self._order.next_use(block.key))
+        self._count(block, "disk" if residency is Residency.SPILLED else None)
+
+    def _finish(self, block: Block, *, keep: bool = False) -> None:
+        """Ends the block's transfer. If that failed, the block is left where its data is whole, and this raises.
+
+        `keep` leaves an evicted block in memory after all.
+        """
+        transfer, written = block.transfer, block.residency is Residency.EVICTING
+        assert transfer is not None and block.buffer is not None
+        cancelled = keep and transfer.cancel()
+        error = None if cancelled else transfer.exception()
+        block.transfer = None
+        del self._moving[block]
+        if written:
+            self._evicting_bytes -= block.buffer.nbytes
+            block.dirty = cancelled or error is not None
+        if (not block.dirty and not keep) if written else error is not None:
+            self._detach(block, Residency.SPILLED)
+        else:
+            block.residency = Residency.RESIDENT
+            self._resident.put(block, self._order.next_use(block.key))
+        if error is not None:
+            raise error
+
+    def _collect(self) -> None:
+        """Takes back released blocks, and ends the transfers that are done."""
+        while self._released:
+            block = self._released.popleft()
+            if block.transfer is not None:
+                assert block.buffer is not None
+                if not block.transfer.cancel():
+                    futures.wait([block.transfer])
+                del self._moving[block]
+                self._evicting_bytes -= block.buffer.nbytes if block.residency is Residency.EVICTING else 0
+            self._detach(block, Residency.RELEASED)
+            self._spilled.discard(block)
+            if block.offset is not None and self.disk is not None:
+                self.disk.free(block.offset, block.page_bytes)
+        for block in [block for block in self._moving if block.transfer is not None and block.transfer.done()]:
+            self._finish(block)
+
+    def _count(self, block: Block, tier: Tier | None) -> None:
+        if block.tier is not None:
+            self._usage[block.tier, block.kind] -= block.nbytes
+        if tier is not None:
+            self._usage[tier, block.kind] += block.nbytes
+        block.tier = tier

@@ -1,0 +1,155 @@
+"""Every call that only Linux has, each beside its portable fallback. Tests clear `LINUX` to force the fallbacks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import functools
+import io
+import mmap
+import os
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+
+LINUX = sys.platform == "linux"
+_RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs"})
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+@functools.cache
+def _statm(pid: int) -> int:
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
+def resident_bytes() -> int:
+    """This process's resident memory now."""
+    if LINUX:
+        return int(os.pread(_statm(os.getpid()), 128, 0).split()[1]) * mmap.PAGESIZE
+    return int(psutil.Process().memory_info().rss)
+
+
+def peak_resident_bytes() -> int:
+    """The most that this process has had resident."""
+    if LINUX:
+        # getrusage would be cheaper, but it carries the parent's peak over an exec.
+        status = Path("/proc/self/status").read_bytes()
+        if b"VmHWM:" in status:
+            return int(status.partition(b"VmHWM:")[2].split()[0]) * 1024
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def container_limit_bytes(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """The tightest memory limit on this process's control group and its ancestors, if there is one."""
+    if not LINUX or not proc.exists():
+        return None
+    limits = []
+    for line in proc.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            with contextlib.suppress(OSError, ValueError):  # ValueError: "max"
+                limits.append(int((base / folder / name).read_text()))
+    return min((limit for limit in limits if limit < 1 << 60), default=None)
+
+
+def available_bytes() -> int:
+    """How much more memory this process could take without swapping or passing its container's limit."""
+    free, limit = int(psutil.virtual_memory().available), container_limit_bytes()
+    return free if limit is None else max(0, min(free, limit - resident_bytes()))
+
+
+def trim_heap() -> None:
+    """Hands the C allocator's free pages back to the system. Other allocators do so by themselves."""
+    if LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def map_pages(nbytes: int) -> mmap.mmap:
+    """Private, page-aligned memory that returns to the system as soon as it is dropped."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if LINUX and nbytes >= _HUGE_PAGE_BYTES:
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def is_ram_backed(path: Path) -> bool:
+    """Whether files under `path` live in memory."""
+    path = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    # Of two mounts on one point, the later hides the earlier.
+    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in _RAM_FILE_SYSTEMS
+
+
+class ScratchFile:
+    """A file with no name, which the system deletes however the process ends. Any thread may read or write.
+
+    `direct` says whether transfers bypass the page cache; they must then be aligned to whole pages.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file: io.FileIO = tempfile.TemporaryFile(dir=folder, prefix="outgrow-", buffering=0)  # noqa: SIM115
+        self._seeking = threading.Lock()
+        self.direct = LINUX and self._try_direct()
+
+    def _try_direct(self) -> bool:
+        import fcntl
+
+        flags = fcntl.fcntl(self._file, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT)
+            # Some file systems accept the flag and refuse the transfer.
+            os.pwrite(self._file.fileno(), map_pages(mmap.PAGESIZE), 0)
+        except OSError:
+            fcntl.fcntl(self._file, fcntl.F_SETFL, flags)
+            return False
+        return True
+
+    def reserve(self, offset: int, nbytes: int) -> None:
+        """Claims space ahead of the writes, which lets them run side by side. Elsewhere they claim it themselves."""
+        if LINUX:
+            try:
+                os.posix_fallocate(self._file.fileno(), offset, nbytes)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+
+    def read(self, into: memoryview, offset: int) -> int:
+        if not LINUX:
+            with self._seeking:
+                self._file.seek(offset)
+                return self._file.readinto(into) or 0
+        count = os.preadv(self._file.fileno(), [into], offset)
+        self._leave_cache(offset, count)
+        return count
+
+    def write(self, data: memoryview, offset: int) -> int:
+        if not LINUX:
+            with self._seeking:
+                self._file.seek(offset)
+                return self._file.write(data) or 0
+        count = os.pwrite(self._file.fileno(), data, offset)
+        self._leave_cache(offset, count)
+        return count
+
+    def _leave_cache(self, offset: int, nbytes: int) -> None:
+        # Starts the write-back and drops what is clean, so that buffered spills do not crowd out other programs.
+        if not self.direct:
+            os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self._file.close()
