@@ -1,0 +1,47 @@
+"""The state that the optimizer classes keep for one parameter."""
+
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from outgrow.kernels.masters import master_dtype
+from outgrow.kernels.rules import MOMENTS
+from outgrow.kernels.update import as_real
+from outgrow.optim.algorithms import Algorithm, Settings
+
+STEP: Final = "step"
+MASTER: Final = "master"
+
+
+def counts_steps(algorithm: Algorithm, settings: Settings) -> bool:
+    """SGD has no step count, but the rounding of an 8-bit moment needs one."""
+    return algorithm.has_step or (settings.state_bits == 8 and bool(MOMENTS[settings.rule]))
+
+
+def step_counter(count: float) -> Tensor:
+    return torch.tensor(count, dtype=torch.float32, device="cpu")
+
+
+def complete_state(state: dict[str, Tensor], param: Tensor, algorithm: Algorithm, settings: Settings) -> None:
+    """Adds what `state` lacks. Moments and masters have the parameter's shape and distribution; scales are plain."""
+    param = param.detach()
+    real, moments = as_real(param), MOMENTS[settings.rule]
+    if counts_steps(algorithm, settings):
+        state.setdefault(STEP, step_counter(0))
+    for name, (numel, dtype, fill) in algorithm.state_specs(settings, real.numel(), real.dtype).items():
+        if name in state:
+            continue
+        if name not in moments:
+            state[name] = torch.full((numel,), fill, dtype=dtype, device=param.device)
+        elif settings.state_bits == 8:  # blocks follow the indices, not the parameter's strides
+            state[name] = torch.full_like(real, fill, dtype=dtype, memory_format=torch.contiguous_format)
+        else:
+            values = torch.full_like(real, fill, dtype=dtype)
+            state[name] = torch.view_as_complex(values) if param.is_complex() else values
+
+    wanted = master_dtype(param.dtype)
+    if MASTER in state and state[MASTER].dtype is not wanted:  # the parameter was cast since
+        del state[MASTER]
+    if wanted is not None and MASTER not in state:
+        state[MASTER] = torch.zeros_like(param, dtype=wanted) if wanted is torch.int16 else param.to(wanted)
