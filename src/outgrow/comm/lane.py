@@ -1,0 +1,93 @@
+"""Runs this process's collectives one at a time, in the order of the calls."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import torch
+
+
+class Pending:
+    """A collective that was started. Keep its tensors alive, and leave them alone, until `wait` returns."""
+
+    def __init__(self, future: Future[torch.cuda.Event | None] | None = None, gpu: torch.device | None = None) -> None:
+        self._future, self._gpu = future, gpu
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, without blocking."""
+        return self._future is None or self._future.done()
+
+    def wait(self) -> None:
+        """Block until the collective is over, and raise its error. On a GPU it is the current stream that waits."""
+        if self._future is not None and (finished := self._future.result()) is not None:
+            torch.cuda.current_stream(self._gpu).wait_event(finished)
+
+
+DONE = Pending()
+
+
+class Lane:
+    """Work that can block on the network goes to one thread, so that the caller can compute or be interrupted."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._last = DONE
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    @property
+    def idle(self) -> bool:
+        return self._last.done()
+
+    def run(self, job: Callable[[], None], *, inline: bool, gpu: torch.device | None = None) -> Pending:
+        """Start `job`: on this thread if it is `inline` and nothing is ahead of it."""
+        with self._lock:
+            if inline and self._last.done():
+                job()
+                return DONE
+            if self._queue is None:
+                self._queue = queue.SimpleQueue()
+                # A daemon, because a wait for a lost rank must not hold up the exit.
+                threading.Thread(target=_serve, args=(self._queue,), name="outgrow-collectives", daemon=True).start()
+            future: Future[torch.cuda.Event | None] = Future()
+            ready = torch.cuda.current_stream(gpu).record_event() if gpu else None
+            inference = torch.is_inference_mode_enabled()
+
+            jobs = [job]
+
+            def task() -> None:
+                try:
+                    with torch.inference_mode(inference):
+                        # Popped, so that nothing here refers to the caller's tensors once it is told of the end.
+                        finished = self._on_gpu(jobs.pop(), gpu, ready) if gpu and ready else jobs.pop()()
+                    future.set_result(finished)
+                except BaseException as error:
+                    future.set_exception(error)
+
+            self._last = Pending(future, gpu)
+            self._queue.put(task)
+            return self._last
+
+    def _on_gpu(self, job: Callable[[], None], gpu: torch.device, ready: torch.cuda.Event) -> torch.cuda.Event:
+        """Queue `job` on a side stream, after the work that the caller had queued."""
+        torch.cuda.set_device(gpu)
+        if gpu not in self._streams:
+            self._streams[gpu] = torch.cuda.Stream(gpu)
+        stream = self._streams[gpu]
+        stream.wait_event(ready)
+        with torch.cuda.stream(stream):
+            job()
+        return stream.record_event()
+
+    def close(self) -> None:
+        if self._queue is not None:
+            self._queue.put(None)
+            self._queue = None
+
+
+def _serve(tasks: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while task := tasks.get():
+        task()

@@ -1,0 +1,113 @@
+"""How the bytes of one group's collectives travel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from outgrow.comm.failure import Diverged, wrong_size
+from outgrow.comm.links import CPU, Links
+from outgrow.comm.streams import Op, Stream, Tensors, combine, copy_bytes, count_bytes
+from outgrow.comm.wire import Wire
+
+# The memory that a reduction uses for its terms where it does not run in shared memory.
+STAGE_BYTES = 4 << 20
+
+
+class Route:
+    """Shared memory to the ranks on this host and gloo to the rest, or NCCL to all.
+
+    Every collective is one of two things: streams of bytes swapped between pairs, or such streams reduced in the order
+    of the ranks. So the results have the same bits by any transport. Lists here hold one entry for each rank.
+    """
+
+    def __init__(self, links: Links, ranks: tuple[int, ...]) -> None:
+        self._links, self._ranks, self._index = links, ranks, ranks.index(links.rank)
+        near = links.meet(ranks)
+        self._near = [i for i, rank in enumerate(ranks) if rank in near]
+        self._far = [i for i, rank in enumerate(ranks) if rank not in near and i != self._index]
+        self._near_ranks = [ranks[i] for i in self._near]
+        self.local = not self._far
+
+    @property
+    def transports(self) -> tuple[str, ...]:
+        return tuple(name for name, peers in (("shared memory", self._near), ("gloo", self._far)) if peers)
+
+    @cached_property
+    def has_nccl(self) -> bool:
+        return len(self._ranks) > 1 and self._links.can_use_nccl(self._ranks)
+
+    @cached_property
+    def _gloo(self) -> Wire:
+        return self._links.gloo(self._ranks)
+
+    @cached_property
+    def _nccl(self) -> Wire:
+        return self._links.nccl(self._ranks)
+
+    def move(self, call: bytes, sends: Sequence[Tensors], receives: Sequence[Tensors], nccl: bool) -> None:
+        if nccl or self._far:
+            self._agree(call, [*map(count_bytes, sends)], [*map(count_bytes, receives)], nccl)
+        self._swap(call, sends, receives, nccl)
+
+    def reduce(
+        self, call: bytes, terms: Sequence[Tensors], out: Tensors, op: Op, dtype: torch.dtype, add: bool, nccl: bool
+    ) -> None:
+        shared = self._links.shared
+        if shared and self._near and self.local and not nccl and shared.can_reduce(dtype):
+            shared.reduce(call, self._ranks, terms, out, op, dtype, add, self._links.timeout)
+            return
+        sizes = [*map(count_bytes, terms)]
+        self._agree(call, sizes, [sizes[self._index]] * len(sizes), nccl)
+        device = self._nccl.device if nccl else CPU
+        streams = {id(tensors): Stream(tensors, device) for tensors in {id(t): t for t in terms}.values()}
+        result, out_dtype = Stream(out, device), out[0].dtype if out else dtype
+        size, out_size, numel = dtype.itemsize, out_dtype.itemsize, sizes[self._index] // dtype.itemsize
+        step = max(STAGE_BYTES // (len(sizes) * size), 1)
+        stage = torch.empty(len(sizes), min(step, numel), dtype=dtype, device=device)
+        for start in range(0, max(sizes) // size, step):
+            rows = stage[:, : max(numel - start, 0)].unbind()
+            windows = {key: stream.window(start * size, step * size) for key, stream in streams.items()}
+            self._swap(call, [windows[id(tensors)] for tensors in terms], [[row] for row in rows], nccl)
+            if views := [view.view(out_dtype) for view in result.window(start * out_size, step * out_size)]:
+                for view, part in zip(views, combine(rows, op).split([len(view) for view in views]), strict=True):
+                    view.copy_(combine([view.to(part.dtype), part], op) if add else part)
+        result.write_back()
+
+    def _agree(self, call: bytes, sent: Sequence[int], expected: Sequence[int], nccl: bool) -> None:
+        """Compare calls with every rank before any payload moves. Shared memory alone does so in its first round."""
+        links, calls = self._links, {self._links.rank: call}
+        if links.shared and self._near:
+            nothing: list[Tensors] = [()] * len(self._near)
+            try:
+                links.shared.swap(call, self._near_ranks, nothing, nothing, links.timeout)
+                calls.update(dict.fromkeys(self._near_ranks, call))
+            except Diverged as diverged:
+                calls.update(diverged.calls)
+                if not diverged.in_step or self.local:
+                    raise
+        # NCCL would hang on sizes that differ, so they are checked with the near ranks too.
+        checked = self._far + self._near if nccl and self.local else self._far
+        sizes = {self._ranks[i]: (sent[i], expected[i]) for i in checked}
+        heard = self._gloo.compare(call, sizes, links.timeout) if sizes else {}
+        calls.update({peer: theirs for peer, (theirs, _) in heard.items()})
+        if any(theirs != call for theirs in calls.values()):
+            raise Diverged(calls)
+        for peer, (_, pair) in heard.items():
+            if pair != sizes[peer]:
+                raise wrong_size(links.rank, peer, call)
+
+    def _swap(self, call: bytes, sends: Sequence[Tensors], receives: Sequence[Tensors], nccl: bool) -> None:
+        links = self._links
+        if links.shared and self._near and not nccl:
+            near = self._near
+            links.shared.swap(
+                call, self._near_ranks, [sends[i] for i in near], [receives[i] for i in near], links.timeout
+            )
+        if far := self._far + self._near if nccl else self._far:
+            peers, wire = [self._ranks[i] for i in far], self._nccl if nccl else self._gloo
+            wire.swap(call, peers, [sends[i] for i in far], [receives[i] for i in far], links.timeout)
+        if sends[self._index] is not receives[self._index]:
+            copy_bytes(receives[self._index], sends[self._index])

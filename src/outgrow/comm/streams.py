@@ -1,0 +1,81 @@
+"""Lists of tensors read or written as one run of bytes, and the arithmetic of a reduction."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Op = Literal["sum", "max", "min"]
+Tensors = Sequence[Tensor]
+COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def count_bytes(tensors: Tensors) -> int:
+    return sum([tensor.nbytes for tensor in tensors])
+
+
+def dense(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor's values in row-major order on `device`: its own memory where that is so already."""
+    return tensor.detach().to(device).resolve_conj().resolve_neg().contiguous()
+
+
+class Stream:
+    """The bytes of `tensors`, end to end. A tensor that is not dense on `device` is stood in for by a copy."""
+
+    def __init__(self, tensors: Tensors, device: torch.device) -> None:
+        pairs = [(tensor, dense(tensor, device)) for tensor in tensors if tensor.numel()]
+        self._copies = [(tensor, copy) for tensor, copy in pairs if copy.data_ptr() != tensor.data_ptr()]
+        self._parts = [copy.as_strided((copy.numel(),), (1,)).view(torch.uint8) for _, copy in pairs]
+        self._starts = [0, *accumulate(map(len, self._parts))]
+        self.nbytes = self._starts[-1]
+
+    def window(self, start: int, length: int) -> list[Tensor]:
+        """Views of up to `length` bytes from `start` on."""
+        views = []
+        for i in range(bisect_right(self._starts, start) - 1, len(self._parts)):
+            offset = self._starts[i]
+            if offset >= start + length:
+                break
+            views.append(self._parts[i][max(start - offset, 0) : start + length - offset])
+        return views
+
+    def write_back(self) -> None:
+        """Carry what was written to the stand-ins over to the tensors themselves."""
+        for tensor, copy in self._copies:
+            tensor.detach().copy_(copy)
+
+
+def copy_bytes(targets: Tensors, sources: Tensors) -> None:
+    """Copy one stream into another of the same length, however each is cut into tensors."""
+    if len(targets) == len(sources) and all(
+        t.shape == s.shape and t.dtype == s.dtype for t, s in zip(targets, sources, strict=True)
+    ):
+        for target, source in zip(targets, sources, strict=True):
+            target.detach().copy_(source.detach())
+    elif targets:
+        device, start = targets[0].device, 0
+        into, out_of = Stream(targets, device), Stream(sources, device)
+        for part in out_of.window(0, out_of.nbytes):
+            views = into.window(start, len(part))
+            for view, piece in zip(views, part.split([len(view) for view in views]), strict=True):
+                view.copy_(piece)
+            start += len(part)
+        into.write_back()
+
+
+def combine(terms: Tensors, op: Op = "sum") -> Tensor:
+    """Reduce from the first term to the last; floats narrower than fp32 in fp32, and the result stays so."""
+    dtype = terms[0].dtype
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        dtype = torch.float32
+    elif dtype == torch.complex32:
+        dtype = torch.complex64
+    total = terms[0].to(dtype, copy=True)
+    for term in terms[1:]:
+        COMBINE[op](total, term.to(dtype), out=total)
+    return total

@@ -1,0 +1,94 @@
+"""Pairwise transfers over `torch.distributed`: gloo for host memory, NCCL for GPUs."""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from outgrow.comm.failure import CALL_BYTES, RankError, readable, too_late
+from outgrow.comm.streams import Stream, Tensors, copy_bytes
+
+# Bounds the memory for packing small tensors. Both ends of a pair must cut their streams alike.
+MESSAGE_BYTES = 2 << 20
+_HEADER = struct.Struct(f"<qq{CALL_BYTES}s")
+# The default group is shared with the program, whose own sends and receives carry other tags.
+_TAG = 0x6F67
+
+
+class Wire:
+    """Moves streams of bytes between this rank and others of one process group."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group: Any = group
+        self._index = {rank: index for index, rank in enumerate(dist.get_process_group_ranks(group))}
+        self.device = device
+
+    def compare(
+        self, call: bytes, sizes: Mapping[int, tuple[int, int]], timeout: float
+    ) -> dict[int, tuple[bytes, tuple[int, int]]]:
+        """Tell each peer the call and the bytes that it will get and should give; return what each one says."""
+        said = {peer: bytearray(_HEADER.pack(*pair, call)) for peer, pair in sizes.items()}
+        heard = {peer: bytearray(_HEADER.size) for peer in sizes}
+        sends, receives = (
+            {peer: torch.frombuffer(buffer, dtype=torch.uint8) for peer, buffer in side.items()}
+            for side in (said, heard)
+        )
+        self._post(call, sends, receives, timeout)
+        fields = {peer: _HEADER.unpack(buffer) for peer, buffer in heard.items()}
+        return {peer: (text.rstrip(b"\0"), (expected, sent)) for peer, (sent, expected, text) in fields.items()}
+
+    def swap(
+        self, call: bytes, peers: Sequence[int], sends: Sequence[Tensors], receives: Sequence[Tensors], timeout: float
+    ) -> None:
+        streams = {id(tensors): Stream(tensors, self.device) for tensors in {id(t): t for t in sends}.values()}
+        incoming = {peer: Stream(tensors, self.device) for peer, tensors in zip(peers, receives, strict=True)}
+        longest = max((stream.nbytes for stream in (*streams.values(), *incoming.values())), default=0)
+        for start in range(0, longest, MESSAGE_BYTES):
+            packed = {
+                key: views[0] if len(views) == 1 else torch.cat(views)
+                for key, stream in streams.items()
+                if (views := stream.window(start, MESSAGE_BYTES))
+            }
+            windows = {peer: views for peer, s in incoming.items() if (views := s.window(start, MESSAGE_BYTES))}
+            landing = {
+                peer: views[0] if len(views) == 1 else views[0].new_empty(sum(map(len, views)))
+                for peer, views in windows.items()
+            }
+            leaving = {peer: packed[id(t)] for peer, t in zip(peers, sends, strict=True) if id(t) in packed}
+            self._post(call, leaving, landing, timeout)
+            for peer, views in windows.items():
+                if len(views) > 1:
+                    copy_bytes(views, landing[peer].split([len(view) for view in views]))
+        for stream in incoming.values():
+            stream.write_back()
+
+    def _post(self, call: bytes, sends: dict[int, Tensor], receives: dict[int, Tensor], timeout: float) -> None:
+        if self.device.type == "cuda":
+            ops = [dist.P2POp(dist.irecv, tensor, peer, self._group) for peer, tensor in receives.items()]
+            ops += [dist.P2POp(dist.isend, tensor, peer, self._group) for peer, tensor in sends.items()]
+            for work in dist.batch_isend_irecv(ops):
+                work.wait()
+            return
+        deadline, works, peer = time.monotonic() + timeout, [], -1
+        try:
+            for peer, tensor in receives.items():
+                works.append((peer, self._group.recv([tensor], self._index[peer], _TAG)))
+            for peer, tensor in sends.items():
+                works.append((peer, self._group.send([tensor], self._index[peer], _TAG)))
+            for peer, work in works:  # noqa: B007 - the handler names the peer
+                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.01))
+        except RuntimeError as error:
+            if time.monotonic() >= deadline:
+                raise too_late([peer], readable(call), timeout) from None
+            raise RankError(
+                f"rank {peer} died or left the job: its connection closed during {readable(call)}. "
+                "Its own output says why.",
+                peer,
+            ) from error

@@ -1,0 +1,68 @@
+"""The life of a rank that `spawn` started."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+
+import torch.distributed as dist
+
+from outgrow.comm import pickling
+from outgrow.comm.world import DEFAULT_TIMEOUT, join, leave
+
+
+def serve(pipe: Connection, lifeline: int) -> None:
+    """Join the job and run the launcher's tasks. Each answer is a traceback or `None`, and a pickled value."""
+    os.set_inheritable(pipe.fileno(), False)
+    os.set_inheritable(lifeline, False)
+    threading.Thread(target=_die_with_launcher, args=(lifeline,), name="outgrow-lifeline", daemon=True).start()
+    try:
+        _join_job()
+        last = False
+        while not last and (task := _next_task(pipe)):
+            fn, args, last = pickling.load_task(task)
+            _answer(pipe, None, pickle.dumps(fn(*args)))
+    except BaseException as error:
+        payload = b""
+        with suppress(Exception):
+            payload = pickle.dumps(error)
+        # The launcher hears first, so that it blames this rank and not one that has noticed the loss.
+        _answer(pipe, "".join(traceback.format_exception(error)), payload)
+        leave(error)
+        sys.exit(1)
+
+
+def _join_job() -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if size == 1:
+        join(dist.HashStore, rank, size, DEFAULT_TIMEOUT)
+        return
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    join(lambda: dist.TCPStore(host, port, timeout=timedelta(seconds=DEFAULT_TIMEOUT)), rank, size, DEFAULT_TIMEOUT)
+
+
+def _next_task(pipe: Connection) -> bytes | None:
+    try:
+        return pipe.recv_bytes()
+    except (EOFError, OSError):
+        return None
+
+
+def _answer(pipe: Connection, trace: str | None, payload: bytes) -> None:
+    # After a failure the launcher ends the ranks by signal, which would lose buffered output.
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    with suppress(OSError):
+        pipe.send((trace, payload))
+
+
+def _die_with_launcher(lifeline: int) -> None:
+    os.read(lifeline, 1)  # nothing is ever written: this returns when the launcher's end closes
+    os._exit(1)

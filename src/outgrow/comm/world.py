@@ -1,0 +1,239 @@
+"""Joining the job: this process's rank, device and process groups."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outgrow import system
+from outgrow.comm.failure import RankError, group_key
+from outgrow.comm.links import Links
+from outgrow.errors import InputError
+from outgrow.layout.grid import is_integer
+
+DEFAULT_TIMEOUT = 600.0
+_LONGEST_TIMEOUT = 365 * 86400.0  # longer ones overflow gloo's clock arithmetic
+_generations = itertools.count()
+_world: World | None = None
+
+
+class World:
+    """This process's place in the job. `group` is PyTorch's default group; a world of one may do without."""
+
+    def __init__(self, timeout: float, *, owns_group: bool = False) -> None:
+        self.group: Any = _default_group()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.group else (0, 1)
+        self.owns_group = owns_group
+        self.bytes_sent = 0
+        self.communicators: dict[tuple[int, ...], Any] = {}
+        self._groups: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
+        self._pid = os.getpid()
+        self.device = _own_device(self.rank, adopted=not owns_group)
+        store = None
+        if self.size > 1:
+            # The store can outlive a group, and torchrun's outlives a restart of the ranks.
+            prefix = f"outgrow/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}"
+            store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self.links = Links(self.rank, self.size, self.device, store, self.process_group, timeout)
+
+    def process_group(self, ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
+        """PyTorch's group over `ranks`, in their order. Only they take part in making it."""
+        timeout = timedelta(seconds=self.links.timeout)
+        if self.group is None:
+            dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+            self.group, self.owns_group = _default_group(), True
+        if backend is None and ranks == tuple(range(self.size)):
+            return self.group  # type: ignore[no-any-return]
+        if (ranks, backend) not in self._groups:
+            # `new_group` names a group by how many came before it, and hangs where the members' histories differ.
+            c10d: Any = dist.distributed_c10d
+            name = f"outgrow-{backend}-{group_key(ranks).decode()}"
+            kind, store = dist.Backend(backend or dist.get_backend()), c10d._get_default_store()
+            group, _ = c10d._new_process_group_helper(
+                len(ranks), ranks.index(self.rank), list(ranks), kind, store, name, timeout=timeout
+            )
+            c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+            self._groups[ranks, backend] = group
+        return self._groups[ranks, backend]
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """Tell the other ranks that this one is gone, and why."""
+        if os.getpid() != self._pid:  # a forked child speaks for nobody
+            return
+        quiet = self.links.close(error)
+        if quiet and self.owns_group and self.group is _default_group():
+            dist.destroy_process_group()
+        self.group = None
+        self._groups.clear()
+        self.communicators.clear()
+
+
+def init(
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    timeout: float | None = None,
+) -> None:
+    """Join the job. Optional: the first use of anything distributed calls it.
+
+    Adopts an existing `torch.distributed` group, else joins from the arguments or from `torchrun`'s variables, else
+    is a world of one. `timeout` (600 seconds at first) bounds every wait for another rank; a later call may change it.
+    """
+    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
+        raise InputError(f"init(): got timeout={timeout!r}. Pass a number of seconds above 0.")
+    for name, value in (("rank", rank), ("world_size", world_size), ("port", port)):
+        if value is not None and not is_integer(value):
+            raise InputError(f"init(): got {name}={value!r}. Pass a whole number.")
+    seconds = min(timeout or (_world.links.timeout if _world else DEFAULT_TIMEOUT), _LONGEST_TIMEOUT)
+    if _default_group() is None:
+        _join(rank, world_size, host, port, seconds)
+    else:
+        if rank not in (None, dist.get_rank()) or world_size not in (None, dist.get_world_size()):
+            raise InputError(
+                f"init(): got rank={rank} and world_size={world_size}, but this process is already "
+                f"rank {dist.get_rank()} of {dist.get_world_size()}. Call og.init() first, or without these arguments."
+            )
+        _enter(seconds)
+
+
+def _join(rank: int | None, size: int | None, host: str | None, port: int | None, timeout: float) -> None:
+    rank = _variable("RANK") if rank is None else rank
+    size = _variable("WORLD_SIZE") if size is None else size
+    if size in (None, 1) and not rank:
+        _enter(timeout)
+        return
+    if size is None or rank is None or not 0 <= rank < size:
+        raise InputError(f"init(): got rank={rank} and world_size={size}. Pass both, with 0 <= rank < world_size.")
+    port = _variable("MASTER_PORT") if port is None else port
+    if port is None or not 0 < port < 65536:
+        raise InputError(
+            f"init(): got port={port} for a world of {size}. Pass the port that rank 0 listens on, "
+            "or start the ranks with og.spawn() or torchrun."
+        )
+    address, patience = host or os.environ.get("MASTER_ADDR", "127.0.0.1"), timedelta(seconds=timeout)
+    # Under torchrun the agent serves the store on that port.
+    agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and port == _variable("MASTER_PORT")
+    serve = rank == 0 and not agent
+    join(lambda: dist.TCPStore(address, port, size, serve, patience, wait_for_workers=False), rank, size, timeout)
+
+
+def join(connect: Callable[[], dist.Store], rank: int, size: int, timeout: float) -> None:
+    """Make the default process group through the store that `connect` opens, and meet every other rank."""
+    if (gpu := _own_device(rank, adopted=False)).type == "cuda":
+        torch.cuda.set_device(gpu)
+    _share_cores()
+    store = None
+    try:
+        store = dist.PrefixStore(f"job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", connect())
+        store.set(f"here/{rank}", "")
+        store.wait([f"here/{peer}" for peer in range(size)], timedelta(seconds=timeout))
+        dist.init_process_group(_backend(), store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        with suppress(RuntimeError):
+            if store is not None and (absent := [peer for peer in range(size) if not store.check([f"here/{peer}"])]):
+                cause = f"{', '.join(f'rank {peer}' for peer in absent)} did not come within {timeout:g} s"
+        raise RankError(
+            f"init(): rank {rank} could not join a world of {size}: {cause}. "
+            "Check that every rank is started, with the same host and a port that is free on rank 0."
+        ) from error
+    # Rank 0 may serve the store, so the others make their acquaintances while it is sure to be there.
+    _enter(timeout, owns_group=True).links.meet(tuple(range(size)))
+
+
+def _enter(timeout: float, *, owns_group: bool = False) -> World:
+    global _world
+    if _world is None:
+        atexit.register(lambda: leave(getattr(sys, "last_value", None)))
+    elif _world.group is not _default_group():
+        _world.leave()
+    else:
+        _world.links.timeout = timeout
+        return _world
+    _world = World(timeout, owns_group=owns_group)
+    return _world
+
+
+def leave(error: BaseException | None = None) -> None:
+    if _world is not None:
+        _world.leave(error)
+
+
+def world() -> World:
+    if _world is None or _world.group is not _default_group():
+        init()
+    assert _world is not None
+    return _world
+
+
+def rank() -> int:
+    """This process's rank in the job."""
+    return world().rank
+
+
+def world_size() -> int:
+    """The number of ranks in the job."""
+    return world().size
+
+
+def local_world_size() -> int:
+    """The number of ranks on this host, this one included."""
+    return world().links.count_local_ranks()
+
+
+def shared_memory_bytes() -> int:
+    """The most that shared-memory segments add to this process's resident memory, once it has met its host's ranks."""
+    links = world().links
+    return links.shared.segment_bytes * links.count_local_ranks() if links.shared else 0
+
+
+def device() -> torch.device:
+    """This rank's GPU where it has one, else the CPU."""
+    return world().device
+
+
+def _default_group() -> object:
+    return dist.group.WORLD
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise InputError(f"init(): the variable {name} is {text!r}. Set it to a whole number, or unset it.")
+    return int(text) if text else None
+
+
+def _backend() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+
+
+def _own_device(rank: int, *, adopted: bool) -> torch.device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if count and adopted and torch.cuda.is_initialized():  # the program has chosen already
+        return torch.device("cuda", torch.cuda.current_device())
+    index = _variable("LOCAL_RANK")
+    if index is None:
+        index = rank % count if count else 0
+    return torch.device("cuda", index) if index < count else torch.device("cpu")
+
+
+def threads_per_rank(local_ranks: int) -> int:
+    return max(system.usable_cores() // local_ranks, 1)
+
+
+def _share_cores() -> None:
+    """Give each local rank its part of the cores, unless the user chose. torchrun's stand-in value is 1."""
+    chosen, local = os.environ.get("OMP_NUM_THREADS"), _variable("LOCAL_WORLD_SIZE") or 1
+    if local > 1 and (chosen is None or (chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ)):
+        torch.set_num_threads(threads_per_rank(local))
