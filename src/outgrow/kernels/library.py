@@ -68,7 +68,7 @@ def _load() -> ctypes.CDLL | None:
         except OSError as error:
             problem = f"cannot load its native core ({error})"
             continue
-        core.og_set_parallel_for(_torch_parallel_for())
+        core.og_set_parallel_for(torch_function("torch_parallel_for"))
         return core
     warnings.warn(
         f"outgrow {problem} and runs on PyTorch operators, which is slower. Install GCC or Clang and reinstall "
@@ -78,12 +78,13 @@ def _load() -> ctypes.CDLL | None:
     return None
 
 
-def _torch_parallel_for() -> ctypes.c_void_p | None:
+def torch_function(symbol: str) -> ctypes.c_void_p | None:
+    """A function of PyTorch's stable C shim, through which the core reaches PyTorch without being linked to it."""
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         path = Path(torch.__file__).parent / "lib" / name
         try:
             # A distribution's PyTorch keeps its libraries elsewhere, and the loader knows them by name.
-            return ctypes.cast(ctypes.CDLL(str(path) if path.exists() else name).torch_parallel_for, ctypes.c_void_p)
+            return ctypes.cast(ctypes.CDLL(str(path) if path.exists() else name)[symbol], ctypes.c_void_p)
         except (OSError, AttributeError):
             continue
     return None

@@ -11,29 +11,50 @@ from outgrow.kernels.library import library
 from outgrow.kernels.masters import check_master, master_kind
 from outgrow.kernels.overlap import check_overlap
 from outgrow.kernels.quantize import QUANT_BLOCK, block_count
-from outgrow.kernels.rules import MOMENTS, Piece, memory_order, scale_name, state_names, update_by_operators
+from outgrow.kernels.rules import MOMENTS, Hyperparameters, Piece, memory_order, scale_name, state_names, update_by_operators
 from outgrow.kernels.table import FORMATS, PLAIN, UNUSED, Slot, Table, address
 
+GRAD_COLUMN = 2
 _MAX_MOMENTS = 3
 
 
-def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0, *, follow_edits: bool = False) -> None:
+class Call(NamedTuple):
+    """A native call that updated a whole list, a row for each piece."""
+
+    table: Table
+    variants: list[tuple[Hyperparameters, int]]
+    """The settings and step behind each set of coefficients."""
+
+
+def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0, *, follow_edits: bool = False) -> Call | None:
     """One optimizer step, in place. Gradients are multiplied as they are read, and never written.
 
     Every piece is checked before any is written. Pieces that share memory are updated in turn, as `torch.optim` does.
     With `follow_edits`, an element that differs from its rounded fp32 master was written since, and replaces it.
+    Returns the native call, if a single one took the pieces as they are.
     """
     batch = _Batch(grad_multiplier, follow_edits)
     others = [piece for piece in pieces if not batch.add(piece)]
-    if not others and batch.run():
-        return
+    if not others and (call := batch.run()):
+        return call
     with torch.no_grad():
         others = [piece for piece in map(_checked, others) if piece.param.numel() and not batch.add(piece)]
-        if not batch.run():
+        if batch.pieces and not batch.run():
             others = [*map(_checked, batch.pieces), *others]
         for piece in others:
             if not _update_through_copies(piece, grad_multiplier, follow_edits):
                 update_by_operators(piece, grad_multiplier, follow_edits)
+    return None
+
+
+def run_call(call: Call, grad_multiplier: float, written: list[Tensor]) -> bool:
+    """Makes the call, unless two of its arrays overlap."""
+    if not call.table.is_disjoint():
+        return False
+    numbers = [number for settings, step in call.variants for number in settings.coefficients(step, grad_multiplier)]
+    call.table.run("update", numbers)
+    torch.autograd.graph.increment_version(written)
+    return True
 
 
 class _Variant(NamedTuple):
@@ -56,10 +77,9 @@ class _Batch:
         self._native = library() is not None
         self._variants: dict[tuple[object, ...], _Variant | None] = {}
         self._slots: list[list[Slot]] = []
-        self._coefficients: list[float] = []
         self._cells: list[int] = []
         self._written: list[Tensor] = []
-        self._settings: list[object] = []  # alive, so that their ids stay theirs
+        self._sources: list[tuple[Hyperparameters, int]] = []
 
     def add(self, piece: Piece) -> bool:
         """Takes the piece, if C++ can address all of it."""
@@ -95,20 +115,15 @@ class _Batch:
         self.pieces.append(piece)
         return True
 
-    def run(self) -> bool:
-        """Updates the pieces, unless any two of their arrays overlap."""
+    def run(self) -> Call | None:
+        """Updates the pieces, unless there are none or two of their arrays overlap."""
         if not self.pieces:
-            return True
-        table = Table(self._cells, self._slots)
-        if not table.is_disjoint():
-            return False
-        table.run("update", self._coefficients)
-        torch.autograd.graph.increment_version(self._written)
-        return True
+            return None
+        call = Call(Table(self._cells, self._slots), self._sources)
+        return call if run_call(call, self._grad_multiplier, self._written) else None
 
     def _new_variant(self, piece: Piece) -> _Variant | None:
         param, grad, master, _, step, settings = piece
-        self._settings.append(settings)
         kind = master_kind(param.dtype, None if master is None else master.dtype, self._follow_edits)
         if not self._native or kind is None or grad.dtype not in FORMATS:
             return None
@@ -126,7 +141,7 @@ class _Batch:
             + [(4, QUANT_BLOCK)] * len(scales)
             + [UNUSED] * unused_scales
         )
-        self._coefficients += settings.coefficients(step, self._grad_multiplier)
+        self._sources.append((settings, step))
         return _Variant(form, moments, moment_dtype, scales, (0,) * unused_moments, (0,) * unused_scales)
 
 

@@ -23,9 +23,8 @@ def sharding_of(tensor: Tensor) -> Whole:
     return Whole()
 
 
-def local_gradients(params: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    having = [param for param in params if param.grad is not None]
-    return having, [param.grad for param in having]  # type: ignore[misc]
+def conform(params: Sequence[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    return grads
 
 
 def sum_squares(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[float]:

@@ -11,10 +11,11 @@ from torch.optim.optimizer import ParamsT
 
 from outgrow.errors import InputError, OutgrowError
 from outgrow.kernels.masters import master_dtype
-from outgrow.kernels.rules import MOMENTS, Piece, state_names
+from outgrow.kernels.rules import Piece, state_names
 from outgrow.optim import distributed, state_dicts
 from outgrow.optim.algorithms import Algorithm, Settings, family_of
-from outgrow.optim.state import MASTER, STEP, complete_state, counts_steps
+from outgrow.optim.replay import Replay
+from outgrow.optim.state import MASTER, STEP, Group, complete_state, counts_steps
 
 MAX_SKIPS = 100
 """So many skipped steps in a row end in an error."""
@@ -31,6 +32,7 @@ class NativeOptimizer(torch.optim.Optimizer):
     max_grad_norm: float | None
     grad_norm: float | None = None
     _skips_in_a_row = 0
+    _replay: Replay | None = None
 
     def __init__(
         self,
@@ -84,45 +86,39 @@ class NativeOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
-        groups = [distributed.local_gradients(group["params"]) for group in self.param_groups]
+        algorithm = self._algorithm
+        groups = [_with_gradients(group["params"], algorithm, algorithm.settings(group)) for group in self.param_groups]
         multiplier = 1.0
         if self.max_grad_norm is not None:
-            params = [param for group_params, _ in groups for param in group_params]
-            sums = distributed.sum_squares(params, [grad for _, grads in groups for grad in grads])
-            if not all(map(math.isfinite, sums)):
-                self.grad_norm = sum(sums)
-                return self._skip(next(p for p, total in zip(params, sums, strict=True) if not math.isfinite(total)))
+            params = [param for group in groups for param in group.params]
+            sums = distributed.sum_squares(params, [grad for group in groups for grad in group.grads])
             self.grad_norm = math.sqrt(sum(sums))
+            if not all(map(math.isfinite, sums)):
+                return self._skip(next(p for p, total in zip(params, sums, strict=True) if not math.isfinite(total)))
             multiplier = min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))  # as clip_grad_norm_ has it
         self._skips_in_a_row = 0
+        if self._replay is not None and self._replay.run(groups, self.state, multiplier):
+            return
 
-        pieces: list[Piece] = []
-        counters: list[Tensor] = []
-        for group, (params, grads) in zip(self.param_groups, groups, strict=True):
-            self._collect(self._algorithm.settings(group), params, grads, pieces, counters)
-        distributed.update(pieces, multiplier, follow_edits=True)
+        self._replay = None
+        pieces = [self._piece(*pair, group) for group in groups for pair in zip(group.params, group.grads, strict=True)]
+        call = distributed.update(pieces, multiplier, follow_edits=True)
+        counters = [self.state[param][STEP] for group in groups if group.counted for param in group.params]
         if counters:
-            torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1.0)
+            torch._foreach_add_(counters, 1)
+        if call is not None:
+            self._replay = Replay.record(call, groups, self.state)
 
-    def _collect(
-        self, settings: Settings, params: list[Tensor], grads: list[Tensor], pieces: list[Piece], counters: list[Tensor]
-    ) -> None:
-        counted = counts_steps(self._algorithm, settings)
-        moments = MOMENTS[settings.rule]
-        needed = {*state_names(settings), *([STEP] if counted else [])}
-        for param, grad in zip(params, grads, strict=True):
-            wanted = master_dtype(param.dtype)
-            state = self.state.get(param) or {}
-            master = state.get(MASTER)
-            step = 2  # SGD only tells its first step from the rest
-            if not state.keys() >= needed or (None if master is None else master.dtype) is not wanted:
-                step = 2 if moments and moments[0] in state else 1
-                state = self._complete_state(param, settings)
-                master = state.get(MASTER)
-            if counted:
-                counters.append(state[STEP])
-                step = int(state[STEP].item()) + 1
-            pieces.append(Piece(param, grad, master, state, step, settings))
+    def _piece(self, param: Tensor, grad: Tensor, group: Group) -> Piece:
+        state = self.state.get(param) or {}
+        # Without a count, SGD need only tell its first step from the rest.
+        step = 2 if "momentum_buffer" in state else 1
+        master_is_right = (state[MASTER].dtype if MASTER in state else None) is master_dtype(param.dtype)
+        if not (master_is_right and state.keys() >= group.needed):
+            state = self._complete_state(param, group.settings)
+        if group.counted:
+            step = int(state[STEP].item()) + 1
+        return Piece(param, grad, state.get(MASTER), state, step, group.settings)
 
     def _complete_state(self, param: Tensor, settings: Settings) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[param]
@@ -166,3 +162,13 @@ class NativeOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(imported), prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+
+def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settings) -> Group:
+    grads = [param.grad for param in params]
+    present = [grad for grad in grads if grad is not None]
+    if len(present) < len(params):
+        params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+    counted = counts_steps(algorithm, settings)
+    needed = frozenset((*state_names(settings), *([STEP] if counted else [])))
+    return Group(params, distributed.conform(params, present), settings, counted, needed)

@@ -1,6 +1,6 @@
 """The state that the optimizer classes keep for one parameter."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,18 @@ from outgrow.optim.algorithms import Algorithm, Settings
 
 STEP: Final = "step"
 MASTER: Final = "master"
+
+
+class Group(NamedTuple):
+    """A parameter group in one step: the parameters that have a gradient."""
+
+    params: list[Tensor]
+    grads: list[Tensor]
+    settings: Settings
+    counted: bool
+    """Whether their state counts steps."""
+    needed: frozenset[str]
+    """The keys that their state must have, the master aside."""
 
 
 def counts_steps(algorithm: Algorithm, settings: Settings) -> bool:

@@ -1,0 +1,92 @@
+"""Repeats the last step's native call, for as long as the tensors stay where and what they were.
+
+With many small tensors, building the call costs several times more than running it. Every step still
+checks every tensor, by comparing descriptions. A replay keeps no tensor alive.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from outgrow.kernels.describe import describe
+from outgrow.kernels.rules import state_names
+from outgrow.kernels.update import GRAD_COLUMN, Call, run_call
+from outgrow.optim.state import MASTER, STEP, Group
+
+States = Mapping[Tensor, Any]
+
+
+class _Survey(NamedTuple):
+    fingerprint: object
+    """All that the table and the counters depend on, but for the gradients' addresses."""
+    grad_addresses: npt.NDArray[np.int64]
+    written: list[Tensor]
+    counters: list[Tensor]
+
+
+class Replay:
+    def __init__(self, call: Call, groups: Sequence[Group], survey: _Survey) -> None:
+        numbers = {id(group.settings): number for number, group in enumerate(groups)}
+        self._table, self._fingerprint = call.table, survey.fingerprint
+        self._variants = [(numbers[id(settings)], step) for settings, step in call.variants]
+        # Advancing a 0-d tensor through PyTorch takes half as long as updating a thousand values.
+        self._counters = [ctypes.c_float.from_address(counter.data_ptr()) for counter in survey.counters]
+        self._counts = [counter.value for counter in self._counters]
+
+    @classmethod
+    def record(cls, call: Call, groups: Sequence[Group], states: States) -> Replay | None:
+        """Remembers a call that has just updated `groups`, whose counters have been advanced."""
+        survey = _survey(groups, states)
+        if survey is None or any(counter.dtype is not torch.float32 for counter in survey.counters):
+            return None
+        return cls(call, groups, survey)
+
+    def run(self, groups: Sequence[Group], states: States, grad_multiplier: float) -> bool:
+        """Makes the step and advances its counters, or changes nothing and returns False."""
+        survey = _survey(groups, states)
+        if survey is None or survey.fingerprint != self._fingerprint:
+            return False
+        if [counter.value for counter in self._counters] != self._counts:
+            return False
+        self._table.rows[:, GRAD_COLUMN] = survey.grad_addresses
+        variants = [(number, step + 1) for number, step in self._variants]
+        call = Call(self._table, [(groups[number].settings, step) for number, step in variants])
+        if not run_call(call, grad_multiplier, survey.written):
+            return False
+        self._variants, self._counts = variants, [count + 1 for count in self._counts]
+        for counter, count in zip(self._counters, self._counts, strict=True):
+            counter.value = count
+        return True
+
+
+def _survey(groups: Sequence[Group], states: States) -> _Survey | None:
+    written: list[Tensor] = []
+    grads: list[Tensor] = []
+    counters: list[Tensor] = []
+    try:
+        for group in groups:
+            group_states: list[Any] = list(map(states.get, group.params))
+            written += group.params
+            written += [state[MASTER] for state in group_states if state and MASTER in state]
+            for name in state_names(group.settings):
+                written += map(itemgetter(name), group_states)
+            grads += group.grads
+            if group.counted:
+                counters += map(itemgetter(STEP), group_states)
+    except (KeyError, TypeError):  # some state is still to be created
+        return None
+    rows = describe([*grads, *counters, *written])
+    if rows is None or any(map(Tensor.is_neg, grads)):
+        return None
+    grad_addresses = rows[: len(grads), 0].copy()
+    rows[: len(grads), 0] = 0
+    outline = [(len(group.params), group.settings.rule, group.settings.state_bits) for group in groups]
+    return _Survey((outline, rows.tobytes()), grad_addresses, written, counters)
