@@ -11,7 +11,15 @@ from outgrow.kernels.library import library
 from outgrow.kernels.masters import check_master, master_kind
 from outgrow.kernels.overlap import check_overlap
 from outgrow.kernels.quantize import QUANT_BLOCK, block_count
-from outgrow.kernels.rules import MOMENTS, Hyperparameters, Piece, memory_order, scale_name, state_names, update_by_operators
+from outgrow.kernels.rules import (
+    MOMENTS,
+    Hyperparameters,
+    Piece,
+    memory_order,
+    scale_name,
+    state_names,
+    update_by_operators,
+)
 from outgrow.kernels.table import FORMATS, PLAIN, UNUSED, Slot, Table, address
 
 GRAD_COLUMN = 2

@@ -71,6 +71,7 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         options.update(initial_accumulator_value=initial_accumulator_value)
         super().__init__(torch.optim.Adagrad, params, options, max_grad_norm, state_bits)
 
+    @torch.no_grad()
     def share_memory(self) -> None:
         """Creates all state now, in shared memory, for training in several processes."""
         for group in self.param_groups:

@@ -90,10 +90,10 @@ class NativeOptimizer(torch.optim.Optimizer):
         groups = [_with_gradients(group["params"], algorithm, algorithm.settings(group)) for group in self.param_groups]
         multiplier = 1.0
         if self.max_grad_norm is not None:
-            params = [param for group in groups for param in group.params]
-            sums = distributed.sum_squares(params, [grad for group in groups for grad in group.grads])
+            sums = distributed.sum_squares([grad for group in groups for grad in group.grads])
             self.grad_norm = math.sqrt(sum(sums))
             if not all(map(math.isfinite, sums)):
+                params = [param for group in groups for param in group.params]
                 return self._skip(next(p for p, total in zip(params, sums, strict=True) if not math.isfinite(total)))
             multiplier = min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))  # as clip_grad_norm_ has it
         self._skips_in_a_row = 0
@@ -171,4 +171,4 @@ def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settin
         params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
     counted = counts_steps(algorithm, settings)
     needed = frozenset((*state_names(settings), *([STEP] if counted else [])))
-    return Group(params, distributed.conform(params, present), settings, counted, needed)
+    return Group(params, present, settings, counted, needed)

@@ -1,5 +1,6 @@
 """The state that the optimizer classes keep for one parameter."""
 
+import math
 from typing import Final, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from outgrow.kernels.masters import master_dtype
 from outgrow.kernels.rules import MOMENTS
 from outgrow.kernels.update import as_real
 from outgrow.optim.algorithms import Algorithm, Settings
+from outgrow.optim.sharding import sharding_of
 
 STEP: Final = "step"
 MASTER: Final = "master"
@@ -37,23 +39,25 @@ def step_counter(count: float) -> Tensor:
 
 def complete_state(state: dict[str, Tensor], param: Tensor, algorithm: Algorithm, settings: Settings) -> None:
     """Adds what `state` lacks. Moments and masters have the parameter's shape and distribution; scales are plain."""
-    param = param.detach()
-    real, moments = as_real(param), MOMENTS[settings.rule]
+    sharding = sharding_of(param)
+    local = sharding.read(param).detach()
+    real, real_shape = as_real(local), (*param.shape, 2) if param.is_complex() else param.shape
     if counts_steps(algorithm, settings):
         state.setdefault(STEP, step_counter(0))
-    for name, (numel, dtype, fill) in algorithm.state_specs(settings, real.numel(), real.dtype).items():
+    for name, (numel, dtype, fill) in algorithm.state_specs(settings, math.prod(real_shape), real.dtype).items():
         if name in state:
             continue
-        if name not in moments:
-            state[name] = torch.full((numel,), fill, dtype=dtype, device=param.device)
+        if name not in MOMENTS[settings.rule]:
+            state[name] = torch.full((numel,), fill, dtype=dtype, device=local.device)
         elif settings.state_bits == 8:  # blocks follow the indices, not the parameter's strides
-            state[name] = torch.full_like(real, fill, dtype=dtype, memory_format=torch.contiguous_format)
+            state[name] = sharding.wrap(torch.full(real.shape, fill, dtype=dtype, device=local.device), real_shape)
         else:
             values = torch.full_like(real, fill, dtype=dtype)
-            state[name] = torch.view_as_complex(values) if param.is_complex() else values
+            state[name] = sharding.wrap(torch.view_as_complex(values) if param.is_complex() else values, param.shape)
 
     wanted = master_dtype(param.dtype)
     if MASTER in state and state[MASTER].dtype is not wanted:  # the parameter was cast since
         del state[MASTER]
     if wanted is not None and MASTER not in state:
-        state[MASTER] = torch.zeros_like(param, dtype=wanted) if wanted is torch.int16 else param.to(wanted)
+        master = torch.zeros_like(local, dtype=wanted) if wanted is torch.int16 else local.to(wanted)
+        state[MASTER] = sharding.wrap(master, param.shape)

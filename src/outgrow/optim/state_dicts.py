@@ -10,7 +10,8 @@ from outgrow.kernels.masters import join_master, split_master
 from outgrow.kernels.rules import MOMENTS, scale_name
 from outgrow.kernels.update import as_real
 from outgrow.optim.algorithms import Algorithm, Settings
-from outgrow.optim.distributed import sharding_of
+from outgrow.optim.distributed import local_state, state_sharding
+from outgrow.optim.sharding import sharding_of
 from outgrow.optim.state import MASTER, STEP, complete_state, step_counter
 
 
@@ -53,19 +54,23 @@ def import_all(
 
 
 def _export(state: dict[str, Any], param: Tensor, algorithm: Algorithm, settings: Settings) -> dict[str, Any]:
-    sharding, values, moments = sharding_of(param), dict(state), MOMENTS[settings.rule]
-    local = sharding.piece(param)
-    if settings.state_bits == 8 and all(name in state for name in moments):
-        arrays = {name: sharding.piece(state[name]) for name in moments}
-        arrays |= {scale_name(name): values.pop(scale_name(name)) for name in moments}
-        real = as_real(local)
-        for name, flat in algorithm.export_state(settings, arrays, real.numel(), sharding.blocks()).items():
-            moment = flat.view(real.shape)
-            values[name] = sharding.wrap(torch.view_as_complex(moment) if param.is_complex() else moment)
-    if MASTER in state and state[MASTER].dtype is torch.int16:
-        exact = torch.empty_like(local, dtype=torch.float32)
-        join_master(local, sharding.piece(state[MASTER]), exact)
-        values[MASTER] = sharding.wrap(exact)
+    values, moments = dict(state), MOMENTS[settings.rule]
+    if settings.state_bits == 8 and moments and all(scale_name(name) in state for name in moments):
+        sharding = state_sharding(param, state, settings)
+        with local_state(sharding, state, settings) as (local, blocks):
+            codes = local[moments[0]]
+            for name, flat in algorithm.export_state(settings, local, codes.numel(), blocks).items():
+                moment = flat.view(codes.shape)
+                values[name] = sharding.wrap(
+                    torch.view_as_complex(moment) if param.is_complex() else moment, param.shape
+                )
+                del values[scale_name(name)]
+    if MASTER in state and (param.dtype, state[MASTER].dtype) == (torch.bfloat16, torch.int16):
+        sharding = sharding_of(param)
+        weight = sharding.read(param)
+        exact = torch.empty_like(weight, dtype=torch.float32)
+        join_master(weight, sharding.read(state[MASTER]), exact)
+        values[MASTER] = sharding.wrap(exact, param.shape)
     return values
 
 
@@ -80,8 +85,8 @@ def _import(values: dict[str, Any], param: Tensor, algorithm: Algorithm, setting
     state: dict[str, Any] = {}
     complete_state(state, param, algorithm, settings)
     sources = {name: as_real(sharding.read(values.pop(name))) for name in moments if name in values}
-    targets = {name: as_real(sharding.piece(t)) if name in moments else t for name, t in state.items()}
-    algorithm.import_state(settings, sources, targets, sharding.blocks())
+    with local_state(state_sharding(param, state, settings), state, settings) as (local, blocks):
+        algorithm.import_state(settings, sources, local, blocks)
 
     if STEP in values or STEP in state:  # SGD's momentum buffer shows that it has made a step
         state[STEP] = step_counter(float(values.pop(STEP, 1)))
@@ -89,6 +94,6 @@ def _import(values: dict[str, Any], param: Tensor, algorithm: Algorithm, setting
     exact = values.pop(MASTER, None)
     if MASTER in state and exact is not None and exact.dtype is torch.float32:
         # The parameter is the model's to load, before or after this.
-        scratch = torch.empty_like(sharding.piece(param))
-        split_master(sharding.read(exact).to(scratch.device), scratch, sharding.piece(state[MASTER]))
+        scratch = torch.empty_like(sharding.read(param))
+        split_master(sharding.read(exact).to(scratch.device), scratch, sharding.read(state[MASTER]))
     return state | values
