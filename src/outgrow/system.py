@@ -232,3 +232,16 @@ class Segment:
         except OSError:
             return True
         return False
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Makes the first touch of freshly allocated memory cheaper: one fault for 2 MiB instead of 512."""
+    start = -(-address // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+    end = (address + nbytes) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
+    if LINUX and start < end:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outgrow import comm
+from outgrow import comm, system
 from outgrow.comm.streams import combine
 from outgrow.errors import InputError
 from outgrow.layout import Box, Layout, Transfer, plan_redistribution
@@ -62,6 +62,8 @@ def exchange(local: Tensor, shape: Sequence[int], source: Layout, target: Layout
         local = local.detach()
     if program.view is None:
         result = local.new_empty(program.new_shape)
+        if result.is_cpu:
+            system.prefer_huge_pages(result.data_ptr(), result.nbytes)
         for cut in program.zeros:
             _cut(result, cut).zero_()
         for new, old in program.copies:
