@@ -1,0 +1,56 @@
+"""The `outgrow` command: arguments, progress and messages."""
+
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from outgrow.cli.text import printable
+from outgrow.errors import InputError, OutgrowError
+
+_EXTRA = ("typer", "rich", "transformers", "jinja2", "pyarrow")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status. Only a bug raises."""
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        return _fail(f"The command needs {missing[0]}. Install outgrow again with its [finetune] extra.", 2)
+    import typer
+
+    from outgrow.cli.commands import app
+
+    # The hub's parallel downloader takes memory by the gigabyte; its plain one streams.
+    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            status = typer.main.get_command(app).main(words, prog_name="outgrow", standalone_mode=False)
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message().rstrip('.')}. See --help.", 2)
+    except OutgrowError as error:
+        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        return _fail(str(error), 1)
+    except MemoryError:
+        return _fail("The system ran out of memory. Pass a smaller --memory.", 1)
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    return _fail("Interrupted.", 1) if status == 130 else status or 0
+
+
+def _fail(message: str, status: int) -> int:
+    _say(message)
+    return status
+
+
+def _say(message: str) -> None:
+    print(f"outgrow: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+
+
+__all__ = ["main"]

@@ -1,0 +1,31 @@
+# Each target first sets up its virtual environment, and does so again when the build's inputs change.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint unit wheel setup
+.NOTPARALLEL:
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+test: lint unit wheel
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+wheel: $(INSTALLED)
+	$(BIN)/python -m scripts.check_install
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml CMakeLists.txt scripts/set_up.py $(wildcard csrc/*)
+	$(PYTHON) scripts/set_up.py $(VENV)
+	touch $@

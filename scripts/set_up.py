@@ -1,0 +1,46 @@
+"""Creates a virtual environment with the pinned PyTorch and this checkout: python scripts/set_up.py FOLDER"""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+TORCH = "torch==2.13.0"
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def has_gpu():
+    return any(
+        shutil.which(tool) and subprocess.run([tool], capture_output=True).returncode == 0
+        for tool in ("nvidia-smi", "rocm-smi")
+    )
+
+
+def install(pip, wants_cpu_build):
+    """`pip(arguments, quiet)` installs and says whether it succeeded."""
+    if wants_cpu_build:
+        print("No GPU found: installing PyTorch's CPU build.", flush=True)
+        # A wheel that pip already knows of, else PyTorch's index, given up on quickly where it is out of reach.
+        sources = (["--no-index"], ["--index-url", CPU_INDEX, "--retries", "0", "--timeout", "15"])
+        if not any(pip(["--no-deps", *source, f"{TORCH}+cpu"], quiet=True) for source in sources):
+            print("The CPU build is out of reach: taking the default one, which is larger.", flush=True)
+    return pip([TORCH, "--editable", f"{ROOT}[finetune,dev]"], quiet=False)
+
+
+def main(folder):
+    if sys.version_info < (3, 11):  # noqa: UP036 - this script is what tells an older Python so
+        return f"outgrow needs Python 3.11 or newer, and this is {sys.version.split()[0]}. Run make PYTHON=python3.11."
+    python = Path(folder, "bin", "python")
+    if not python.with_name("pip").exists() and subprocess.run([sys.executable, "-m", "venv", folder]).returncode:
+        return f"Could not create {folder}. On Debian and Ubuntu, install python3-venv."
+
+    def pip(arguments, quiet):
+        return subprocess.run([python, "-m", "pip", "install", *arguments], capture_output=quiet).returncode == 0
+
+    # Elsewhere than on Linux, the default build is the CPU build.
+    return None if install(pip, sys.platform == "linux" and not has_gpu()) else "The install failed: see above."
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

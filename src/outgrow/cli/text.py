@@ -1,0 +1,10 @@
+"""Users' text stays text: nothing in a file or its name may steer the terminal."""
+
+import sys
+
+
+def printable(text: str) -> str:
+    """Control characters but the tab, and whatever the output's encoding lacks, as escapes."""
+    shown = "".join(c if c.isprintable() or c in "\t\xa0" else c.encode("unicode_escape").decode() for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)

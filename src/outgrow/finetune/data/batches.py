@@ -1,0 +1,65 @@
+"""Which sequences a step takes, and how they are grouped. Pure functions: any step can be found without replay."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outgrow.finetune.data.examples import Tokens
+
+# One more micro-batch is one more pass over the weights. It is worth that if it saves this much padding.
+_PASS_COST_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """Each epoch takes every sequence once, so its last step may take fewer than `batch_size`."""
+
+    count: int
+    batch_size: int
+    seed: int | None
+    """None keeps the order of the files."""
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.count // self.batch_size)
+
+    def batch(self, step: int) -> list[int]:
+        """The sequences of a step, which counts from 0."""
+        epoch, within = divmod(step, self.steps_per_epoch)
+        positions = range(within * self.batch_size, min((within + 1) * self.batch_size, self.count))
+        return [position if self.seed is None else self._shuffled(position, epoch) for position in positions]
+
+    def _shuffled(self, position: int, epoch: int) -> int:
+        # A Feistel network permutes the numbers below a power of four and needs no table. Applying it until the
+        # result is below `count` permutes those.
+        bits = max(3, ((self.count - 1).bit_length() + 1) // 2)
+        while True:
+            left, right = divmod(position, 1 << bits)
+            for round_ in range(6):
+                digest = hashlib.blake2b(f"{self.seed} {epoch} {round_} {right}".encode(), digest_size=8).digest()
+                left, right = right, left ^ int.from_bytes(digest, "little") % (1 << bits)
+            if (position := left << bits | right) < self.count:
+                return position
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroBatching:
+    rows: int
+    width: int
+    """The longest sequence of the data."""
+    exact: bool = False
+    """Take `rows` sequences in their order. Otherwise group by length, up to rows x width tokens with padding."""
+
+    def split(self, batch: Sequence[Tokens]) -> list[list[Tokens]]:
+        if self.exact:
+            return [list(batch[start : start + self.rows]) for start in range(0, len(batch), self.rows)]
+        groups: list[list[Tokens]] = []
+        room = width = 0
+        for index, tokens in enumerate(sorted(batch, key=lambda tokens: -len(tokens.input_ids))):
+            length = len(tokens.input_ids)
+            if not room or (width - length) * min(room, len(batch) - index) > _PASS_COST_TOKENS:
+                groups.append([])
+                width, room = length, self.rows * self.width // length
+            groups[-1].append(tokens)
+            room -= 1
+        return groups

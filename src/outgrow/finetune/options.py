@@ -1,0 +1,112 @@
+"""What the user asked for, checked once. Messages name the command's flags."""
+
+import codecs
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from outgrow.errors import InputError
+
+METRICS_FILE = "metrics.jsonl"
+
+Format = Literal["text", "json", "csv", "parquet"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Schedule = Literal["constant", "linear", "cosine"]
+ExportDtype = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How files become token sequences. None leaves a choice to the file or the model."""
+
+    seq_len: int | None = None
+    format: Format | None = None
+    encoding: str | None = None
+    chat_template: str | None = None
+    text_column: str | None = None
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    messages_column: str | None = None
+    input_ids_column: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_range(self, "seq_len", 2)
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except (LookupError, ValueError):
+                raise InputError(f"--encoding {self.encoding} is unknown. Try utf-8, cp1251 or shift_jis.") from None
+        kinds = (self.text_column, self.prompt_column or self.completion_column, self.messages_column)
+        if sum(map(bool, (*kinds, self.input_ids_column))) > 1:
+            raise InputError("The column flags name more than one kind of row. Keep those of one kind.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str
+    data: Path
+    out: Path
+    reading: DataOptions = field(default_factory=DataOptions)
+    eval: Path | float | None = None
+    eval_every: int | None = None
+
+    memory: str | None = None
+    disk: Path | None = None
+    device: str | None = None
+    precision: Precision = "auto"
+    state_bits: int = 32
+
+    batch_size: int = 8
+    micro_batch_size: int | None = None
+    steps: int | None = None
+    epochs: float | None = None
+    lr: float = 5e-5
+    schedule: Schedule = "cosine"
+    warmup: int | None = None
+    weight_decay: float = 0.01
+    max_grad_norm: float = 1.0
+    seed: int = 0
+    shuffle: bool = True
+    export_dtype: ExportDtype | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("micro_batch_size", "steps", "eval_every"):
+            _check_range(self, name, 1)
+        for name in ("lr", "warmup", "weight_decay", "max_grad_norm", "seed", "epochs"):
+            _check_range(self, name, 0)
+        _check_range(self, "batch_size", 1, 2**20)
+        if self.epochs == 0:
+            raise InputError("--epochs is 0. Pass a number above 0.")
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("--steps and --epochs both set the length of the run. Pass one of them.")
+        if self.state_bits not in (8, 32):
+            raise InputError(f"--state-bits is {self.state_bits}. Pass 32 or 8.")
+        if isinstance(self.eval, float) and not 0 < self.eval < 1:
+            raise InputError(f"--eval is {self.eval:g}. Pass a file, or a fraction between 0 and 1.")
+        if self.eval_every and self.eval is None:
+            raise InputError("--eval-every has nothing to evaluate on. Pass --eval too.")
+
+    def check_paths(self) -> None:
+        """Refuses what needs no library to see: data that is missing, and a folder that the run would damage."""
+        for path in (self.data, self.eval):
+            if isinstance(path, Path) and not os.path.exists(path):
+                raise InputError(f"There is no data file or folder {str(path)!r}. Check the path.")
+        out = self.out.absolute()
+        existing = next(path for path in (out, *out.parents) if os.path.lexists(path))
+        if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(f"{existing} is not a folder that can be written to. Choose another --out.")
+        if existing == out:
+            metrics = [path for path in out.glob(METRICS_FILE) if path.stat().st_size]
+            if taken := [*metrics, *out.glob("config.json"), *out.glob("*.safetensors")]:
+                raise InputError(
+                    f"{self.out} already holds {taken[0].name}. Choose another --out, or remove the folder."
+                )
+
+
+def _check_range(options: object, name: str, least: int, most: int = 2**63 - 1) -> None:
+    value = getattr(options, name)
+    if value is not None and not least <= value <= most:
+        bound = f"at most {most:,}" if most < value <= math.inf else f"at least {least}"
+        raise InputError(f"--{name.replace('_', '-')} is {value}. Pass a number that is {bound}.")

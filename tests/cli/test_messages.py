@@ -1,0 +1,109 @@
+"""Refusals, and the data command."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+from outgrow.cli import main
+from tests.finetune import tiny
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    tiny.save(folder / "model")
+    for name in ("pickled", "cut", "bare", "quantised", "custom"):
+        tiny.config().save_pretrained(folder / name)
+    torch.save({}, folder / "pickled" / "pytorch_model.bin")
+    (folder / "cut" / "model.safetensors").write_bytes((folder / "model" / "model.safetensors").read_bytes()[:-1])
+    tiny.config(quantization_config={"quant_method": "awq"}).save_pretrained(folder / "quantised")
+    (folder / "custom" / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
+    (folder / "custom" / "mine.py").write_text("raise SystemExit('remote code ran')")
+    transformers.BertConfig().save_pretrained(folder / "bert")
+    (folder / "ids.jsonl").write_text('{"input_ids": [1, 2, 3]}\n')
+    (folder / "[red]bad.jsonl").write_text('{"input_ids": [1, 2, 3]}\n{"text": 1, \n')
+    (folder / "pair.csv").write_text("prompt,completion\n[bold]Hi\x1b[2J,there\n")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def offline_among_the_inputs(inputs, monkeypatch, capsys):
+    monkeypatch.chdir(inputs)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("model absent.jsonl", "no data file or folder 'absent.jsonl'"),
+        ("./absent ids.jsonl", "no model folder './absent'"),
+        ("absent/absent ids.jsonl", "not in the local cache"),
+        ("ids.jsonl model", "Name the model's folder or hub id first"),
+        ("bert ids.jsonl", "not a causal language model"),
+        ("quantised ids.jsonl", "is quantised"),
+        ("custom ids.jsonl", "needs code of its own"),
+        ("pickled ids.jsonl", "Pickled weights"),
+        ("cut ids.jsonl", "not a whole safetensors file"),
+        ("bare pair.csv", "the model has no tokenizer"),
+        ("cut [red]bad.jsonl", "[red]bad.jsonl, line 2: the row is not valid JSON"),
+        ("model ids.jsonl --memory lots", "not a size"),
+        ("model ids.jsonl --memory 1MiB", "needs at least"),
+        ("model ids.jsonl --batch-size 0", "--batch-size is 0"),
+        ("model ids.jsonl --lr nan", "--lr is nan"),
+        ("model ids.jsonl --steps 1 --epochs 1", "Pass one of them"),
+        ("model ids.jsonl --seq-len 129", "has 128 positions"),
+        ("model ids.jsonl --schedule steep", "'steep' is not one of"),
+        ("model ids.jsonl --colour", "No such option"),
+        ("model ids.jsonl --device abacus", "--device is 'abacus'"),
+        ("model ids.jsonl --device cuda:99", "GPUs"),
+        ("model ids.jsonl --disk ids.jsonl", "not a folder that can be written to"),
+        ("model ids.jsonl --eval 1.5", "between 0 and 1"),
+        ("model ids.jsonl --eval 0.1", "holds out none"),
+        ("model ids.jsonl --encoding rot13", "--encoding rot13 is unknown"),
+        ("model ids.jsonl --chat-template absent.jinja", "Pass a Jinja file"),
+        ("model ids.jsonl --out model", "already holds config.json"),
+        ("model ids.jsonl --out ids.jsonl/run", "not a folder that can be written to"),
+    ],
+)
+def test_a_refusal_is_one_line_and_status_2(capsys, command, message):
+    assert main(["finetune", "--out", "out", *command.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("outgrow: ") and message in line
+    assert not os.path.exists("out")
+
+
+def test_a_disk_too_small_is_refused_with_the_space_that_works(capsys, monkeypatch, tmp_path):
+    real, command = shutil.disk_usage(tmp_path), ["finetune", "model", "ids.jsonl", "--out", str(tmp_path)]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: real._replace(free=1000))
+    assert main(command) == 2
+    assert "needs at least 2MiB there, and 1000B is free" in capsys.readouterr().err
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: real._replace(free=2 << 20))
+    assert main(command) == 0
+
+
+def test_data_marks_what_counts_and_keeps_text_as_text(capsys):
+    assert main(["data", "model", "pair.csv"]) == 0
+    assert "[bold]Hi\\x1b[2J[[there<|eos|>]]" in capsys.readouterr().out
+
+
+def test_data_as_json_reads_back_unchanged(capsys, tmp_path):
+    assert main(["data", "model", "pair.csv", "--json", "--seq-len", "15"]) == 0
+    lines, remark = capsys.readouterr()
+    ids = tiny.tokenizer().encode("[bold]Hi\x1b[2Jthe")
+    assert json.loads(lines) == {"input_ids": ids, "labels": [-100] * 12 + ids[12:]} and "were cut" in remark
+    (tmp_path / "again.jsonl").write_text(lines)
+    assert main(["data", "bare", str(tmp_path / "again.jsonl"), "--json"]) == 0
+    assert capsys.readouterr().out == lines
+
+
+def test_help_and_early_refusals_do_not_wait_for_pytorch():
+    script = "import sys; from outgrow.cli import main; print(main([]), main(sys.argv[1:]), 'torch' in sys.modules)"
+    command = [sys.executable, "-c", script, "finetune", "model", "absent.jsonl", "--out", "out"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.endswith("0 2 False\n")
