@@ -1,0 +1,238 @@
+"""16-bit matrix work in fp32, on CPUs that have no hardware for it.
+
+There PyTorch's own 16-bit kernels are many times slower than fp32. While a token lives, the CPU kernels of matmul,
+convolution and attention are replaced by ones that widen their operands, compute in fp32 and round the result. That is
+below autograd, so it covers every backward pass, recomputation and custom function, and saved tensors stay 16-bit.
+"""
+
+import functools
+import math
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, Final, Literal
+
+import torch
+from torch import Tensor
+
+TILE_NUMEL: Final = 1 << 21
+SCRATCH_BYTES: Final = 3 * 4 * TILE_NUMEL
+"""The most that matrix products keep, for each thread that calls them, while a token lives."""
+_SMALL_NUMEL = 1 << 16
+
+_HARDWARE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"), torch.float16: ("amx_fp16",)}
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+Kernel = Callable[..., Any]
+
+
+def is_slow(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies matrices of `dtype` faster by way of fp32."""
+    return dtype in _HARDWARE and _speedup(dtype) < 0.9
+
+
+def fastest_precision(device: torch.device | str) -> Literal["fp32", "bf16", "fp16"]:
+    """On a CPU this is measured, so ranks on different machines may disagree."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            if torch.cuda.is_bf16_supported(including_emulation=False):
+                return "bf16"
+        return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
+    return "bf16" if device.type == "cpu" and _speedup(torch.bfloat16) > 1.25 else "fp32"
+
+
+def widen_slow_kernels(dtype: torch.dtype) -> object:
+    """Widens the kernels for `dtype`, if they are slow here, in the whole process, until the returned token dies."""
+    return _Token(dtype) if is_slow(dtype) else object()
+
+
+@functools.cache
+def _speedup(dtype: torch.dtype) -> float:
+    """PyTorch's speed in `dtype` over its speed in fp32, on the three products of a linear layer; 0 without hardware."""
+    capabilities = getattr(torch.cpu, "get_capabilities", None)
+    if capabilities is not None and not any(map(capabilities().get, _HARDWARE[dtype])):
+        return 0.0
+    operands = {kind: torch.full((384, 384), 0.5, dtype=kind, device="cpu") for kind in (dtype, torch.float32)}
+    best = dict.fromkeys(operands, math.inf)
+    with torch.autocast("cpu", enabled=False):
+        for attempt in range(8):
+            for kind, x in operands.items():
+                start = time.perf_counter()
+                x @ x.T, x @ x, x.T @ x
+                best[kind] = min(best[kind], time.perf_counter() - start)
+            if attempt and best[dtype] > 10 * best[torch.float32]:
+                break
+    return best[torch.float32] / best[dtype]
+
+
+class _Token:
+    _lock = threading.Lock()
+    _current: Callable[[], "_Overrides | None"] = staticmethod(lambda: None)
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        with self._lock:
+            self._overrides = _Token._current() or _Overrides()
+            _Token._current = weakref.ref(self._overrides)
+            self._overrides.dtypes.append(dtype)
+        weakref.finalize(self, self._overrides.dtypes.remove, dtype)
+
+    def __deepcopy__(self, memo: object) -> "_Token":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object, ()
+
+
+class _Overrides:
+    """The replaced kernels. Nothing that PyTorch holds refers to this object, and its death restores the originals."""
+
+    # A garbage collection may end the last token while one of its kernels is running, which must then stay in memory.
+    _pinned: Any = None
+
+    def __init__(self) -> None:
+        self.dtypes: list[torch.dtype] = []
+        self._library = torch.library.Library("aten", "IMPL")
+        self._installed: list[object] = []
+        scratch = _Scratch()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name in _PRODUCTS:
+                self._replace(name, functools.partial(_matmul, scratch) if name in ("mm", "addmm") else _in_fp32)
+                self._replace(f"{name}.out", functools.partial(_into_out, getattr(torch, name)))
+                if "add" in name:
+                    self._replace(f"{name}_", functools.partial(_in_place, getattr(torch, name)))
+            self._replace("convolution", _in_fp32)
+            self._replace("convolution_backward", _in_fp32)
+            self._replace(_ATTENTION, _attention, mixed=True)
+            self._replace(f"{_ATTENTION}_backward", _in_fp32, mixed=True)
+            # A recurrent layer would widen its weights at every time step, so it runs in fp32 as a whole, above
+            # autograd. What it saves for backward is fp32.
+            for name in _RECURRENT:
+                self._replace(f"{name}.input", _in_fp32, key="AutogradCPU")
+                self._replace(f"{name}.data", _in_fp32, key="AutogradCPU")
+        _Overrides._pinned = self._installed
+        weakref.finalize(self, self._library._destroy)
+        weakref.finalize(self, scratch.release)
+
+    def _replace(self, name: str, widened: Kernel, key: str = "CPU", mixed: bool = False) -> None:
+        """Other dtypes go to the original kernel, as do operands that disagree, unless they may be `mixed`."""
+        original, dtypes = torch.library.get_kernel(f"aten::{name}", key).call_boxed, self.dtypes
+
+        def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+            dtype = args[0].dtype
+            if dtype not in dtypes or not (mixed or _all_of(dtype, (*args, *kwargs.values()))):
+                return original(keys, *args, **kwargs)
+            with torch._C._DisableAutocast():
+                return widened(functools.partial(original, keys), *args, **kwargs)
+
+        self._library.impl(name, kernel, key, with_keyset=True)
+        self._installed.append(torch.library.get_kernel(f"aten::{name}", key))
+
+
+def _all_of(dtype: torch.dtype, values: Any) -> bool:
+    return all(
+        _all_of(dtype, value) if isinstance(value, (list, tuple)) else value.dtype is dtype
+        for value in values
+        if isinstance(value, (list, tuple)) or (isinstance(value, Tensor) and value.is_floating_point())
+    )
+
+
+def _widened(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_widened(item, dtype) for item in value]
+    if not isinstance(value, Tensor) or value.dtype is not dtype:
+        return value
+    if 0 not in value.stride():
+        return value.float()
+    # A broadcast mask or weight stays as small as it is.
+    return value[tuple(slice(None if stride else 1) for stride in value.stride())].float().expand(value.shape)
+
+
+def _call_widened(original: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    dtype = args[0].dtype
+    return original(*_widened(args, dtype), **{name: _widened(value, dtype) for name, value in kwargs.items()})
+
+
+def _in_fp32(original: Kernel, *args: Any, **kwargs: Any) -> Any:
+    dtype, result = args[0].dtype, _call_widened(original, args, kwargs)
+    if isinstance(result, Tensor):
+        return result.to(dtype)
+    return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
+
+
+def _attention(original: Kernel, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    output, logsumexp = _call_widened(original, args, kwargs)
+    return output.to(args[0].dtype), logsumexp
+
+
+def _into_out(function: Kernel, _: Kernel, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    result = function(*args, **kwargs)
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def _in_place(function: Kernel, original: Kernel, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = function(target, *args, **kwargs)
+    return target.copy_(result) if result.shape == target.shape else original(target, *args, **kwargs)
+
+
+class _Scratch:
+    """Reused fp32 buffers for tiles. Fresh ones would cost a page fault for every thousand values."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+
+    def release(self) -> None:
+        self._local = threading.local()
+
+    def matrix(self, role: str, rows: int, columns: int) -> Tensor:
+        buffer = getattr(self._local, role, None)
+        if buffer is None:
+            with torch.inference_mode(False):
+                buffer = torch.empty(TILE_NUMEL, dtype=torch.float32, device="cpu")
+            setattr(self._local, role, buffer)
+        return buffer[: rows * columns].view(rows, columns)
+
+    def widen(self, role: str, tile: Tensor) -> Tensor:
+        if tile.stride(0) < tile.stride(1):  # copy in memory order, and let the product transpose
+            return self.matrix(role, *tile.T.shape).copy_(tile.T).T
+        return self.matrix(role, *tile.shape).copy_(tile)
+
+
+def _matmul(scratch: _Scratch, original: Kernel, *args: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    """mm or addmm in tiles, so that a large weight is never widened whole."""
+    *addend, a, b = args
+    fits = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and a.numel() and b.numel()
+    if not fits or max(a.numel(), b.numel(), a.shape[0] * b.shape[1]) <= _SMALL_NUMEL:
+        return _in_fp32(original, *args, **({"beta": beta, "alpha": alpha} if addend else {}))
+    (m, k), n = a.shape, b.shape[1]
+    start = addend[0].expand(m, n) if addend else None
+    tile_m, tile_k, tile_n = _tile_sizes(m, k, n)
+    out, left, left_at = a.new_empty(m, n), a, None
+    for i in range(0, m, tile_m):
+        for j in range(0, n, tile_n):
+            target = out[i : i + tile_m, j : j + tile_n]
+            total, kept = scratch.matrix("total", *target.shape), 0.0
+            if start is not None:
+                total, kept = total.copy_(start[i : i + tile_m, j : j + tile_n]), beta
+            for p in range(0, k, tile_k):
+                if left_at != (i, p):
+                    left, left_at = scratch.widen("left", a[i : i + tile_m, p : p + tile_k]), (i, p)
+                right = scratch.widen("right", b[p : p + tile_k, j : j + tile_n])
+                total.addmm_(left, right, beta=1 if p else kept, alpha=alpha)
+            target.copy_(total)
+    return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile_sizes(*sizes: int) -> tuple[int, ...]:
+    """Halves the longest side until all three matrices fit: the squarer a tile, the less it widens per product."""
+    tile = list(sizes)
+    while math.prod(sorted(tile)[1:]) > TILE_NUMEL:
+        longest = tile.index(max(tile))
+        tile[longest] = -(-tile[longest] // 2)
+    return tuple(tile)
