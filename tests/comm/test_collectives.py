@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import outgrow as og
 from outgrow import comm, system
+from outgrow.comm.route import Route
 from outgrow.errors import InputError
 from outgrow.kernels.library import available_isas
 from tests.comm.worlds import HAS_SHARED_MEMORY, TRANSPORTS, fresh_world, run_over
@@ -120,6 +122,53 @@ def _check_each_collective(group, rng, seed, sizes, dtype, op):
 @every_transport
 def test_collectives_of_any_group_size_dtype_and_stride(transport):
     run_over(transport, 4, _random_collectives, 40)
+
+
+def _by_the_gpu_route():
+    """The code for NCCL, with gloo under it and host tensors."""
+    links = comm.world.world().links
+    make_group, move, reduce = links._group, Route.move, Route.reduce
+    with (
+        mock.patch.object(links, "_group", lambda ranks, backend: make_group(ranks, backend and "gloo")),
+        mock.patch.object(Route, "move", lambda *args: move(*args[:-1], len(args[0]._ranks) > 1)),
+        mock.patch.object(Route, "reduce", lambda *args: reduce(*args[:-1], len(args[0]._ranks) > 1)),
+    ):
+        _random_collectives(8)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing is tested")
+def test_the_gpu_route_on_a_stand_in():
+    run_over(TRANSPORTS[-1], 3, _by_the_gpu_route)
+
+
+def _on_gpus():
+    group = comm.communicator()
+    device = torch.device("cuda", og.rank() % torch.cuda.device_count())
+    flat = data(og.rank(), 70001, torch.bfloat16).to(device)
+    group.all_reduce(flat, wait=False).wait()
+    assert_same(flat.cpu(), reduced([data(rank, 70001, torch.bfloat16) for rank in group.ranks]).bfloat16())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_gpu_tensors(world_size):
+    run(world_size, _on_gpus)
+
+
+def _in_a_forked_child():
+    group = comm.communicator()
+    if (child := os.fork()) == 0:
+        try:
+            group.barrier()
+        except InputError as error:
+            os._exit(7 if "forked child" in str(error) else 1)
+        finally:
+            os._exit(2)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_forked_child_cannot_speak_for_its_rank():
+    assert run(2, _in_a_forked_child) == [7, 7]
 
 
 def _reductions():

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import outgrow as og
 from outgrow import comm
 from outgrow.errors import InputError
-from outgrow.layout import plan_redistribution
+from outgrow.layout import Grid, plan_redistribution
 from outgrow.tensor.exchange import exchange, scatter
 from tests.comm.worlds import TRANSPORTS, run_over
 from tests.layout.cases import assemble, draw_case, make_pieces
@@ -35,10 +35,10 @@ def _exchange_sample(count):
     return results
 
 
-@pytest.mark.parametrize(("transport", "count"), zip(TRANSPORTS, [400, 100, 101], strict=False))
+@pytest.mark.parametrize(("transport", "count"), list(zip(TRANSPORTS, [400, 100, 101], strict=False)))
 def test_a_sample_of_layout_pairs_on_four_ranks(transport, count):
     results = run_over(transport, 4, _exchange_sample, count)
-    for i, (shape, source, target, dtype) in enumerate(_cases(count, comm.mesh.Grid)):
+    for i, (shape, source, target, dtype) in enumerate(_cases(count, Grid)):
         whole = assemble(shape, target, [pieces[i] for pieces in results])
         assert whole.equal(make_pieces(shape, source, dtype)[0]), (shape, source, target)
 
@@ -83,7 +83,8 @@ def _meshes():
         og.Mesh({"x": 3})
     with pytest.raises(InputError, match="ranks 0 to 3"):
         og.Mesh({"x": 2}, [0, 4])
+    return og.Layout(mesh["tp"], {0: "tp"})
 
 
 def test_meshes_sub_meshes_and_their_groups():
-    run(4, _meshes)
+    assert run(4, _meshes)[3] == og.Layout(Grid({"tp": 2}, [2, 3]), {0: "tp"})

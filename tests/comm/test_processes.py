@@ -148,6 +148,7 @@ def test_alone_then_by_arguments_then_by_adoption(tmp_path):
         with pytest.raises(og.OutgrowError, match=f"already rank {rank} of 2"):
             og.init(rank=0, world_size=3)
         dist.destroy_process_group()
+        assert (og.rank(), og.world_size(), dist.is_initialized()) == (rank, 2, False)
 
         dist.init_process_group("gloo", init_method=f"file://{file}", rank=rank, world_size=2)
         if rank == 0:
@@ -179,23 +180,22 @@ def test_joining_names_the_ranks_that_never_came():
 
 @pytest.mark.skipif(not HAS_SHARED_MEMORY or not shutil.which("ip"), reason="needs shared memory and iproute2")
 def test_two_network_namespaces_and_a_mount_that_is_too_small(tmp_path):
-    """Ranks 0 to 2 are one host, whose mount has room for two segments. Rank 3 is another."""
+    """Ranks 0 and 1 are one host. Ranks 2 and 3 are another, whose mount has no room for a segment."""
     unshare = in_namespaces(["--net", "--mount"], "ip", "link", "add", "type", "veth")
     shell = """
         set -e
-        mount -t tmpfs -o size=1200k tmpfs /dev/shm; mount -t tmpfs tmpfs /run
+        mount -t tmpfs tmpfs /run
         ip netns add far; ip link add wire type veth peer name wire netns far
         ip address add 10.9.0.1/24 dev wire; ip link set wire up; ip link set lo up
         ip -n far address add 10.9.0.2/24 dev wire; ip -n far link set wire up; ip -n far link set lo up
+        mkdir /run/small; mount -t tmpfs -o size=64k tmpfs /run/small
         export GLOO_SOCKET_IFNAME=wire MASTER_ADDR=10.9.0.1 MASTER_PORT=29500 WORLD_SIZE=4
-        RANK=3 ip netns exec far "$1" "$2" & far=$!
-        for rank in 1 2; do RANK=$rank "$1" "$2" & done
-        RANK=0 "$1" "$2"; wait $far; wait
+        for rank in 0 1; do RANK=$rank "$@" & done
+        for rank in 2 3; do RANK=$rank OUTGROW_SHM=/run/small ip netns exec far "$@" & done
+        wait
     """
     facts = sorted(output_of(start(*unshare, "sh", "-c", shell, "sh", sys.executable, script(tmp_path, "report()"))))
-    assert [row[:3] for row in facts] == [[rank, 4, 10] for rank in range(4)]
-    assert sorted(row[3] for row in facts[:3]) == [["gloo"], ["shared memory", "gloo"], ["shared memory", "gloo"]]
-    assert facts[3][3] == ["gloo"]
+    assert facts == [[rank, 4, 10, ["shared memory", "gloo"] if rank < 2 else ["gloo"]] for rank in range(4)]
 
 
 def test_torchrun(tmp_path):

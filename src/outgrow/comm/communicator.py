@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -144,7 +145,7 @@ class Communicator:
         except (TypeError, ValueError) as error:
             raise InputError(f"gather_objects(): {error}. Pass only what JSON can hold.") from None
         lengths = torch.full((self.size,), len(text), device=CPU)
-        pieces = [[length] for length in lengths]
+        pieces: list[Tensors] = [[length] for length in lengths]
         self._move("gather_objects", [pieces[self.index]] * self.size, pieces, tag, True, counted=False)
         pieces = [[text.new_empty(length)] for length in lengths.tolist()]
         self._move("gather_objects", [[text]] * self.size, pieces, tag, True, counted=False)
@@ -173,6 +174,11 @@ class Communicator:
         self, what: str, job: Callable[[bytes, bool], None], buckets: list[Tensors], sent: int, tag: str, wait: bool
     ) -> Pending:
         links = self._links
+        if os.getpid() != links.pid and self.size > 1:
+            raise InputError(
+                f"{what}: a forked child of rank {links.rank}, such as a DataLoader worker, is not a rank. "
+                "Give it plain tensors, and leave collectives to the rank itself."
+            )
         gpu = next((tensors[0].device for tensors in buckets if tensors and tensors[0].is_cuda), None)
         nccl = gpu is not None and self._route.has_nccl
         text = f"{tag}: {what}" if tag else what

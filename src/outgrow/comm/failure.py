@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from outgrow.errors import OutgrowError
 
@@ -81,7 +81,7 @@ def wrong_size(rank: int, peer: int, call: bytes) -> RankError:
     return RankError(f"rank {rank} and rank {peer} disagree on how many bytes pass between them in {readable(call)}.")
 
 
-def first_failure(store: dist.Store, error: RankError) -> RankError:
+def first_failure(store: Store, error: RankError) -> RankError:
     """Offer `error` as the job's cause of failure, and return the one that was offered first.
 
     One failure brings down other ranks in turn, and those further off would otherwise blame the messenger.

@@ -80,7 +80,8 @@ class Lane:
         stream.wait_event(ready)
         with torch.cuda.stream(stream):
             job()
-        return stream.record_event()
+        finished: torch.cuda.Event = stream.record_event()
+        return finished
 
     def close(self) -> None:
         if self._queue is not None:

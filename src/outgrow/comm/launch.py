@@ -14,11 +14,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self, TypeVar
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from outgrow.comm import pickling
 from outgrow.comm.failure import RankError
-from outgrow.comm.world import threads_per_rank
+from outgrow.comm.world import LAUNCHER_HAS_STORE, threads_per_rank
 from outgrow.errors import InputError
 from outgrow.layout.grid import is_integer
 
@@ -55,17 +55,18 @@ class Ranks:
             raise InputError(f"spawn(): got world_size={world_size!r}. Pass a number from 1 to {MAX_LOCAL_RANKS}.")
         self.processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
-        self._store: dist.Store | None = None
+        self._store: Store | None = None
         self._running = False
         lifeline, self._lifeline = Pipe(duplex=False)
         try:
             variables = self._environment(world_size) | dict(env or {})
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             for rank in range(world_size):
                 mine, theirs = Pipe()
                 self._pipes.append(mine)
                 with theirs:
                     ends = (theirs.fileno(), lifeline.fileno())
-                    command = [sys.executable, *subprocess._args_from_interpreter_flags(), "-c", _BOOT, *map(str, ends)]  # type: ignore[attr-defined]
+                    command = [sys.executable, *flags, "-P", "-c", _BOOT, *map(str, ends)]
                     own = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                     self.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=own, pass_fds=ends))
                 mine.send((sys.path, sys.argv))
@@ -83,10 +84,10 @@ class Ranks:
             # The store takes over a socket that is already bound, so nobody can take its port in between.
             with socket.create_server(("127.0.0.1", 0), backlog=world_size) as listener:
                 host, port = listener.getsockname()
-                self._store = dist.TCPStore(
+                self._store = TCPStore(
                     host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
                 )
-            variables.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+            variables.update({"MASTER_ADDR": host, "MASTER_PORT": str(port), LAUNCHER_HAS_STORE: "True"})
             variables.setdefault("OMP_NUM_THREADS", str(threads_per_rank(world_size)))
             if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
                 variables.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
@@ -154,6 +155,10 @@ class Ranks:
         """End the ranks: by letting them exit if they are idle, by signal if they are in mid-run."""
         try:
             for pipe in self._pipes:
+                # Said outright, because a forked child of this process may hold the pipe open.
+                if not self._running:
+                    with suppress(OSError):
+                        pipe.send_bytes(b"")
                 pipe.close()
             if self._running:
                 for process in self.processes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from outgrow import system
 from outgrow.comm.failure import RankError, first_failure, too_late
@@ -28,9 +30,9 @@ class Links:
     """
 
     def __init__(
-        self, rank: int, size: int, device: torch.device, store: dist.Store | None, group: MakeGroup, timeout: float
+        self, rank: int, size: int, device: torch.device, store: Store | None, group: MakeGroup, timeout: float
     ) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+        self.rank, self.size, self.timeout, self.pid = rank, size, timeout, os.getpid()
         self.lane = Lane()
         self.failure: RankError | None = None
         self.shared: SharedMemory | None = None
@@ -59,6 +61,15 @@ class Links:
             self._near[peer] = offered.get(peer, False) and self._hear(f"pair/{peer}/{self.rank}", peer)
         return tuple(peer for peer in ranks if self._near.get(peer))
 
+    def meet_all(self) -> None:
+        """Settle every pair now. Rank 0 may serve the store, so it stays until the others are done with it."""
+        self.meet(range(self.size))
+        if self.rank != 0:
+            self._tell(f"met/{self.rank}", True)
+            return
+        for peer in range(1, self.size):
+            self._hear(f"met/{peer}", peer)
+
     def count_local_ranks(self) -> int:
         if self._store is None:
             return 1
@@ -77,7 +88,7 @@ class Links:
         group = self._group(ranks, "nccl")
         # The first operation sets NCCL up and needs every member, which a pairwise one would not bring.
         dist.all_reduce(torch.zeros(1, device=self._device), group=group)
-        return Wire(group, self._device)
+        return Wire(group, self._device, batched=True)
 
     def fail(self, error: RankError) -> RankError:
         """Give up on collectives for good, let the others know, and return the job's first cause of failure."""

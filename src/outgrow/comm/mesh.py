@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import torch.distributed as dist
 
@@ -18,8 +19,6 @@ class Mesh(Grid):
     Building one involves no other rank. Meshes are equal when their axes and ranks are.
     """
 
-    _lines: dict[tuple[Axes | None, int], tuple[int, ...]]
-
     def __init__(self, sizes: Mapping[str, int], ranks: Sequence[int] | None = None) -> None:
         count = world().size
         if ranks is None and count_ranks(sizes) != count:
@@ -30,7 +29,6 @@ class Mesh(Grid):
         super().__init__(sizes, ranks)
         if max(self.ranks) >= count:
             raise InputError(f"Mesh(): got ranks={list(self.ranks)}, but the world has ranks 0 to {count - 1}.")
-        vars(self)["_lines"] = {}
 
     def rank(self, axis: Axes | None = None) -> int:
         """This rank's position along one axis, several, or the whole mesh."""
@@ -47,6 +45,10 @@ class Mesh(Grid):
     def __getitem__(self, axes: Axes) -> Mesh:
         """The sub-mesh along `axes` through this rank."""
         return Mesh({axis: self.size(axis) for axis in self.named(axes)}, self._line(axes))
+
+    @cached_property
+    def _lines(self) -> dict[tuple[Axes | None, int], tuple[int, ...]]:
+        return {}
 
     def _line(self, axes: Axes | None) -> tuple[int, ...]:
         key = (tuple(axes) if isinstance(axes, list) else axes, world().rank)

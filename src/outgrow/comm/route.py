@@ -61,7 +61,7 @@ class Route:
             return
         sizes = [*map(count_bytes, terms)]
         self._agree(call, sizes, [sizes[self._index]] * len(sizes), nccl)
-        device = self._nccl.device if nccl else CPU
+        device = self._nccl.device if nccl else out[0].device if out and len(sizes) == 1 else CPU
         streams = {id(tensors): Stream(tensors, device) for tensors in {id(t): t for t in terms}.values()}
         result, out_dtype = Stream(out, device), out[0].dtype if out else dtype
         size, out_size, numel = dtype.itemsize, out_dtype.itemsize, sizes[self._index] // dtype.itemsize
@@ -89,7 +89,7 @@ class Route:
                 if not diverged.in_step or self.local:
                     raise
         # NCCL would hang on sizes that differ, so they are checked with the near ranks too.
-        checked = self._far + self._near if nccl and self.local else self._far
+        checked = self._far + self._near if nccl and len(set(calls.values())) == 1 else self._far
         sizes = {self._ranks[i]: (sent[i], expected[i]) for i in checked}
         heard = self._gloo.compare(call, sizes, links.timeout) if sizes else {}
         calls.update({peer: theirs for peer, (theirs, _) in heard.items()})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Literal
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 Op = Literal["sum", "max", "min"]
 Tensors = Sequence[Tensor]
-COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def count_bytes(tensors: Tensors) -> int:

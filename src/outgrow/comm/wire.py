@@ -23,9 +23,13 @@ _TAG = 0x6F67
 
 
 class Wire:
-    """Moves streams of bytes between this rank and others of one process group."""
+    """Moves streams of bytes between this rank and others of one process group.
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    NCCL needs each round's transfers `batched`, or a send would wait for a receive that is queued behind it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, *, batched: bool = False) -> None:
+        self._batched = batched
         self._group: Any = group
         self._index = {rank: index for index, rank in enumerate(dist.get_process_group_ranks(group))}
         self.device = device
@@ -70,7 +74,7 @@ class Wire:
             stream.write_back()
 
     def _post(self, call: bytes, sends: dict[int, Tensor], receives: dict[int, Tensor], timeout: float) -> None:
-        if self.device.type == "cuda":
+        if self._batched:
             ops = [dist.P2POp(dist.irecv, tensor, peer, self._group) for peer, tensor in receives.items()]
             ops += [dist.P2POp(dist.isend, tensor, peer, self._group) for peer, tensor in sends.items()]
             for work in dist.batch_isend_irecv(ops):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, TCPStore
 
 from outgrow.comm import pickling
 from outgrow.comm.world import DEFAULT_TIMEOUT, join, leave
@@ -41,10 +41,10 @@ def serve(pipe: Connection, lifeline: int) -> None:
 def _join_job() -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if size == 1:
-        join(dist.HashStore, rank, size, DEFAULT_TIMEOUT)
+        join(HashStore, rank, size, DEFAULT_TIMEOUT)
         return
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    join(lambda: dist.TCPStore(host, port, timeout=timedelta(seconds=DEFAULT_TIMEOUT)), rank, size, DEFAULT_TIMEOUT)
+    join(lambda: TCPStore(host, port, timeout=timedelta(seconds=DEFAULT_TIMEOUT)), rank, size, DEFAULT_TIMEOUT)
 
 
 def _next_task(pipe: Connection) -> bytes | None:

@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from outgrow import system
-from outgrow.comm.failure import RankError, group_key
+from outgrow.comm.failure import RankError, group_key, name_ranks
 from outgrow.comm.links import Links
 from outgrow.errors import InputError
 from outgrow.layout.grid import is_integer
 
 DEFAULT_TIMEOUT = 600.0
+LAUNCHER_HAS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _LONGEST_TIMEOUT = 365 * 86400.0  # longer ones overflow gloo's clock arithmetic
 _generations = itertools.count()
 _world: World | None = None
@@ -36,20 +38,17 @@ class World:
         self.bytes_sent = 0
         self.communicators: dict[tuple[int, ...], Any] = {}
         self._groups: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
-        self._pid = os.getpid()
         self.device = _own_device(self.rank, adopted=not owns_group)
         store = None
         if self.size > 1:
-            # The store can outlive a group, and torchrun's outlives a restart of the ranks.
-            prefix = f"outgrow/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}"
-            store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+            store = _unused_part(dist.distributed_c10d._get_default_store())
         self.links = Links(self.rank, self.size, self.device, store, self.process_group, timeout)
 
     def process_group(self, ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
         """PyTorch's group over `ranks`, in their order. Only they take part in making it."""
         timeout = timedelta(seconds=self.links.timeout)
         if self.group is None:
-            dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+            dist.init_process_group(_backend(), store=HashStore(), rank=0, world_size=1, timeout=timeout)
             self.group, self.owns_group = _default_group(), True
         if backend is None and ranks == tuple(range(self.size)):
             return self.group  # type: ignore[no-any-return]
@@ -58,16 +57,28 @@ class World:
             c10d: Any = dist.distributed_c10d
             name = f"outgrow-{backend}-{group_key(ranks).decode()}"
             kind, store = dist.Backend(backend or dist.get_backend()), c10d._get_default_store()
-            group, _ = c10d._new_process_group_helper(
-                len(ranks), ranks.index(self.rank), list(ranks), kind, store, name, timeout=timeout
-            )
+            # With a device bound, NCCL would split the default group, for which every rank would have to come.
+            bound, self.group.bound_device_id = self.group.bound_device_id, None
+            try:
+                group, _ = c10d._new_process_group_helper(
+                    len(ranks), ranks.index(self.rank), list(ranks), kind, store, name, timeout=timeout
+                )
+            finally:
+                self.group.bound_device_id = bound
             c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
             self._groups[ranks, backend] = group
         return self._groups[ranks, backend]
 
+    def set_timeout(self, timeout: float) -> None:
+        """For the collectives here, and for raw ones on the groups made here. An adopted group keeps its own."""
+        if timeout != self.links.timeout:
+            self.links.timeout = timeout
+            for group in [*self._groups.values(), *([self.group] if self.owns_group and self.group else [])]:
+                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+
     def leave(self, error: BaseException | None = None) -> None:
         """Tell the other ranks that this one is gone, and why."""
-        if os.getpid() != self._pid:  # a forked child speaks for nobody
+        if os.getpid() != self.links.pid:  # a forked child speaks for nobody
             return
         quiet = self.links.close(error)
         if quiet and self.owns_group and self.group is _default_group():
@@ -122,20 +133,20 @@ def _join(rank: int | None, size: int | None, host: str | None, port: int | None
             "or start the ranks with og.spawn() or torchrun."
         )
     address, patience = host or os.environ.get("MASTER_ADDR", "127.0.0.1"), timedelta(seconds=timeout)
-    # Under torchrun the agent serves the store on that port.
-    agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and port == _variable("MASTER_PORT")
+    # torchrun and `spawn` serve the store on that port themselves.
+    agent = os.environ.get(LAUNCHER_HAS_STORE) == "True" and port == _variable("MASTER_PORT")
     serve = rank == 0 and not agent
-    join(lambda: dist.TCPStore(address, port, size, serve, patience, wait_for_workers=False), rank, size, timeout)
+    join(lambda: TCPStore(address, port, size, serve, patience, wait_for_workers=False), rank, size, timeout)
 
 
-def join(connect: Callable[[], dist.Store], rank: int, size: int, timeout: float) -> None:
+def join(connect: Callable[[], Store], rank: int, size: int, timeout: float) -> None:
     """Make the default process group through the store that `connect` opens, and meet every other rank."""
     if (gpu := _own_device(rank, adopted=False)).type == "cuda":
         torch.cuda.set_device(gpu)
     _share_cores()
     store = None
     try:
-        store = dist.PrefixStore(f"job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", connect())
+        store = _unused_part(connect())
         store.set(f"here/{rank}", "")
         store.wait([f"here/{peer}" for peer in range(size)], timedelta(seconds=timeout))
         dist.init_process_group(_backend(), store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
@@ -143,13 +154,12 @@ def join(connect: Callable[[], dist.Store], rank: int, size: int, timeout: float
         cause = str(error).partition("\n")[0]
         with suppress(RuntimeError):
             if store is not None and (absent := [peer for peer in range(size) if not store.check([f"here/{peer}"])]):
-                cause = f"{', '.join(f'rank {peer}' for peer in absent)} did not come within {timeout:g} s"
+                cause = f"{name_ranks(absent)} did not come within {timeout:g} s"
         raise RankError(
             f"init(): rank {rank} could not join a world of {size}: {cause}. "
             "Check that every rank is started, with the same host and a port that is free on rank 0."
         ) from error
-    # Rank 0 may serve the store, so the others make their acquaintances while it is sure to be there.
-    _enter(timeout, owns_group=True).links.meet(tuple(range(size)))
+    _enter(timeout, owns_group=True).links.meet_all()
 
 
 def _enter(timeout: float, *, owns_group: bool = False) -> World:
@@ -159,7 +169,7 @@ def _enter(timeout: float, *, owns_group: bool = False) -> World:
     elif _world.group is not _default_group():
         _world.leave()
     else:
-        _world.links.timeout = timeout
+        _world.set_timeout(timeout)
         return _world
     _world = World(timeout, owns_group=owns_group)
     return _world
@@ -171,7 +181,9 @@ def leave(error: BaseException | None = None) -> None:
 
 
 def world() -> World:
-    if _world is None or _world.group is not _default_group():
+    group = _default_group()
+    # A rank that has destroyed its group on the way out still knows its place, and does not join again by itself.
+    if _world is None or (_world.group is not group and (group is not None or _world.size == 1)):
         init()
     assert _world is not None
     return _world
@@ -201,6 +213,11 @@ def shared_memory_bytes() -> int:
 def device() -> torch.device:
     """This rank's GPU where it has one, else the CPU."""
     return world().device
+
+
+def _unused_part(store: Store) -> Store:
+    """A store can outlive a process group, and torchrun's outlives a restart of the ranks."""
+    return PrefixStore(f"outgrow/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}", store)
 
 
 def _default_group() -> object:

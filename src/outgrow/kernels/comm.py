@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ _OPS = ("sum", "max", "min")
 _CALL_BYTES = 504
 # Runs shorter than this are copied faster by PyTorch than one by one.
 _SHORTEST_RUN_BYTES = 32
-_SIGNATURES = {
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "segment_bytes": (c_int64, c_int64, c_int64),
     "open": (c_void_p, c_int64, c_int64, c_int64),
     "close": (None, c_void_p),

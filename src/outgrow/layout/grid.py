@@ -105,9 +105,13 @@ class Grid(Frozen):
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[dict[str, int], tuple[int, ...]]:
         # The cached hash is of strings, so it holds only in this process.
-        return type(self), (dict(zip(self.axes, self.shape, strict=True)), self.ranks)
+        return dict(zip(self.axes, self.shape, strict=True)), self.ranks
+
+    def __setstate__(self, state: tuple[dict[str, int], tuple[int, ...]]) -> None:
+        # Not a subclass's constructor: a launcher can be handed a mesh whose ranks it does not have.
+        Grid.__init__(self, *state)
 
     def __repr__(self) -> str:
         ranks = "" if self.ranks == tuple(range(len(self.ranks))) else f", ranks={list(self.ranks)}"

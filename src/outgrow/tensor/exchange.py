@@ -51,11 +51,13 @@ def exchange(local: Tensor, shape: Sequence[int], source: Layout, target: Layout
     Every rank of both meshes makes the call. A rank outside a mesh gives or gets an empty tensor.
     """
     program = _compile(tuple(shape), source, target, comm.rank())
-    if local.shape != program.old_shape and (local.numel() or 0 not in program.old_shape):
-        raise InputError(
-            f"rank {comm.rank()} holds a piece of shape {tuple(local.shape)}, but {source} gives it "
-            f"{program.old_shape} of a tensor of shape {tuple(shape)}."
-        )
+    if local.shape != program.old_shape:
+        if local.numel() or 0 not in program.old_shape:
+            raise InputError(
+                f"rank {comm.rank()} holds a piece of shape {tuple(local.shape)}, but {source} gives it "
+                f"{program.old_shape} of a tensor of shape {tuple(shape)}."
+            )
+        local = local.new_empty(program.old_shape)
     if program.view is not None and program.fetch is None:
         return _cut(local, program.view)
     if local.requires_grad:
