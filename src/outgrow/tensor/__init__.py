@@ -1,0 +1,30 @@
+"""Distributed tensors: the subclass, its rule table and redistribution."""
+
+from typing import TYPE_CHECKING
+
+from outgrow.tensor.create import distribute, from_local, local_map
+from outgrow.tensor.dtensor import DTensor, piece
+from outgrow.tensor.register import register_rule
+from outgrow.tensor.tracing import strict, trace
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor as TorchDTensor
+
+__all__ = [
+    "DTensor",
+    "distribute",
+    "from_local",
+    "from_torch",
+    "local_map",
+    "piece",
+    "register_rule",
+    "strict",
+    "trace",
+]
+
+
+def from_torch(x: "TorchDTensor") -> DTensor:
+    """PyTorch's own DTensor as ours, sharing memory where a `Layout` can express its placements. Differentiable."""
+    from outgrow.tensor import interop
+
+    return interop.from_torch(x)

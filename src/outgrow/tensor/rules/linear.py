@@ -1,0 +1,83 @@
+"""Matrix products, embeddings and attention."""
+
+from typing import Any
+
+import torch
+
+from outgrow.tensor.call import Call, NoRule
+from outgrow.tensor.row import Row, letters
+from outgrow.tensor.rules.table import rule, tail
+from outgrow.tensor.site import Site
+
+PRODUCTS = {
+    "mm": "mk,kn->mn",
+    "_int_mm": "mk,kn->mn",
+    "bmm": "bmk,bkn->bmn",
+    "mv": "mk,k->m",
+    "dot": "k,k->",
+    "vdot": "k,k->",
+    # These take first an addend, which broadcasts against the result.
+    "addmm": "mk,kn->mn",
+    "addmv": "mk,k->m",
+    "addr": "m,n->mn",
+    "baddbmm": "bmk,bkn->bmn",
+    "addbmm": "bmk,bkn->mn",
+}
+
+
+@rule(*PRODUCTS, "addmm_ addmv_ addr_ baddbmm_ addbmm_")
+def _product(call: Call) -> Row:
+    left, output = PRODUCTS[call.op._opname.removesuffix("_")].split("->")
+    inputs = left.split(",")
+    if len(call.specs) == len(inputs):
+        return Row(inputs, [output])
+    return Row([tail(output, call["self"].ndim), *inputs], [output], once=[0])
+
+
+@rule("embedding")
+def _embedding(call: Call) -> Row:
+    def run(site: Site, a: dict[str, Any]) -> Any:
+        if "v" not in site.split.cuts:
+            return site.op(**a)
+        weight, indices = a["weight"], a["indices"]
+        if ((indices < 0) | (indices >= site.split.sizes["v"])).any():
+            raise IndexError(f"embedding(): an index is out of range for {site.split.sizes['v']} rows.")
+        rows = indices - site.start("v")
+        elsewhere = (rows < 0) | (rows >= len(weight))
+        return site.op(weight, rows.masked_fill(elsewhere, 0)).masked_fill_(elsewhere[..., None], 0)
+
+    batch = letters(call["indices"].ndim)
+    return Row(["vh", batch], [batch + "h"], run, ranged="v")
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(call: Call) -> Row:
+    ndim = call["indices"].ndim
+    batch = "_" * ndim if call["scale_grad_by_freq"] else letters(ndim)
+    return Row([batch + "h", batch], ["_h"])
+
+
+_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+
+
+@rule(*(f"_scaled_dot_product_{kernel}{part}" for kernel in _KERNELS for part in ("", "_backward")))
+def _attention(call: Call) -> Row:
+    """Over the batch, over heads in whole key-value groups, and over queries where no causal mask ties them down."""
+    if call["dropout_p"] or call["query"].ndim != 4:
+        raise NoRule
+    on_cpu = "for_cpu" in call.op._opname
+    query, key = "bhq_" if on_cpu and not call["is_causal"] else "bh__", "bh__"
+    labels = dict.fromkeys(("query", "out", "grad_out", "grad_out_"), query) | {"key": key, "value": key}
+    if mask := call.get("attn_mask") or call.get("attn_bias"):
+        labels["attn_mask"] = labels["attn_bias"] = tail(query, mask.ndim)
+    if statistics := call.get("logsumexp"):
+        labels["logsumexp"] = query[: statistics.ndim]
+    outputs: list[str | None]
+    if call.op._opname.endswith("_backward"):
+        outputs = [query, key, key, labels.get("attn_bias")][: len(call.outputs)]
+    else:
+        statistics = call.outputs[1]
+        outputs = [query, query[: statistics.ndim] if torch.is_tensor(statistics) else None]
+        outputs += [None] * (len(call.outputs) - 2)
+    groups = call["key"].shape[1]
+    return Row(call.labelled(**labels), outputs, sizes={"h": groups} if groups > 1 else {})

@@ -1,0 +1,115 @@
+"""Operators that work element by element, and their `_foreach` forms."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from outgrow.tensor.call import Args, Call, Kwargs, NoRule, Plan
+from outgrow.tensor.row import Row, letters
+from outgrow.tensor.rules.table import composed, rule, tail
+from outgrow.tensor.site import Site
+from outgrow.tensor.spec import Spec
+
+# PyTorch leaves the `pointwise` tag off these.
+_UNTAGGED = """_to_copy copy fill zero complex polar floor_divide hardswish hardswish_backward elu_backward hardshrink_backward
+    hardsigmoid_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward softplus_backward
+    softshrink_backward rrelu_with_noise_backward _prelu_kernel _prelu_kernel_backward _add_relu _masked_scale
+    __irshift__ _lazy_clone"""
+_LINEAR = {"neg", "clone", "_to_copy", "copy", "zero"}
+
+
+def _stem(op: OpOverload) -> str:
+    name = op._opname.removeprefix("_foreach_")
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def is_pointwise(op: OpOverload) -> bool:
+    if op.namespace != "aten":
+        return torch.Tag.pointwise in op.tags
+    name = _stem(op)
+    if name in _UNTAGGED.split():
+        return True
+    if name in ("equal", "max", "min"):  # tagged, though some overloads reduce
+        return False
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
+
+
+def broadcast(call: Call) -> tuple[str, list[str]]:
+    """The factors of the shape that the operands broadcast to, and those of each operand."""
+    dims = letters(max(spec.ndim for spec in call.specs))
+    return dims, [tail(dims, spec.ndim) for spec in call.specs]
+
+
+def pointwise(call: Call) -> Row:
+    dims, inputs = broadcast(call)
+    outs = call.operands(*call.schema.out)
+    if outs:
+        shapes = [spec.shape for i, spec in enumerate(call.specs) if i not in outs]
+        if not shapes or any(call.specs[i].shape != _broadcast_shape(shapes) for i in outs):
+            raise NoRule
+    if any(out is not None and (out.layout != torch.strided or out.ndim != len(dims)) for out in call.outputs):
+        raise NoRule
+    if any(call.specs[i].shape != _broadcast_shape([s.shape for s in call.specs]) for i in call.written):
+        raise NoRule
+    linear = range(len(inputs)) if _is_linear(call) else ()
+    return Row(inputs, [dims] * len(call.outputs), linear=linear, takes_empty=True)
+
+
+def _broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return tuple(torch.broadcast_shapes(*shapes))
+    except RuntimeError:
+        raise NoRule from None
+
+
+def _is_linear(call: Call) -> bool:
+    """Products with tensors are left out: an infinite factor would turn terms of opposite sign into NaN."""
+    name, other = _stem(call.op), call.get("other")
+    if name in ("add", "sub"):
+        return isinstance(other, Spec) and math.isfinite(abs(call.get("alpha", 1)))
+    if name in ("mul", "div"):
+        ordinary = isinstance(other, (int, float)) and other != 0 and math.isfinite(other)
+        return ordinary and call.get("rounding_mode") is None
+    return name in _LINEAR
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(call: Call) -> Row:
+    def run(site: Site, a: dict[str, Any]) -> Any:
+        out, buffer = site.op(**a)
+        return out, buffer if buffer.shape == out.shape else torch.empty_like(out)  # CUDA has no use for it
+
+    dims = letters(call["self"].ndim)
+    return Row([dims], [dims, dims], run)
+
+
+def foreach(call: Call) -> Row | Plan:
+    """Each position in the lists may have a layout of its own, so each is a call of its own."""
+    op, name = call.op, _stem(call.op)
+    if call.schema.out:
+        raise NoRule
+    if name in ("norm", "powsum"):
+        norm = torch.linalg.vector_norm if name == "norm" else torch.ops.aten.linalg__powsum
+        return composed(lambda xs, ord=2, dtype=None: [norm(x, ord, dtype=dtype) for x in xs])
+    if name == "max":
+        return composed(lambda xs: [x.max() for x in xs])
+    counts = {len(call[argument]) for argument in call.schema.names if isinstance(call[argument], list)}
+    if len(counts) != 1 or not is_pointwise(op):
+        raise NoRule
+    if "scalars" in call.names:
+        return composed(lambda *args: op.overloadpacket(*args[:-1], args[-1].tolist()))
+    if counts == {1}:
+        return pointwise(call)
+
+    def each(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
+        results = [op(*([a[i]] if isinstance(a, list) else a for a in args), **kwargs) for i in range(max(counts))]
+        return None if call.written else [result for (result,) in results]
+
+    return each
