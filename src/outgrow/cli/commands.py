@@ -58,7 +58,7 @@ def finetune(
     disk: Annotated[
         Path | None, _machine("Takes what does not fit.", metavar="DIR", show_default="a cache folder")
     ] = None,
-    device: Annotated[str | None, _machine("cpu, cuda or cuda:N.", show_default="the GPU, if any")] = None,
+    device: Annotated[str | None, _machine("cpu, cuda or cuda:N.", show_default="the GPU, without --memory")] = None,
     precision: Annotated[Precision, _machine("Of weights and compute; masters are fp32.")] = Options.precision,
     state_bits: Annotated[int, _machine("Of AdamW's moments: 32 or 8.")] = Options.state_bits,
     micro_batch_size: Annotated[int | None, _machine("Sequences in one pass.", show_default="what fits")] = None,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Job:
 @contextmanager
 def prepared_job(options: Options, notify: Notify) -> Iterator[Job]:
     memory_bytes = _budget(options)
-    device, disk = _device(options.device), spill_folder(options.disk)
+    device, disk = _device(options), spill_folder(options.disk)
     config = load_config(options.model)
     with ExitStack() as resources:
         training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
@@ -60,7 +60,7 @@ def prepared_job(options: Options, notify: Notify) -> Iterator[Job]:
         settings: dict[str, Any] = {
             "precision": options.precision,
             "device": device,
-            "memory": memory_bytes,
+            "memory": memory_bytes if device.type == "cpu" or options.memory else None,
             "disk": disk,
             "max_grad_norm": options.max_grad_norm or None,
         }
@@ -74,16 +74,17 @@ def prepared_job(options: Options, notify: Notify) -> Iterator[Job]:
             weights.bind(model)
             export_dtype = _DTYPES[options.export_dtype] if options.export_dtype else weights.dtype
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        spill_bytes = plan.disk_bytes + rows * activations.saved_bytes
-        stays_in_memory = plan.min_memory_bytes + activations.memory_bytes(rows) + 16 * parameters + spill_bytes
-        _check_disks(
-            (disk, spill_bytes if stays_in_memory > memory_bytes else 0),
-            (options.out, parameters * export_dtype.itemsize + MIB),
-        )
+        export_bytes = parameters * export_dtype.itemsize + MIB
+        spill_bytes = _spill_bytes(plan, activations, rows)
+        _check_disks((disk, spill_bytes), (options.out, export_bytes))
         notify(
-            f"Training {parameters:,} parameters on {device} within {format_size(memory_bytes)}: "
-            f"micro-batches of {rows} x {width} tokens, {isa()} kernels, spilling to {disk}."
+            f"Training {parameters:,} parameters in {plan.precision} on {device}, with {isa()} kernels and "
+            f"micro-batches of {rows} x {width} tokens."
         )
+        if spill_bytes:
+            notify(
+                f"What does not fit in {format_size(memory_bytes)} goes to {disk}: up to {format_size(spill_bytes)}."
+            )
         if not loss.chunked:
             notify(f"{type(model).__name__} does more to its logits than scale them, so they are held whole.")
 
@@ -110,9 +111,11 @@ def _budget(options: Options) -> int:
     return parse_size(options.memory, "--memory")
 
 
-def _device(name: str | None) -> torch.device:
+def _device(options: Options) -> torch.device:
+    # A budget is kept only where the CPU computes.
+    name = options.device or ("cuda" if torch.cuda.is_available() and options.memory is None else "cpu")
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
@@ -148,6 +151,11 @@ def _parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[
 
 
 def _rows_that_fit(options: Options, plan: Any, activations: Activations) -> int:
+    if plan.device.type == "cuda":
+        # Nothing spills there, so saved activations stay alive too.
+        room_bytes = torch.cuda.mem_get_info(plan.device)[0] - _model_bytes(plan)
+        kept = replace(activations, live_bytes=activations.live_bytes + activations.saved_bytes)
+        return min(options.micro_batch_size or kept.rows_within(room_bytes, options.batch_size), options.batch_size)
     room_bytes = plan.memory_bytes - plan.min_memory_bytes
     rows = min(options.micro_batch_size or activations.rows_within(room_bytes, options.batch_size), options.batch_size)
     needed = max(plan.min_memory_bytes + activations.memory_bytes(rows), system.peak_resident_bytes())
@@ -163,6 +171,17 @@ def _rows_that_fit(options: Options, plan: Any, activations: Activations) -> int
             least,
         )
     return rows
+
+
+def _model_bytes(plan: Any) -> int:
+    return sum(placement.nbytes for placement in plan.placements)
+
+
+def _spill_bytes(plan: Any, activations: Activations, rows: int) -> int:
+    """Once anything is evicted, everything may come to have a place on disk."""
+    stored = _model_bytes(plan) + rows * activations.saved_bytes
+    peak = plan.min_memory_bytes + activations.memory_bytes(rows) + stored
+    return stored if plan.memory_bytes is not None and peak > plan.memory_bytes else 0
 
 
 def _check_disks(*needs: tuple[Path, int]) -> None:
