@@ -11,6 +11,7 @@ import torch.distributed as dist
 import outgrow as og
 from outgrow import comm
 from outgrow.comm import RankError
+from outgrow.errors import InputError
 from tests.comm.worlds import HAS_SHARED_MEMORY, TRANSPORTS, fresh_world, run_over
 from tests.ranks import run
 
@@ -104,11 +105,15 @@ def test_the_first_cause_is_passed_along(error, message):
     assert all(rank == 0 and message in text for rank, text in run_over("shared memory", 3, _leave, error)[1:])
 
 
-def _interrupt():
+def _barrier_in_handler(*_):
+    comm.communicator().barrier()
+
+
+def _interrupt(handler, kind):
     if og.rank() == 0:
-        previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        previous = signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, 0.2)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(kind):
             comm.communicator().barrier()
         signal.signal(signal.SIGALRM, previous)
     dist.barrier()
@@ -118,8 +123,12 @@ def _interrupt():
 
 
 @needs_shared_memory
-def test_a_wait_can_be_interrupted():
-    assert all("rank 0 raised KeyboardInterrupt" in text for text in run_over("shared memory", 2, _interrupt))
+@pytest.mark.parametrize(
+    ("handler", "kind"), [(signal.default_int_handler, KeyboardInterrupt), (_barrier_in_handler, InputError)]
+)
+def test_a_wait_can_be_interrupted_but_not_reentered(handler, kind):
+    for text in run_over("shared memory", 2, _interrupt, handler, kind):
+        assert f"rank 0 raised {kind.__name__}" in text
 
 
 def _one_dies(folder):

@@ -84,6 +84,13 @@ def test_the_first_failure_ends_all_ranks_and_is_raised_with_its_traceback(tmp_p
     assert [psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir()] == [False, False]
 
 
+def test_a_rank_that_dies_while_starting_is_noticed(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ['RANK'] == '1': os._exit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(RankError, match="rank 1 exited with status 3"):
+        og.spawn(len, 2, bytes(1 << 20))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

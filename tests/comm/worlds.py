@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import outgrow as og
 from outgrow import system
-from outgrow.comm import route, shared, wire
+from outgrow.comm import route, shared
 from outgrow.comm import world as world_module
 from outgrow.kernels.library import library
 from tests.ranks import run
@@ -27,8 +27,8 @@ def fresh_world(transport="shared memory", timeout=60, env=None):
             mock.patch.dict(os.environ, ({"OUTGROW_SHM": "off"} if transport == "gloo" else {}) | (env or {})),
             mock.patch.object(system, "host_identity", lambda: "away" if away else "home"),
             mock.patch.object(shared, "SLOT_BYTES", 4096),
-            mock.patch.object(wire, "MESSAGE_BYTES", 8192),
             mock.patch.object(route, "STAGE_BYTES", 32768),
+            mock.patch.object(route, "GPU_STAGE_BYTES", 32768),
         ):
             stack.enter_context(patch)
         world = stack.enter_context(mock.patch.object(world_module, "_world", world_module.World(timeout)))

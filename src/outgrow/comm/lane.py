@@ -9,6 +9,8 @@ from concurrent.futures import Future
 
 import torch
 
+from outgrow.errors import InputError
+
 
 class Pending:
     """A collective that was started. Keep its tensors alive, and leave them alone, until `wait` returns."""
@@ -36,6 +38,7 @@ class Lane:
         self._lock = threading.RLock()
         self._queue: queue.SimpleQueue[Callable[[], None] | None] | None = None
         self._last = DONE
+        self._in_job = False
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     @property
@@ -45,8 +48,17 @@ class Lane:
     def run(self, job: Callable[[], None], *, inline: bool, gpu: torch.device | None = None) -> Pending:
         """Start `job`: on this thread if it is `inline` and nothing is ahead of it."""
         with self._lock:
+            if self._in_job:
+                raise InputError(
+                    "a collective was called in the middle of another, as from a signal handler. "
+                    "Set a flag in the handler, and act on it between steps."
+                )
             if inline and self._last.done():
-                job()
+                self._in_job = True
+                try:
+                    job()
+                finally:
+                    self._in_job = False
                 return DONE
             if self._queue is None:
                 self._queue = queue.SimpleQueue()

@@ -69,7 +69,8 @@ class Ranks:
                     command = [sys.executable, *flags, "-P", "-c", _BOOT, *map(str, ends)]
                     own = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                     self.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=own, pass_fds=ends))
-                mine.send((sys.path, sys.argv))
+                with suppress(OSError):  # a dead rank is reported by the first run
+                    mine.send((sys.path, sys.argv))
         except BaseException:
             self._running = True
             self.close()

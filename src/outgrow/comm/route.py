@@ -12,8 +12,9 @@ from outgrow.comm.links import CPU, Links
 from outgrow.comm.streams import Op, Stream, Tensors, combine, copy_bytes, count_bytes
 from outgrow.comm.wire import Wire
 
-# The memory that a reduction uses for its terms where it does not run in shared memory.
-STAGE_BYTES = 4 << 20
+# Outside shared memory, one round takes at most this much from all ranks together, which bounds the temporaries.
+STAGE_BYTES = 8 << 20
+GPU_STAGE_BYTES = 64 << 20
 
 
 class Route:
@@ -65,16 +66,23 @@ class Route:
         streams = {id(tensors): Stream(tensors, device) for tensors in {id(t): t for t in terms}.values()}
         result, out_dtype = Stream(out, device), out[0].dtype if out else dtype
         size, out_size, numel = dtype.itemsize, out_dtype.itemsize, sizes[self._index] // dtype.itemsize
-        step = max(STAGE_BYTES // (len(sizes) * size), 1)
+        step = self._message_bytes(nccl) // size
         stage = torch.empty(len(sizes), min(step, numel), dtype=dtype, device=device)
         for start in range(0, max(sizes) // size, step):
-            rows = stage[:, : max(numel - start, 0)].unbind()
+            rows = list(stage[:, : max(numel - start, 0)].unbind())
             windows = {key: stream.window(start * size, step * size) for key, stream in streams.items()}
-            self._swap(call, [windows[id(tensors)] for tensors in terms], [[row] for row in rows], nccl)
+            sends, receives = [windows[id(tensors)] for tensors in terms], [[row] for row in rows]
+            if len(own := sends[self._index]) == 1:  # it can be read where it lies
+                rows[self._index], receives[self._index] = own[0].view(dtype), own
+            self._swap(call, sends, receives, nccl)
             if views := [view.view(out_dtype) for view in result.window(start * out_size, step * out_size)]:
-                for view, part in zip(views, combine(rows, op).split([len(view) for view in views]), strict=True):
-                    view.copy_(combine([view.to(part.dtype), part], op) if add else part)
+                lengths = [len(view) for view in views]
+                for view, *parts in zip(views, *(row.split(lengths) for row in rows), strict=True):
+                    combine(parts, op, view, add)
         result.write_back()
+
+    def _message_bytes(self, nccl: bool) -> int:
+        return max((GPU_STAGE_BYTES if nccl else STAGE_BYTES) // len(self._ranks) // 64, 1) * 64
 
     def _agree(self, call: bytes, sent: Sequence[int], expected: Sequence[int], nccl: bool) -> None:
         """Compare calls with every rank before any payload moves. Shared memory alone does so in its first round."""
@@ -108,6 +116,13 @@ class Route:
             )
         if far := self._far + self._near if nccl else self._far:
             peers, wire = [self._ranks[i] for i in far], self._nccl if nccl else self._gloo
-            wire.swap(call, peers, [sends[i] for i in far], [receives[i] for i in far], links.timeout)
+            wire.swap(
+                call,
+                peers,
+                [sends[i] for i in far],
+                [receives[i] for i in far],
+                self._message_bytes(nccl),
+                links.timeout,
+            )
         if sends[self._index] is not receives[self._index]:
             copy_bytes(receives[self._index], sends[self._index])

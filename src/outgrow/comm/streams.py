@@ -68,14 +68,19 @@ def copy_bytes(targets: Tensors, sources: Tensors) -> None:
         into.write_back()
 
 
-def combine(terms: Tensors, op: Op = "sum") -> Tensor:
-    """Reduce from the first term to the last; floats narrower than fp32 in fp32, and the result stays so."""
+def combine(terms: Tensors, op: Op, out: Tensor, accumulate: bool = False) -> None:
+    """Reduce from the first term to the last, and then with `out` if asked. `out` may be one of the terms.
+
+    Floats narrower than fp32 are combined in fp32 and rounded once.
+    """
     dtype = terms[0].dtype
     if dtype.is_floating_point and dtype.itemsize < 4:
         dtype = torch.float32
     elif dtype == torch.complex32:
         dtype = torch.complex64
-    total = terms[0].to(dtype, copy=True)
-    for term in terms[1:]:
-        COMBINE[op](total, term.to(dtype), out=total)
-    return total
+    total, rest = terms[0].to(dtype), [*terms[1:], *[out] * accumulate]
+    for i, term in enumerate(rest):
+        last = i == len(rest) - 1 and out.dtype == dtype
+        total = COMBINE[op](total, term.to(dtype), out=out if last else None if total is terms[0] else total)
+    if total is not out:
+        out.copy_(total)

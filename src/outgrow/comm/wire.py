@@ -15,8 +15,6 @@ from torch import Tensor
 from outgrow.comm.failure import CALL_BYTES, RankError, readable, too_late
 from outgrow.comm.streams import Stream, Tensors, copy_bytes
 
-# Bounds the memory for packing small tensors. Both ends of a pair must cut their streams alike.
-MESSAGE_BYTES = 2 << 20
 _HEADER = struct.Struct(f"<qq{CALL_BYTES}s")
 # The default group is shared with the program, whose own sends and receives carry other tags.
 _TAG = 0x6F67
@@ -49,18 +47,25 @@ class Wire:
         return {peer: (text.rstrip(b"\0"), (expected, sent)) for peer, (sent, expected, text) in fields.items()}
 
     def swap(
-        self, call: bytes, peers: Sequence[int], sends: Sequence[Tensors], receives: Sequence[Tensors], timeout: float
+        self,
+        call: bytes,
+        peers: Sequence[int],
+        sends: Sequence[Tensors],
+        receives: Sequence[Tensors],
+        message_bytes: int,
+        timeout: float,
     ) -> None:
+        """Both ends of a pair cut their streams into messages of `message_bytes`, packing small tensors together."""
         streams = {id(tensors): Stream(tensors, self.device) for tensors in {id(t): t for t in sends}.values()}
         incoming = {peer: Stream(tensors, self.device) for peer, tensors in zip(peers, receives, strict=True)}
         longest = max((stream.nbytes for stream in (*streams.values(), *incoming.values())), default=0)
-        for start in range(0, longest, MESSAGE_BYTES):
+        for start in range(0, longest, message_bytes):
             packed = {
                 key: views[0] if len(views) == 1 else torch.cat(views)
                 for key, stream in streams.items()
-                if (views := stream.window(start, MESSAGE_BYTES))
+                if (views := stream.window(start, message_bytes))
             }
-            windows = {peer: views for peer, s in incoming.items() if (views := s.window(start, MESSAGE_BYTES))}
+            windows = {peer: views for peer, s in incoming.items() if (views := s.window(start, message_bytes))}
             landing = {
                 peer: views[0] if len(views) == 1 else views[0].new_empty(sum(map(len, views)))
                 for peer, views in windows.items()

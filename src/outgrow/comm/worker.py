@@ -23,11 +23,14 @@ def serve(pipe: Connection, lifeline: int) -> None:
     os.set_inheritable(lifeline, False)
     threading.Thread(target=_die_with_launcher, args=(lifeline,), name="outgrow-lifeline", daemon=True).start()
     try:
-        _join_job()
-        last = False
-        while not last and (task := _next_task(pipe)):
+        # Read before joining: the launcher cannot watch for a dead rank while it is stuck in a write.
+        if task := _next_task(pipe):
+            _join_job()
+        while task:
             fn, args, last = pickling.load_task(task)
+            del task
             _answer(pipe, None, pickle.dumps(fn(*args)))
+            task = None if last else _next_task(pipe)
     except BaseException as error:
         payload = b""
         with suppress(Exception):

@@ -122,7 +122,7 @@ def _run(step: _Step, origin: Tensor, result: Tensor, tag: str) -> None:
             sums.append((view, terms))
     group.all_to_all(sends, receives, tag=tag)
     for view, terms in sums:
-        view.copy_(combine(terms))
+        combine(terms, "sum", view)
 
 
 @functools.lru_cache(maxsize=4096)
