@@ -21,6 +21,8 @@ TILE_NUMEL: Final = 1 << 21
 SCRATCH_BYTES: Final = 3 * 4 * TILE_NUMEL
 """The most that matrix products keep, for each thread that calls them, while a token lives."""
 _SMALL_NUMEL = 1 << 16
+# Up to so many rows into a linear layer, as in generation, PyTorch's dot products beat widening the weight.
+_FEW_ROWS = 4
 
 _HARDWARE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"), torch.float16: ("amx_fp16",)}
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
@@ -206,9 +208,12 @@ class _Scratch:
 def _matmul(scratch: _Scratch, original: Kernel, *args: Tensor, beta: float = 1, alpha: float = 1) -> Any:
     """mm or addmm in tiles, so that a large weight is never widened whole."""
     *addend, a, b = args
+    factors = {"beta": beta, "alpha": alpha} if addend else {}
     fits = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and a.numel() and b.numel()
     if not fits or max(a.numel(), b.numel(), a.shape[0] * b.shape[1]) <= _SMALL_NUMEL:
-        return _in_fp32(original, *args, **({"beta": beta, "alpha": alpha} if addend else {}))
+        return _in_fp32(original, *args, **factors)
+    if len(a) <= _FEW_ROWS and a.stride(1) == b.stride(0) == 1:
+        return original(*args, **factors)
     (m, k), n = a.shape, b.shape[1]
     start = addend[0].expand(m, n) if addend else None
     tile_m, tile_k, tile_n = _tile_sizes(m, k, n)
