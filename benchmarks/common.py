@@ -96,7 +96,7 @@ class Target:
 def report(targets: Sequence[Target]) -> int:
     """Prints the hardware and the targets. Returns an exit status: 1 if any is missed."""
     rows = [
-        (t.case, t.baseline, f"{t.ratio:.4g}", f"{'<=' if t.at_most else '>='} {t.goal:g}", "yes" if t.met else "NO")
+        (t.case, t.baseline, f"{t.ratio:#.4g}", f"{'<=' if t.at_most else '>='} {t.goal:g}", "yes" if t.met else "NO")
         for t in targets
     ]
     print(hardware())

@@ -1,0 +1,53 @@
+// Runs the native core's list kernels for another process, so that tests reach a CPU that is only emulated.
+// Usage: driver LIBRARY ISA. It first writes whether the ISA is supported, then answers requests (see paths.py).
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+static void receive(void* to, size_t bytes) {
+  if (fread(to, 1, bytes, stdin) != bytes) exit(0);
+}
+
+int main(int, char** argv) {
+  void* core = dlopen(argv[1], RTLD_NOW);
+  if (!core) return fprintf(stderr, "%s\n", dlerror()), 1;
+  putchar(reinterpret_cast<int32_t (*)(const char*)>(dlsym(core, "og_supports"))(argv[2]));
+  const size_t page = sysconf(_SC_PAGESIZE);
+  for (;;) {
+    fflush(stdout);
+    struct {
+      char name[32];
+      int64_t rows, width, value_count;
+    } request;
+    receive(&request, sizeof request);
+    std::vector<int64_t> cells(request.rows * request.width), sizes(cells.size());
+    std::vector<double> values(request.value_count);
+    receive(cells.data(), 8 * cells.size());
+    receive(sizes.data(), 8 * sizes.size());
+    receive(values.data(), 8 * values.size());
+
+    // Each array ends at a page that cannot be touched, so a read or write past its end kills the driver.
+    auto mapped = [&](size_t i) { return (sizes[i] + page - 1) / page * page; };
+    for (size_t i = 0; i < cells.size(); ++i) {
+      if (!sizes[i]) continue;
+      char* start = (char*)mmap(nullptr, mapped(i) + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      mprotect(start + mapped(i), page, PROT_NONE);
+      cells[i] = (int64_t)(start + mapped(i) - sizes[i]);
+      receive((void*)cells[i], sizes[i]);
+    }
+    std::string symbol = std::string("og_") + request.name + "_" + argv[2];
+    reinterpret_cast<void (*)(void*, int64_t, double*)>(dlsym(core, symbol.c_str()))(cells.data(), request.rows, values.data());
+    fwrite(values.data(), 8, values.size(), stdout);
+    for (size_t i = 0; i < cells.size(); ++i) {
+      if (!sizes[i]) continue;
+      fwrite((void*)cells[i], 1, sizes[i], stdout);
+      munmap((char*)cells[i] + sizes[i] - mapped(i), mapped(i) + page);
+    }
+  }
+}
