@@ -110,7 +110,7 @@ class TestOnEveryPath:
 def test_masters_of_another_length_or_dtype_are_refused():
     with pytest.raises(InputError, match="one length"):
         join_master(torch.ones(3).half(), torch.ones(2), torch.ones(3))
-    with pytest.raises(InputError, match="cannot have a torch.int16 master"):
+    with pytest.raises(InputError, match=r"cannot have a torch\.int16 master"):
         split_master(torch.ones(3), torch.ones(3).half(), torch.ones(3).short())
 
 

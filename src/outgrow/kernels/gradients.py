@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from outgrow.kernels.library import library
-from outgrow.kernels.rules import SLICE_NUMEL, memory_order
+from outgrow.kernels.rules import memory_order, slice_numel
 from outgrow.kernels.table import FORMATS, PLAIN, Table, address
 
 _FORMS = {dtype: code | code << 32 for dtype, code in FORMATS.items()}
@@ -62,7 +62,7 @@ def _sum_squares(tensor: Tensor) -> Tensor:
         values = torch.view_as_real(values.resolve_conj())
     if values.device.type == "mps":  # it has no float64
         values = values.cpu()
-    parts = values.reshape(-1).split(SLICE_NUMEL) if type(values) in PLAIN else [values]
+    parts = values.reshape(-1).split(slice_numel(values)) if type(values) in PLAIN else [values]
     total: Tensor = torch.stack([part.double().square().sum() for part in parts]).sum()
     if values.dtype is torch.float64:  # the only dtype whose finite squares can overflow
         return torch.where(values.isfinite().all(), total.clamp(max=torch.finfo(torch.float64).max), total)

@@ -5,8 +5,8 @@ to each power of two, measured on the float's own bits: 16 powers of two for a s
 Code 0 is zero. An unsigned moment divides the update, so it never rounds to zero unless it is zero.
 
 A second moment moves by about 0.1% a step and a level is 6 to 12%, so rounding to nearest would freeze it. Rounding is
-dithered instead, by a sequence that depends only on the step and the place in the block: unbiased, and the same however
-a parameter is cut.
+dithered instead, by a sequence that depends only on the step and the place in the block. That is right on average, to a
+fraction of a level, and the same however a parameter is cut.
 """
 
 from typing import Final, Protocol

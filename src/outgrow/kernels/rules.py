@@ -13,9 +13,6 @@ from outgrow.kernels.masters import read_weights, write_weights
 from outgrow.kernels.quantize import QUANT_BLOCK, Blocks, Consecutive
 from outgrow.kernels.table import PLAIN
 
-SLICE_NUMEL: Final = 1 << 18
-"""On the CPU, operators work through a large tensor in slices this long, which bounds their temporaries."""
-
 
 class Rule(IntEnum):
     SGD = 0
@@ -83,6 +80,11 @@ def state_names(settings: Hyperparameters) -> tuple[str, ...]:
     return moments + tuple(map(scale_name, moments)) if settings.state_bits == 8 else moments
 
 
+def slice_numel(tensor: Tensor) -> int:
+    """Operators work through a large tensor in slices this long, which bounds their temporaries."""
+    return 1 << 18 if tensor.is_cpu else 1 << 23
+
+
 def memory_order(tensor: Tensor) -> list[int]:
     """The permutation that makes a transposed or channels-last tensor contiguous."""
     return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
@@ -115,7 +117,7 @@ def _slices(piece: Piece) -> Iterator[Piece]:
     if not all(type(tensor) in PLAIN and tensor.is_contiguous() for tensor in tensors):
         yield piece
         return
-    length = SLICE_NUMEL if piece.param.is_cpu else 64 * SLICE_NUMEL
+    length = slice_numel(piece.param)
     for start in range(0, piece.param.numel(), length):
         elements = slice(start, start + length)
         blocks = slice(start // QUANT_BLOCK, (start + length) // QUANT_BLOCK)

@@ -17,7 +17,7 @@ from outgrow.kernels.rules import MOMENTS, Hyperparameters, Piece, dequantized, 
 from outgrow.kernels.table import PLAIN
 from outgrow.kernels.update import Call, as_real
 from outgrow.optim.algorithms import Settings
-from outgrow.optim.sharding import SharedBlocks, Sharding, sharding_of
+from outgrow.optim.sharding import Sharding, SharedBlocks, sharding_of
 
 
 def update(pieces: Sequence[Piece], grad_multiplier: float, *, follow_edits: bool = False) -> Call | None:
@@ -97,10 +97,11 @@ def _numels(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def _update_shared_blocks(piece: Piece, blocks: Blocks, grad_multiplier: float, follow_edits: bool) -> None:
-    assert isinstance(piece.settings, Settings)
+    settings = piece.settings
+    assert isinstance(settings, Settings)
     piece = piece._replace(param=as_real(piece.param), grad=as_real(piece.grad.resolve_conj()))
     with dequantized(piece, blocks) as moments:
-        wide = piece._replace(state=moments, settings=dataclasses.replace(piece.settings, state_bits=32))
+        wide = piece._replace(state=moments, settings=dataclasses.replace(settings, state_bits=32))
         kernels.update([wide], grad_multiplier, follow_edits=follow_edits)
 
 

@@ -75,7 +75,7 @@ class NativeOptimizer(torch.optim.Optimizer):
             self._algorithm.settings(options)
         super().add_param_group(param_group)
 
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -136,7 +136,7 @@ class NativeOptimizer(torch.optim.Optimizer):
             if param is culprit
         )
         raise OutgrowError(
-            f"{self._call}: {self._skips_in_a_row} steps in a row were skipped for gradients that are not finite, first "
+            f"{self._call}: {self._skips_in_a_row} steps in a row were skipped for non-finite gradients, first "
             f"in parameter {name} with shape {tuple(culprit.shape)}. Check the data and the loss, or lower the rate."
         )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ class OurSharding(Sharding):
         self._layout, self.ranks = Layout(mesh, shard), tuple(sorted(mesh.ranks))
         self.splits = tuple((d, mesh.size(axis)) for d, axes in shard.items() for axis in axes if mesh.size(axis) > 1)
 
-    def own(self, x: Tensor) -> Tensor | None:
+    def own(self, x: Any) -> Tensor | None:
         if isinstance(x, DTensor) and x.dist_layout == self._layout:
             with contextlib.suppress(InputError):  # a view without memory of its own
                 return piece(x)

@@ -65,6 +65,7 @@ def _export(state: dict[str, Any], param: Tensor, algorithm: Algorithm, settings
                     torch.view_as_complex(moment) if param.is_complex() else moment, param.shape
                 )
                 del values[scale_name(name)]
+        values[STEP] = state[STEP].clone()  # the moments are copies, so the count must not run on without them
     if MASTER in state and (param.dtype, state[MASTER].dtype) == (torch.bfloat16, torch.int16):
         sharding = sharding_of(param)
         weight = sharding.read(param)

@@ -55,7 +55,7 @@ def widen_slow_kernels(dtype: torch.dtype) -> object:
 
 @functools.cache
 def _speedup(dtype: torch.dtype) -> float:
-    """PyTorch's speed in `dtype` over its speed in fp32, on the three products of a linear layer; 0 without hardware."""
+    """PyTorch's speed in `dtype` over fp32, on the three products of a linear layer; 0 without hardware."""
     capabilities = getattr(torch.cpu, "get_capabilities", None)
     if capabilities is not None and not any(map(capabilities().get, _HARDWARE[dtype])):
         return 0.0
