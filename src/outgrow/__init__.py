@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from outgrow import optim as optim
     from outgrow.comm import Mesh as Mesh
+    from outgrow.comm import RankError as RankError
     from outgrow.comm import device as device
     from outgrow.comm import init as init
     from outgrow.comm import rank as rank
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from outgrow.training import state_dict as state_dict
 
 _NAMES = {
-    "comm": "Mesh device init rank spawn world_size",
+    "comm": "Mesh RankError device init rank spawn world_size",
     "errors": "OutgrowError",
     "layout": "Layout",
     "tensor": "DTensor distribute from_local from_torch local_map register_rule strict trace",

@@ -1,7 +1,7 @@
 """Blocks, the tiers that hold them, and the budget over both."""
 
 from outgrow.memory.block import Access, Block, Kind, Residency
-from outgrow.memory.budget import MARGIN_BYTES
+from outgrow.memory.budget import MARGIN_BYTES, Budget
 from outgrow.memory.disk import free_bytes, spill_folder
 from outgrow.memory.pool import storage_users
 from outgrow.memory.sizes import GIB, KIB, MIB, format_size, parse_size
@@ -14,6 +14,7 @@ __all__ = [
     "MIB",
     "Access",
     "Block",
+    "Budget",
     "Kind",
     "Residency",
     "Store",

@@ -11,6 +11,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
+from collections.abc import Hashable
 
 from outgrow import system
 from outgrow.errors import BudgetError
@@ -32,6 +33,7 @@ class Budget:
         self._survey: threading.Event | None = None
         self._growth: float | None = None
         self._idle_samples = 0
+        self._surveyed: dict[Hashable, tuple[int, ...]] = {}
 
     def _outside_now(self) -> int:
         # The larger pool size of two readings, so that a buffer dropped in between is not taken for outside memory.
@@ -65,9 +67,21 @@ class Budget:
         """What could be allocated at this moment."""
         return self.limit_bytes - system.resident_bytes() - MARGIN_BYTES
 
-    def begin_survey(self, growth: float | None) -> None:
-        """`growth` compares the coming call's input with the largest one surveyed; None if there was none."""
+    def expect(self, call: Hashable, sizes: tuple[int, ...]) -> None:
+        """Starts a survey unless `call` has had one with inputs that were as large in each of `sizes`."""
+        seen = self._surveyed.get(call)
+        if seen is None:
+            self._surveyed[call] = sizes
+            self._begin_survey(None)
+        elif (growth := max(new / max(old, 1) for new, old in zip(sizes, seen, strict=True))) > 1:
+            self._surveyed[call] = tuple(map(max, sizes, seen))
+            self._begin_survey(None if self.surveying and self._growth is None else growth)
+
+    def _begin_survey(self, growth: float | None) -> None:
         self.end_survey()
+        system.trim_heap()
+        self._rest_bytes = self._outside_now()
+        self._outside_bytes = max(self._outside_bytes, self._rest_bytes)
         self._growth, self._survey = growth, threading.Event()
         self._process_peak_bytes = system.peak_resident_bytes()
         self._pool.peak_bytes = self._pool.nbytes

@@ -37,7 +37,8 @@ class Buffer:
         self._storage = self._bytes.untyped_storage()
 
     def view(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
-        return self._bytes.view(dtype)[:numel]
+        # Through `.data`, so that a write to one view does not bump the version counter of the next.
+        return self._bytes.data.view(dtype)[:numel]
 
     @property
     def in_use(self) -> bool:

@@ -22,10 +22,11 @@ from outgrow.memory.sizes import MIB
 _LONGEST_PREFETCH_BYTES = 512 * MIB
 _LARGEST_RESERVE_BYTES = 256 * MIB
 _IDLE_BUFFER_BYTES = 64 * MIB
+_IN_USE = "What is in use at once"
 
 
 class Store:
-    """`memory_bytes` bounds the whole process and `cache_bytes` the blocks in RAM. With neither, nothing is evicted.
+    """`budget` bounds the whole process and `cache_bytes` the blocks in RAM. With neither, nothing is evicted.
 
     There is no pinning call: a block stays in place for as long as a tensor from `fetch` is alive.
     """
@@ -34,12 +35,11 @@ class Store:
         self,
         folder: Path | None = None,
         *,
-        memory_bytes: int | None = None,
         cache_bytes: int | None = None,
         device: torch.device | None = None,
     ) -> None:
         self.pool = Pool(device or torch.device("cpu"))
-        self.budget = None if memory_bytes is None else Budget(memory_bytes, self.pool)
+        self.budget: Budget | None = None
         self.cache_bytes = cache_bytes
         self.disk = None if folder is None else Disk(folder)
         self.has_evicted = False
@@ -61,15 +61,15 @@ class Store:
             self._collect()
             return sum(n for (t, k), n in self._usage.items() if t == tier and kind in (None, k))
 
-    def fetch(self, block: Block, access: Access = Access.READ) -> torch.Tensor:
-        """The block's elements, flat. Write to them only if `access` says so."""
+    def fetch(self, block: Block, access: Access = Access.READ, what: str = _IN_USE) -> torch.Tensor:
+        """The block's elements, flat. Write to them only if `access` says so. An error names the need as `what`."""
         with self._lock:
             self._collect()
             if block.residency is Residency.EVICTING:
                 self._finish(block, keep=True)
             blank = block.residency is Residency.BLANK
             if block.buffer is None:
-                self._make_space(block.page_bytes)
+                self._make_space(block.page_bytes, what)
                 self._attach(block, read=not blank and access is not Access.REPLACE)
             if block.residency is Residency.FETCHING:
                 self._finish(block)
@@ -132,14 +132,14 @@ class Store:
         limit = self._most_held_bytes + self._most_held_bytes // 8 + _IDLE_BUFFER_BYTES
         return limit if self.budget is None else min(limit, max(self.budget.store_bytes, self._held_bytes))
 
-    def _make_space(self, nbytes: int) -> None:
+    def _make_space(self, nbytes: int, what: str = _IN_USE) -> None:
         if self.budget is not None:
             self.budget.measure()
         capacity = self.capacity_bytes
         if self._held_bytes + nbytes > capacity:
             self._shrink(capacity - nbytes)
         if self._held_bytes + nbytes > capacity:
-            self.make_room(nbytes, "What is in use at once")
+            self.make_room(nbytes, what)
 
     def _shrink(self, target_bytes: int) -> None:
         """Evicts, and waits for it, until the blocks hold `target_bytes` or all that remain are in use."""

@@ -1,0 +1,122 @@
+"""Moves the tensors that autograd saves for backward into the store."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+
+from outgrow.memory import KIB, MIB, Access, Store, storage_users
+from outgrow.training.handles import Geometry, Stored, span
+
+_SLAB_BYTES = 16 * MIB
+_SMALLEST_BYTES = 16 * KIB
+_ALIGNMENT_BYTES = 64
+
+
+class _Kept:
+    """The bytes of one storage that saved tensors cover: in place at first, in the store once nothing else uses them.
+
+    Waiting for that copies each storage once, never copies what would stay resident anyway, and picks up writes made
+    after the save that bump no version counter, as some operators make to their own workspace.
+    """
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.data: torch.UntypedStorage | Stored = storage
+        self.first, self.end = storage.nbytes(), 0
+
+    def cover(self, first: int, end: int) -> None:
+        self.first, self.end = min(self.first, first - first % _ALIGNMENT_BYTES), max(self.end, end)
+
+    def move_to(self, store: Store, key: object) -> None:
+        assert isinstance(self.data, torch.UntypedStorage)
+        raw = torch.empty(0, dtype=torch.uint8, device=self.data.device).set_(self.data)[self.first : self.end]
+        stored = Stored(store, Geometry.of(raw, _SLAB_BYTES), torch.uint8, "activations", key)
+        for index in range(len(stored.geometry)):
+            stored.fetch(index, Access.REPLACE).copy_(stored.geometry.part(index, raw))
+        self.data = stored
+
+    def storage(self) -> tuple[torch.UntypedStorage, int]:
+        """The bytes, and how many of the original storage's come before them."""
+        if isinstance(self.data, torch.UntypedStorage):
+            return self.data, 0
+        with self.data.joined(range(len(self.data.geometry)), Access.READ) as flat:
+            return flat.untyped_storage(), self.first
+
+
+class _Saved:
+    """Hooks turn off PyTorch's check that a saved tensor has not changed, so this makes it."""
+
+    __slots__ = ("alias", "kept", "layout", "version")
+
+    def __init__(self, tensor: torch.Tensor, kept: _Kept | None) -> None:
+        self.alias, self.version, self.kept = tensor.detach(), tensor._version, kept
+        self.layout = (tensor.storage_offset(), tensor.shape, tensor.stride()) if kept else None
+        if kept:
+            # The alias goes on sharing the tensor's version counter, but no longer its memory.
+            self.alias.data = tensor.new_empty(0)
+
+    def unpack(self) -> torch.Tensor:
+        if self.alias._version != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: a "
+                f"{self.alias.dtype} tensor is at version {self.alias._version}; expected version {self.version}. "
+                "Change a copy of it, or change it after backward."
+            )
+        if self.kept is None or self.layout is None:
+            return self.alias
+        (storage, skipped), (offset, shape, stride) = self.kept.storage(), self.layout
+        return self.alias.new_empty(0).set_(storage, offset - skipped // self.alias.dtype.itemsize, shape, stride)
+
+
+class Activations:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._smallest_bytes = 1 if store.cache_bytes == 0 else _SMALLEST_BYTES
+        self._waiting: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+        self._count = 0
+        self.most_bytes = 0
+
+    @contextlib.contextmanager
+    def storing(self) -> Iterator[None]:
+        # Hooks that are already in force belong to the user, or to a checkpoint around the model, and come first.
+        autograd = torch._C._autograd
+        if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
+            yield
+            return
+        if not self._store.usage("host", "activations") and not self._store.usage("disk", "activations"):
+            self._count = 0
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack):
+            yield
+        self._sweep()
+        self.most_bytes = max(self.most_bytes, self._store.usage("host", "activations"))
+
+    def _pack(self, tensor: torch.Tensor) -> _Saved:
+        self._sweep()
+        if (
+            type(tensor) is not torch.Tensor
+            or tensor.layout != torch.strided
+            or tensor.device != self._store.pool.device
+            or tensor.is_nested
+            or tensor.is_quantized
+            or tensor.is_conj()
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+            or not tensor.numel()
+            or tensor.untyped_storage().nbytes() < self._smallest_bytes
+        ):
+            return _Saved(tensor, None)
+        storage = tensor.untyped_storage()
+        if (kept := self._waiting.get(storage._cdata)) is None:
+            kept = self._waiting[storage._cdata] = _Kept(storage)
+        kept.cover(*(edge * tensor.dtype.itemsize for edge in span(tensor)))
+        return _Saved(tensor, kept)
+
+    def _sweep(self) -> None:
+        for address, kept in list(self._waiting.items()):
+            if isinstance(kept.data, torch.UntypedStorage) and not storage_users(kept.data):
+                self._count += 1
+                del self._waiting[address]
+                kept.move_to(self._store, (id(self), self._count))

@@ -1,0 +1,132 @@
+"""Backward passes with a loss scale or a weight. Neither ever shows in a `.grad`.
+
+A gradient is unscaled as it reaches its leaf. With weights, `.grad` is the weighted mean of the calls so far.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from outgrow.errors import InputError, OutgrowError
+from outgrow.training.handles import Gradient, Handle, whole_source
+from outgrow.training.scaler import Scale
+
+# One loss may reach several prepared models, and each must undo the scale and take the weight.
+_accumulations: weakref.WeakSet[Accumulation] = weakref.WeakSet()
+_running: list[Scale] = []
+
+
+class Accumulation:
+    """The gradients of one prepared model between two steps."""
+
+    def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]], scale: Scale) -> None:
+        self.parameters, self.scale = parameters, scale
+        self.reset()
+        _accumulations.add(self)
+        if scale.value != 1 or scale.rules.dynamic:
+            for parameter in parameters():
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(functools.partial(_refuse_unscaled, scale))
+
+    def reset(self) -> None:
+        self.total_weight: float | None = None
+        self.has_unweighted = False
+        self.applied = self.scale  # another optimizer's, if the last pass was that one's
+
+    def backward(self, loss: torch.Tensor, weight: float | None, retain_graph: bool) -> None:
+        if (self.total_weight is not None) if weight is None else self.has_unweighted:
+            raise InputError("optimizer.backward(): pass weight= to all of a step's calls, or to none.")
+        self.has_unweighted = weight is None
+        if weight == 0:  # a batch with nothing to learn from, whose mean loss is usually NaN
+            self.total_weight = self.total_weight or 0.0
+            return
+        multiplier = self.scale.value * self._share(weight)
+        with contextlib.ExitStack() as stack:
+            if multiplier != 1 or weight is not None:
+                self._intercept(stack, loss, weight, multiplier)
+            _running.append(self.scale)
+            stack.callback(_running.pop)
+            (loss if multiplier == 1 else loss.to(_wide(loss)) * multiplier).backward(retain_graph=retain_graph)
+
+    def _share(self, weight: float | None) -> float:
+        return 1.0 if weight is None else weight / ((self.total_weight or 0.0) + weight)
+
+    def _intercept(self, stack: contextlib.ExitStack, loss: torch.Tensor, weight: float | None, by: float) -> None:
+        hooked: set[torch.Tensor] = set()
+        for accumulation in (self, *(other for other in _accumulations if other is not self)):
+            factor = accumulation._share(weight) / by
+            parameters = [p for p in dict.fromkeys(accumulation.parameters()) if p.requires_grad and p not in hooked]
+            hooked.update(parameters)
+            # Another model takes part only if the pass reaches it.
+            join = functools.cache(functools.partial(accumulation._join, parameters, weight, self.scale))
+            if accumulation is self:
+                join()
+            if accumulation is not self or factor != 1:
+                for parameter in parameters:
+                    stack.enter_context(_first_hook(parameter, functools.partial(_times, factor, join)))
+        if by != 1:
+            for leaf in set(_leaves(loss)) - hooked:
+                stack.enter_context(_first_hook(leaf, functools.partial(_times, 1 / by, lambda: None)))
+
+    def _join(self, parameters: list[torch.Tensor], weight: float | None, scale: Scale) -> None:
+        self.applied = scale
+        if weight is None:
+            return
+        if self.total_weight:
+            scale_gradients(parameters, self.total_weight / (self.total_weight + weight))
+        self.total_weight = (self.total_weight or 0.0) + weight
+
+
+@torch.no_grad()
+def scale_gradients(parameters: Iterable[torch.Tensor], factor: float) -> None:
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            source = whole_source(grad)
+            source.scale(factor) if isinstance(source, Gradient) else grad.mul_(factor)
+
+
+def _wide(loss: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(loss.dtype, torch.float32)
+
+
+def _times(factor: float, join: Callable[[], None], grad: torch.Tensor | None) -> torch.Tensor | None:
+    join()
+    if grad is None or factor == 1:
+        return None
+    source = whole_source(grad)
+    if isinstance(source, Gradient) and source.in_flight:
+        return Handle(Gradient.promise(source, [term.times(factor) for term in source.terms]))
+    return grad * factor
+
+
+def _first_hook(leaf: torch.Tensor, hook: Callable[..., torch.Tensor | None]) -> torch.utils.hooks.RemovableHandle:
+    """Registers `hook` ahead of the user's, which then see the true gradient."""
+    handle: torch.utils.hooks.RemovableHandle = leaf.register_hook(hook)
+    hooks = leaf._backward_hooks
+    assert hooks is not None
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def _leaves(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    seen, stack = set(), [loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack.extend(following for following, _ in node.next_functions)
+            if (leaf := getattr(node, "variable", None)) is not None:
+                yield leaf
+
+
+def _refuse_unscaled(scale: Scale, parameter: torch.Tensor) -> None:
+    if not _running and scale.value != 1:
+        raise OutgrowError(
+            f"loss.backward() would skip the loss scale of {scale.value:g}, and small gradients would be lost. Call "
+            "optimizer.backward(loss), or prepare with precision='bf16', which needs no scale."
+        )

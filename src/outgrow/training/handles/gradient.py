@@ -1,0 +1,137 @@
+"""A gradient in the store: a sum whose terms are added slab by slab, so that none has to exist whole."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from outgrow.memory import Access, Residency, Store
+from outgrow.optim import pieces
+from outgrow.training.handles.geometry import Geometry
+from outgrow.training.handles.slabs import Slabs, Stored
+
+HALF = (torch.float16, torch.bfloat16)
+# A pending term holds the activations that it is computed from, so a weight that is used in a loop must not pile them.
+_MOST_PENDING_TERMS = 3
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Gradients of 16-bit weights add up in fp32, where small ones are not lost and unscaled ones do not underflow."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def blend(out: torch.Tensor, value: torch.Tensor, alpha: float, beta: float) -> None:
+    """`out = beta * out + alpha * value`. As in BLAS, `out` may hold anything when `beta` is 0."""
+    if beta:
+        (out if beta == 1 else out.mul_(beta)).add_(value, alpha=alpha)
+    elif alpha == 1:
+        out.copy_(value)
+    else:
+        out.copy_(value).mul_(alpha)
+
+
+@dataclass(frozen=True)
+class Term:
+    """`add(index, out, alpha, beta)` blends the term into a shaped slab. It is zero outside `indices`, if given."""
+
+    add: Callable[[int, torch.Tensor, float, float], None]
+    indices: Collection[int] | None = None
+    alpha: float = 1.0
+
+    @classmethod
+    def of_tensor(cls, tensor: torch.Tensor, geometry: Geometry) -> Term:
+        return cls(lambda index, out, alpha, beta: blend(out, geometry.part(index, tensor), alpha, beta))
+
+    @classmethod
+    def of_slabs(cls, slabs: Slabs) -> Term:
+        shaped = slabs.geometry.shaped
+        return cls(lambda index, out, alpha, beta: blend(out, shaped(index, slabs.read(index)), alpha, beta))
+
+    def times(self, factor: float) -> Term:
+        return replace(self, alpha=self.alpha * factor)
+
+
+class Gradient(Stored):
+    """`in_flight` is true while autograd passes it between nodes, and false once it is a parameter's `.grad`."""
+
+    def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
+        super().__init__(store, geometry, dtype, "gradients", key)
+        self.in_flight = False
+        self._pending: Sequence[Term] = ()
+        self._factors = [1.0] * len(geometry)  # not yet multiplied into the slabs
+        self._squares: list[float | None] = [0.0] * len(geometry)
+
+    @classmethod
+    def promise(cls, like: Slabs, terms: Sequence[Term]) -> Gradient:
+        """For a backward function to return. Its terms are computed when they are added to `.grad`, straight into it."""
+        gradient = cls(like.store, like.geometry, gradient_dtype(like.dtype))
+        gradient.in_flight, gradient._pending = True, terms
+        if len(terms) > _MOST_PENDING_TERMS:
+            gradient._compute()
+        reference = weakref.ref(gradient)
+
+        def land() -> None:
+            # Somebody kept it, and after backward the tensors behind its terms may change.
+            if (kept := reference()) is not None:
+                kept._compute()
+                kept.in_flight = False
+
+        torch.autograd.Variable._execution_engine.queue_callback(land)
+        return gradient
+
+    @property
+    def terms(self) -> Sequence[Term]:
+        return self._pending or [Term.of_slabs(self)]
+
+    def _compute(self) -> None:
+        if self._pending:
+            terms, self._pending = self._pending, ()
+            self.add(terms)
+
+    def add(self, terms: Sequence[Term]) -> None:
+        self._compute()
+        for index, block in enumerate(self.blocks):
+            if touching := [term for term in terms if term.indices is None or index in term.indices]:
+                if work := self.due.get(index):
+                    work()
+                beta = 0.0 if block.residency is Residency.BLANK else self._factors[index]
+                flat = self.store.fetch(block, Access.UPDATE if beta else Access.REPLACE)
+                self._factors[index], self._squares[index] = 1.0, None
+                with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
+                    for term in touching:
+                        term.add(index, self.geometry.shaped(index, flat), term.alpha, beta)
+                        beta = 1.0
+                if self.store.has_evicted and not self.in_flight:
+                    # Now, while the slab is at hand: the step's norm then reads nothing from disk.
+                    (self._squares[index],) = pieces.sum_squares([flat])
+
+    def scale(self, factor: float) -> None:
+        """Multiplies by a positive, finite `factor`, when each slab is next touched."""
+        self._compute()
+        for index in range(len(self.blocks)):
+            if work := self.due.get(index):
+                work()
+            self._factors[index] *= factor
+
+    def fetch(self, index: int, access: Access) -> torch.Tensor:
+        self._compute()
+        if access is not Access.READ and (work := self.due.get(index)):
+            work()
+        factor = 1.0 if access is Access.REPLACE else self._factors[index]
+        flat = self.store.fetch(self.blocks[index], access if factor == 1 else Access.UPDATE)
+        known = self._squares[index]
+        self._factors[index] = 1.0
+        self._squares[index] = known * factor**2 if known is not None and access is Access.READ else None
+        return flat if factor == 1 else flat.mul_(factor)
+
+    def sum_squares(self) -> float:
+        self._compute()
+        total = 0.0
+        for index, known in enumerate(self._squares):
+            if known is None:
+                known = self._squares[index] = pieces.sum_squares([self.read(index)])[0]
+            total += known * self._factors[index] ** 2
+        return total

@@ -1,0 +1,122 @@
+"""The output layer and its cross-entropy, a few columns of logits at a time.
+
+Forward makes one pass over the weight with a running softmax. The same pass gives the gradient of the hidden states
+up to each token's factor, so backward reads the weight only if the weight itself trains.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from outgrow.errors import InputError
+from outgrow.memory import Store
+from outgrow.training.handles import HALF, Gradient, Handle, Plain, Slabs, Term, gradient_dtype
+from outgrow.training.handles.layers import add_product, matmul_dtype, matrix_source
+
+IGNORED = -100
+_CHUNK_NUMEL = 2 << 20
+_FEWEST_COLUMNS = 256
+
+
+def linear_cross_entropy(
+    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, reduction: str = "mean"
+) -> torch.Tensor:
+    """`cross_entropy(linear(hidden, weight), labels)` without ever holding the logits, or all of a stored `weight`.
+
+    `labels` has the shape of `hidden` less its last dim and is not shifted. Label -100 is ignored.
+    """
+    call = "og.linear_cross_entropy()"
+    if reduction not in ("mean", "sum", "none"):
+        raise InputError(f"{call}: got reduction={reduction!r}. Pass 'mean', 'sum' or 'none'.")
+    if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:] or labels.shape != hidden.shape[:-1]:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, weight, labels))
+        raise InputError(f"{call}: got shapes {shapes}. Pass (..., width), (classes, width) and (...).")
+    if labels.is_floating_point() or labels.dtype == torch.bool:
+        raise InputError(f"{call}: labels are {labels.dtype}. Pass class indices as integers.")
+    flat = labels.to(hidden.device, torch.int64).flatten()
+    counted = (flat != IGNORED).nonzero().squeeze(1)
+    targets = flat[counted]
+    if len(bad := targets[(targets < 0) | (targets >= len(weight))]):
+        raise InputError(f"{call}: got label {int(bad[0])}. Labels are {IGNORED} or 0 to {len(weight) - 1}.")
+    rows = hidden.reshape(-1, hidden.shape[-1])[counted]
+    losses = _Loss.apply(rows, weight, targets, torch.is_grad_enabled() and rows.requires_grad)
+    if reduction == "none":
+        return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
+    return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
+
+
+class _Chunks:
+    """The logits of `hidden`, slab by slab of the weight and in each slab a few classes at a time."""
+
+    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
+        self.stored = matrix_source(weight, hidden)
+        plain = weight.fetched() if isinstance(weight, Handle) and self.stored is None else weight
+        self.source: Slabs = self.stored or Plain(Store(), plain.contiguous())
+        narrow = weight.dtype if weight.dtype in HALF else torch.promote_types(hidden.dtype, weight.dtype)
+        self.dtype, self.wide = matmul_dtype(narrow, hidden.device), gradient_dtype(narrow)
+        self.hidden, self.targets = hidden.detach().to(self.dtype), targets
+        self._columns = max(_FEWEST_COLUMNS, _CHUNK_NUMEL // max(len(hidden), 1))
+
+    def of_slab(self, index: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tuple[torch.Tensor, ...]]]:
+        """Yields the rows within the slab, those rows, their logits, and where in the logits the targets are."""
+        geometry = self.source.geometry
+        slab, offset = geometry.shaped(index, self.source.read(index)), geometry.rows(index).start
+        step = -(-len(slab) // -(-len(slab) // self._columns))
+        buffer = self.hidden.new_empty(len(self.hidden) * step)
+        for first in range(0, len(slab), step):
+            rows = slab[first : first + step].to(self.dtype)
+            out = buffer[: len(self.hidden) * len(rows)].view(len(self.hidden), len(rows))
+            columns = self.targets - (offset + first)
+            tokens = ((columns >= 0) & (columns < len(rows))).nonzero().squeeze(1)
+            logits = torch.mm(self.hidden, rows.T, out=out).to(self.wide)
+            yield slice(first, first + len(rows)), rows, logits, (tokens, columns[tokens])
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, slopes: bool) -> Any:
+        chunks = _Chunks(hidden, weight, targets)
+        top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=chunks.wide)
+        total, chosen = torch.zeros_like(top), top.new_zeros(len(hidden))
+        expected = top.new_zeros(hidden.shape if slopes else 0)  # the weight's rows, averaged under the softmax
+        actual = torch.empty_like(expected)  # the target's row
+        with torch.autocast(hidden.device.type, enabled=False):
+            for index in range(len(chunks.source.geometry)):
+                for _, rows, logits, (tokens, columns) in chunks.of_slab(index):
+                    chosen[tokens] = logits[tokens, columns]
+                    earlier, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+                    shrink = (earlier - top).exp_()
+                    total = total * shrink + logits.sub_(top).exp_().sum(1, keepdim=True)
+                    if slopes:
+                        add_product(expected.mul_(shrink), logits.to(chunks.dtype), rows, 1, 1)
+                        actual[tokens] = rows[columns].to(actual.dtype)
+        log_total = top + total.log()
+        slope = expected.div_(total).sub_(actual) if slopes else None
+        ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight, targets, log_total, slope)
+        return log_total.squeeze(1) - chosen
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        hidden, weight, targets, log_total, slope = ctx.saved_tensors
+        grad_hidden = None if slope is None else slope * grad[:, None]
+        if hidden is None:
+            return grad_hidden, None, None, None
+        chunks = _Chunks(hidden, weight, targets)
+        weighted = (hidden * grad[:, None]).to(chunks.dtype)
+
+        def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
+            for within, _, logits, at_targets in chunks.of_slab(index):
+                errors = logits.sub_(log_total).exp_()
+                errors[at_targets] -= 1
+                add_product(out[within], errors.to(chunks.dtype).T, weighted, alpha, beta)
+
+        if chunks.stored is not None:
+            return grad_hidden, Handle(Gradient.promise(chunks.stored, [Term(add)])), None, None
+        grad_weight = torch.empty(weight.shape, dtype=chunks.wide, device=weight.device)
+        with torch.autocast(weight.device.type, enabled=False):
+            add(0, grad_weight, 1, 0)
+        return grad_hidden, grad_weight, None, None

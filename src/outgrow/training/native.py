@@ -1,0 +1,170 @@
+"""The step for the optimizers that the native kernels run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from outgrow.memory import MIB, Access, Store
+from outgrow.optim import pieces, state_dicts
+from outgrow.optim.state import STEP, complete_state, counts_steps, step_counter
+from outgrow.training.foreign import on_masters
+from outgrow.training.handles import Geometry, Handle, Slabs, Stored, stored_gradient, storing_results, whole_source
+
+_BATCH_BYTES = 32 * MIB
+
+
+@dataclass(eq=False)
+class _Update:
+    """One slab's update, with everything that it depends on captured at `step()`, so that it can run later."""
+
+    algorithm: pieces.Algorithm
+    settings: pieces.Settings
+    step: int
+    multiplier: float
+    index: int
+    weight: Stored
+    grad: Stored
+    state: dict[str, Stored]
+
+    @property
+    def _touched(self) -> list[Stored]:
+        return [self.weight, self.grad, *self.state.values(), *filter(None, [self.weight.master])]
+
+    def defer(self) -> None:
+        """Leaves the update to whoever next touches its slab, as a rule the next forward pass."""
+        for slabs in self._touched:
+            if earlier := slabs.due.get(self.index):
+                earlier()
+        for slabs in self._touched:
+            slabs.due[self.index] = self
+
+    def __call__(self) -> None:
+        for slabs in self._touched:
+            del slabs.due[self.index]
+        try:
+            piece = self.fetch()
+        except BaseException:
+            self.defer()
+            raise
+        self.algorithm.update([piece], self.multiplier)
+
+    def fetch(self) -> pieces.Piece:
+        def slab(slabs: Slabs, access: Access = Access.UPDATE) -> torch.Tensor:
+            assert isinstance(slabs, Stored)
+            return slabs.geometry.shaped(self.index, slabs.fetch(self.index, access))
+
+        master = None if self.weight.master is None else slab(self.weight.master)
+        state = {name: slab(slabs) for name, slabs in self.state.items()}
+        return pieces.Piece(slab(self.weight), slab(self.grad, Access.READ), master, state, self.step, self.settings)
+
+
+class NativeRule:
+    """Keeps its state in the user's optimizer, under `torch.optim`'s names: handles for a stored parameter."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, algorithm: pieces.Algorithm, store: Store) -> None:
+        self._optimizer, self._algorithm, self._store = optimizer, algorithm, store
+
+    @torch.no_grad()
+    def update(self, multiplier: float) -> None:
+        ready: list[pieces.Piece] = []
+        updates: list[_Update] = []
+        counters = []
+        for group in self._optimizer.param_groups:
+            settings = self._algorithm.settings(group)
+            names = self._algorithm.state_specs(settings, 0).keys()
+            counted = counts_steps(self._algorithm, settings)
+            for param in group["params"]:
+                if (grad := param.grad) is None:
+                    continue
+                state = self._optimizer.state[param] if names else {}
+                complete = state.keys() >= names and (STEP in state or not counted)
+                step = 2 if complete else 1  # SGD only tells its first step from the rest
+                if isinstance(weight := whole_source(param), Stored):
+                    arrays = self._stored_state(weight, state, settings)
+                elif not complete:
+                    self._store.make_room(len(names) * param.nbytes, "The optimizer's state")
+                    complete_state(state, param, self._algorithm, settings)
+                if counted:
+                    counters.append(state[STEP])
+                    step = int(state[STEP].item()) + 1
+                if isinstance(weight, Stored):
+                    first = _Update(
+                        self._algorithm, settings, step, multiplier, 0, weight, stored_gradient(weight, grad), arrays
+                    )
+                    updates.extend(replace(first, index=index) for index in range(len(weight.geometry)))
+                    torch.autograd.graph.increment_version(param)
+                else:
+                    ready.append(pieces.Piece(param, grad.to_dense(), state.get("master"), state, step, settings))
+        self._algorithm.update(ready, multiplier)
+        self._run(updates, multiplier)
+        if counters:
+            torch._foreach_add_(counters, 1)
+
+    def _run(self, updates: Sequence[_Update], multiplier: float) -> None:
+        batch: list[pieces.Piece] = []
+        nbytes, limit = 0, min(_BATCH_BYTES, self._store.capacity_bytes // 16)
+        for update in updates:
+            if self._store.has_evicted and update.weight.pinned is None:
+                update.defer()
+                continue
+            batch.append(update.fetch())
+            nbytes += batch[-1].grad.nbytes
+            if nbytes > limit and self._store.disk is not None:
+                self._algorithm.update(batch, multiplier)
+                batch, nbytes = [], 0
+        self._algorithm.update(batch, multiplier)
+
+    def _stored_state(self, weight: Stored, state: dict[str, Any], settings: pieces.Settings) -> dict[str, Stored]:
+        """Creates what `state` lacks, and moves into the store what was put there from outside."""
+        if counts_steps(self._algorithm, settings):
+            state.setdefault(STEP, step_counter(0))
+        arrays = {}
+        for name, spec in self._algorithm.state_specs(settings, pieces.QUANT_BLOCK, weight.dtype).items():
+            source = whole_source(given := state.get(name))
+            if not isinstance(source, Stored) or source.key != (weight.key, name) or source.dtype != spec.dtype:
+                geometry = self._state_geometry(weight.geometry, settings, name)
+                source = Stored(self._store, geometry, spec.dtype, "state", (weight.key, name), spec.fill)
+                state[name] = Handle(source) if given is None else Handle(source).copy_(given)
+            arrays[name] = source
+        return arrays
+
+    def _state_geometry(self, geometry: Geometry, settings: pieces.Settings, name: str) -> Geometry:
+        if settings.state_bits == 32:
+            return geometry
+        if self._algorithm.state_specs(settings, pieces.QUANT_BLOCK)[name].numel != pieces.QUANT_BLOCK:
+            return Geometry.runs([self._algorithm.state_specs(settings, b.numel)[name].numel for b in geometry.boxes])
+        # The blocks of 8-bit state follow the indices, not the weight's order in memory.
+        return replace(geometry, stride=torch.empty(geometry.shape, device="meta").stride())
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        with on_masters(optimizer), contextlib.ExitStack() as stack:
+            stack.callback(setattr, optimizer, "state", optimizer.state)
+            optimizer.state = {**optimizer.state, **state_dicts.export_all(optimizer, self._algorithm)}  # type: ignore[assignment]
+            return torch.optim.Optimizer.state_dict(optimizer)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        optimizer, imported = self._optimizer, dict[torch.Tensor, dict[str, Any]]()
+        with on_masters(optimizer), storing_results():
+            rest = state_dicts.import_all(optimizer, self._algorithm, saved, imported)
+            torch.optim.Optimizer.load_state_dict(optimizer, rest)
+            optimizer.state.update(imported)
+        self.adopt_state()
+
+    @torch.no_grad()
+    def adopt_state(self) -> None:
+        """Puts state from before `prepare`, or from a state dict, where its parameter is."""
+        for group in self._optimizer.param_groups:
+            for param in group["params"]:
+                if state := self._optimizer.state.get(param):
+                    if isinstance(weight := whole_source(param), Stored):
+                        state.pop("master", None)
+                        self._stored_state(weight, state, self._algorithm.settings(group))
+                    else:
+                        for name in state.keys() - {STEP}:
+                            state[name] = state[name].to(param.device)

@@ -1,0 +1,63 @@
+"""Tensors wherever they sit in a call's arguments or results."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with its tensors changed. A container is copied only if something in it changes, and never modified."""
+    results: dict[int, Any] = {}
+    originals = []  # kept alive, so that no id is used twice
+
+    def visit(item: Any) -> Any:
+        # A tensor that is passed twice stays one tensor: attention layers compare `query is key`.
+        if id(item) not in results:
+            originals.append(item)
+            results[id(item)] = item  # what a container that holds itself finds
+            results[id(item)] = change(item) if isinstance(item, torch.Tensor) else _rebuilt(item, visit)
+        return results[id(item)]
+
+    return visit(value)
+
+
+def _rebuilt(container: Any, visit: Callable[[Any], Any]) -> Any:
+    put: Callable[[Any, Any, Any], None] = type(container).__setitem__ if hasattr(container, "__setitem__") else setattr
+    if isinstance(container, MutableMapping):
+        items = list(container.items())
+    elif isinstance(container, list | tuple):
+        items = list(enumerate(container))
+    elif isinstance(container, SimpleNamespace):
+        items, put = list(vars(container).items()), setattr
+    elif dataclasses.is_dataclass(container) and not isinstance(container, type):
+        items = [(field.name, getattr(container, field.name, None)) for field in dataclasses.fields(container)]
+        put = object.__setattr__
+    else:
+        return container
+    changed = {key: new for key, old in items if (new := visit(old)) is not old}
+    if not changed:
+        return container
+    if isinstance(container, tuple):
+        values = [changed.get(at, old) for at, old in items]
+        return container._make(values) if hasattr(container, "_make") else type(container)(values)
+    result = copy.copy(container)
+    for key, new in changed.items():
+        put(result, key, new)
+    return result
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found

@@ -1,0 +1,190 @@
+"""The optimizer that `prepare` returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from outgrow.errors import InputError, OutgrowError
+from outgrow.optim import pieces
+from outgrow.training.backward import Accumulation, scale_gradients
+from outgrow.training.foreign import ForeignRule
+from outgrow.training.handles import Gradient, Handle, Stored, whole_source
+from outgrow.training.native import NativeRule
+from outgrow.training.planner import Plan
+from outgrow.training.scaler import Scale
+from outgrow.training.scope import Scope
+
+MOST_HOPELESS_SKIPS = 20
+
+
+class _Skipped(Exception):
+    """Unwinds an optimizer that is in the middle of its closure."""
+
+
+def _shared(name: str) -> Any:
+    return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
+
+
+class PreparedOptimizer(torch.optim.Optimizer):
+    """Shares its groups and state with the user's optimizer, so a scheduler on either one steers both."""
+
+    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
+
+    def __init__(
+        self,
+        inner: torch.optim.Optimizer,
+        model: nn.Module,
+        scope: Scope,
+        plan: Plan,
+        scale: Scale,
+        max_grad_norm: float | None,
+    ) -> None:
+        self._inner, self._scope, self._scale, self._max_grad_norm = inner, scope, scale, max_grad_norm
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._hopeless_skips = 0
+        self.plan = plan
+        self.grad_norm: float | None = None
+        self.skipped = False
+        # The base class sets up its hooks here as it does in __init__, without emptying the groups.
+        torch.optim.Optimizer.__setstate__(self, {})
+        self._rule: NativeRule | ForeignRule = ForeignRule(inner, scope.store)
+        if (algorithm := pieces.algorithm_for(inner)) is not None:
+            self._rule = NativeRule(inner, algorithm, scope.store)
+            # Its step() is never called, so its hooks become ours.
+            self._optimizer_step_pre_hooks = inner._optimizer_step_pre_hooks
+            self._optimizer_step_post_hooks = inner._optimizer_step_post_hooks
+        self._rule.adopt_state()
+        names = self._names
+        self._accumulation = Accumulation(lambda: [*names, *_parameters(inner)], scale)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise OutgrowError("A prepared optimizer cannot be copied or pickled. Save its state_dict().")
+
+    def __repr__(self) -> str:
+        return f"Prepared{self._inner!r}"
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale.value
+
+    def backward(
+        self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, *, retain_graph: bool = False
+    ) -> None:
+        """Scales and back-propagates. Calls add up; with `weight`, the step uses their weighted mean."""
+        if weight is not None:
+            weight = float(weight)
+            if not 0 <= weight < math.inf:
+                raise InputError(f"optimizer.backward(): got weight={weight}. Pass a finite number, 0 or more.")
+        self._accumulation.backward(loss, weight, retain_graph)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+
+        def evaluate() -> Any:
+            nonlocal loss
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            multiplier = self._check_gradients()
+            if isinstance(self._rule, NativeRule):
+                self._rule.update(multiplier)
+            elif multiplier != 1:
+                scale_gradients(_parameters(self._inner), multiplier)
+            return loss
+
+        try:
+            if isinstance(self._rule, NativeRule):
+                evaluate()
+            elif closure is not None:
+                loss = self._rule.step(evaluate)
+            else:
+                evaluate()
+                self._rule.step(None)
+        except _Skipped:
+            self._after_overflow()
+        else:
+            self.skipped, self._hopeless_skips = False, 0
+            self._scale.after_good_step()
+        self._accumulation.reset()
+        self._inner._opt_called = self._scope.stepped = True  # type: ignore[attr-defined]
+        if (budget := self._scope.store.budget) is not None:
+            budget.end_survey()
+        return loss
+
+    def _check_gradients(self) -> float:
+        """Sets `grad_norm`, and returns the factor that clips."""
+        self._squares = squares = _sum_squares(_parameters(self._inner))
+        self.grad_norm = math.sqrt(sum(total for _, total in squares))
+        if not math.isfinite(self.grad_norm):
+            raise _Skipped
+        return 1.0 if self._max_grad_norm is None else min(1.0, self._max_grad_norm / (self.grad_norm + 1e-6))
+
+    def _after_overflow(self) -> None:
+        applied = self._accumulation.applied
+        self.skipped = True
+        self._hopeless_skips += not applied.can_back_off
+        applied.after_overflow()
+        if self._hopeless_skips >= MOST_HOPELESS_SKIPS:
+            bad = {param for param, total in self._squares if not math.isfinite(total)}
+            name = next((name for param, name in self._names.items() if param in bad), "a tensor outside the model")
+            raise OutgrowError(
+                f"{self._hopeless_skips} steps in a row were skipped because gradients were not finite at a loss scale "
+                f"of {applied.value:g}, first in {name}. Check the data and the loss, lower the learning rate or the "
+                "scale, or use precision='bf16' or 'fp32'."
+            )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._accumulation.reset()
+        for param in _parameters(self._inner):
+            if (grad := param.grad) is not None and not set_to_none:
+                source = whole_source(grad)
+                if isinstance(source, Gradient):  # a deferred update may still need the old one
+                    param.grad = Handle(Gradient(source.store, source.geometry, source.dtype, source.key))
+                else:
+                    param.grad = grad.detach().zero_()
+            else:
+                param.grad = None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._inner.add_param_group(param_group)
+        for param in self.param_groups[-1]["params"]:
+            if isinstance(weight := whole_source(param), Stored) and weight.master is None:
+                values = weight.blank_twin()
+                values.fill_from(weight)
+                weight.add_master()
+                weight.exact.fill_from(values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """In the form that the user's optimizer saves. Stored tensors are handles, which pickle as plain ones."""
+        return self._rule.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._rule.load_state_dict(state_dict)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _sum_squares(parameters: list[torch.Tensor]) -> list[tuple[torch.Tensor, float]]:
+    found, plain, grads = [], [], []
+    for param in parameters:
+        if (grad := param.grad) is None:
+            continue
+        if isinstance(grad, Handle) and isinstance(source := whole_source(grad), Gradient):
+            found.append((param, source.sum_squares()))
+        else:
+            plain.append(param)
+            grads.append(grad.coalesce().values() if grad.is_sparse else grad)
+    return [*found, *zip(plain, pieces.sum_squares(grads), strict=True)]

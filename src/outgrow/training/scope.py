@@ -1,0 +1,143 @@
+"""What happens around a call into a prepared model: casts, saved activations, and telling the store.
+
+Any module can be the way in: a loss may call the backbone, and `generate` the encoder. So every module's `forward` is
+wrapped, and the outermost call does the work. A model that needs none of it is not wrapped at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from outgrow.errors import OutgrowError
+from outgrow.memory import MIB, Store
+from outgrow.training import recompute
+from outgrow.training.activations import Activations
+from outgrow.training.handles import HALF, new_key
+from outgrow.training.nested import tensors_in
+from outgrow.training.precision import cast
+from outgrow.training.widen import widen_slow_kernels
+
+_ROOMY_BYTES = 64 * MIB
+
+
+class Scope:
+    """`dtype` and `device`, where not None, are what inputs are converted to."""
+
+    def __init__(self, store: Store, activations: str, dtype: torch.dtype | None, device: torch.device | None) -> None:
+        self.store, self.activations, self.dtype, self.device = store, activations, dtype, device
+        self.inside = threading.local()
+        self.stepped = False
+        self._saved = Activations(store)
+        self._widened = widen_slow_kernels(dtype) if dtype in HALF and store.pool.device.type == "cpu" else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
+        return Scope(self.store, self.activations, self.dtype, self.device)
+
+    def __reduce__(self) -> Any:
+        raise OutgrowError("A prepared model cannot be pickled. Use og.export(), or save its state_dict().")
+
+    def install(self, model: nn.Module) -> None:
+        if self.activations == "keep" and self.store.disk is None and self.dtype is None and self.device is None:
+            return
+        blocks = recompute.choose_blocks(model) if self.activations == "recompute" else set()
+        for module in model.modules():
+            if type(module).forward is not nn.Module.forward and not isinstance(module, torch.jit.ScriptModule):
+                weights = [p.dtype for p in module.parameters() if p.is_floating_point()]
+                in_fp32 = self.dtype in HALF and set(weights) == {torch.float32}
+                vars(module)["forward"] = _Forward(module, self, in_fp32=in_fp32, recomputed=module in blocks)
+
+    def run(self, entry: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any], *, again: bool) -> Any:
+        """`again` is for a checkpoint's second run, in backward."""
+        with contextlib.ExitStack() as stack:
+            if self.store.disk is not None and not again:
+                self._announce(entry.key, (args, kwargs))
+                if torch.is_grad_enabled() and self._should_store_activations():
+                    stack.enter_context(self._saved.storing())
+            if self.dtype is not None or self.device is not None:
+                args, kwargs = cast((args, kwargs), torch.float32 if entry.in_fp32 else self.dtype, self.device)
+            if self.dtype in HALF:
+                stack.enter_context(torch.autocast(self.store.pool.device.type, self.dtype))
+            self.inside.value = True
+            try:
+                result = entry.call(args, kwargs)
+            finally:
+                self.inside.value = False
+            return cast(result, torch.float32) if self.dtype in HALF else result
+
+    def _announce(self, key: int, inputs: Any) -> None:
+        store, training = self.store, torch.is_grad_enabled()
+        graph_alive = store.usage("host", "activations") + store.usage("disk", "activations") > 0
+        if store.budget is not None:
+            if not graph_alive:
+                store.budget.end_survey()
+            tensors = [tensor for tensor in tensors_in(inputs) if not tensor.is_nested]
+            longest = max((size for tensor in tensors for size in tensor.shape), default=0)
+            store.budget.expect((key, training), (sum(tensor.numel() for tensor in tensors), longest))
+        # The first call after a step also does the deferred updates, so its order is a different one.
+        store.begin((key, training, self.stepped, graph_alive))
+        self.stepped = False
+
+    def _should_store_activations(self) -> bool:
+        store = self.store
+        if self.activations in ("keep", "spill"):
+            return self.activations == "spill"
+        if store.has_evicted or not self._saved.most_bytes or (store.budget is not None and store.budget.surveying):
+            return True
+        return store.capacity_bytes < store.pool.nbytes + 2 * self._saved.most_bytes + _ROOMY_BYTES
+
+
+class _Forward:
+    """Stands in for one module's `forward`."""
+
+    def __init__(self, module: nn.Module, scope: Scope, *, in_fp32: bool, recomputed: bool) -> None:
+        inner = module.forward
+        self.__wrapped__: Callable[..., Any] = inner.__wrapped__ if isinstance(inner, _Forward) else inner
+        self.module, self.scope, self.in_fp32, self.recomputed = module, scope, in_fp32, recomputed
+        self.key = new_key()
+        self._was_outermost = False
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries read a forward method's name, annotations and code. They must not find a way to copy or call it.
+        if name not in ("__name__", "__qualname__", "__annotations__", "__code__", "__globals__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
+        twin = memo[id(self)] = object.__new__(_Forward)
+        vars(twin).update(copy.deepcopy(vars(self), memo), key=new_key())
+        return twin
+
+    @torch._disable_dynamo
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self.scope.inside, "value", False):
+            self._was_outermost = False
+            return self.call(args, kwargs)
+        again = torch._C._current_graph_task_id() != -1
+        if again and not self._was_outermost:
+            return self.call(args, kwargs)
+        self._was_outermost = True
+        return self.scope.run(self, args, kwargs, again=again)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self.in_fp32:
+                args, kwargs = cast((args, kwargs), torch.float32)
+                stack.enter_context(torch.autocast(self.scope.store.pool.device.type, enabled=False))
+            budget = self.scope.store.budget
+            if budget is not None and budget.surveying:
+                self.scope.store.settle()
+            if self.recomputed:
+                return recompute.recomputed(self.module, self.__wrapped__, args, kwargs)
+            return self.__wrapped__(*args, **kwargs)

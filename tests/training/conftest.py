@@ -1,0 +1,17 @@
+import gc
+
+import pytest
+
+from outgrow.training import planner, preparation
+
+
+@pytest.fixture(autouse=True)
+def tiny_slabs(monkeypatch, tmp_path):
+    """Cuts even the tests' small weights into several slabs, and spills into the test's own folder."""
+    monkeypatch.setattr(planner, "SLAB_NUMEL", 256)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    yield
+    # A failed test's traceback keeps its model alive, and with it a ceiling that later tests would inherit.
+    if any(store.budget for store in preparation._stores.values()):
+        preparation._stores.clear()
+        gc.collect()
