@@ -8,9 +8,11 @@
 #include "comm.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <chrono>
 #include <cstring>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -269,7 +271,10 @@ class Endpoint {
         member.send.left -= length;
       } else if (length > 0) {
         char* to = end;
-        member.send.advance(length, [&](const char* from, int64_t bytes) { std::memcpy(to, from, bytes), to += bytes; });
+        member.send.advance(length, [&](const char* from, int64_t bytes) {
+          std::memcpy(to, from, bytes);
+          to += bytes;
+        });
         end += (length + kLine - 1) / kLine * kLine;
       }
       if (!is_live_peer(member)) continue;
@@ -309,7 +314,10 @@ class Endpoint {
       if (!is_live_peer(member)) continue;
       const Mail& mail = mail_from(member.rank);
       const char* from = slot(member.rank, mail.slot) + mail.offset;
-      member.receive.advance(mail.length, [&](char* to, int64_t bytes) { std::memcpy(to, from, bytes), from += bytes; });
+      member.receive.advance(mail.length, [&](char* to, int64_t bytes) {
+        std::memcpy(to, from, bytes);
+        from += bytes;
+      });
     }
   }
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.profiler import ProfilerActivity, profile
+from torch.overrides import TorchFunctionMode
 
 import outgrow as og
 from outgrow import comm, system
@@ -250,23 +250,38 @@ def test_collectives_over_the_network_run_in_the_background():
     run_over("gloo", 2, _overlap)
 
 
-def _temporaries():
-    group, numel = comm.communicator(), 1 << 18
+class Storages(TorchFunctionMode):
+    """The size of every storage that an operator returns, by address."""
+
+    def __init__(self):
+        super().__init__()
+        self.nbytes = {}
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            storage = result.untyped_storage()
+            self.nbytes[storage.data_ptr()] = max(storage.nbytes(), self.nbytes.get(storage.data_ptr(), 0))
+        return result
+
+
+def _largest_temporary():
+    group, numel = comm.communicator(), 1 << 16
     pieces, out = [[torch.ones(numel), torch.ones(3)] for _ in group.ranks], torch.ones(numel + 3)
-    # The profiler sees only this thread.
-    lane = comm.world.world().links.lane
-    lane.run = lambda job, **_: job() or comm.Pending()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    # A mode sees only its own thread.
+    comm.world.world().links.lane.run = lambda job, **_: job() or comm.Pending()
+    with Storages() as storages:
         group.all_gather(pieces, out)
         group.reduce_scatter(pieces, out)
         group.all_reduce(pieces[0])
-        torch.empty(16)
-    return max(event.self_cpu_memory_usage for event in profiler.events())
+    given = {tensor.data_ptr() for tensor in (out, *itertools.chain(*pieces))}
+    assert given & set(storages.nbytes)
+    return max((nbytes for address, nbytes in storages.nbytes.items() if address not in given), default=0)
 
 
 @every_transport
 def test_buckets_need_no_temporaries_of_their_size(transport):
-    assert all(64 <= largest <= 32768 for largest in run_over(transport, 3, _temporaries))
+    assert max(run_over(transport, 3, _largest_temporary)) <= (0 if transport == "shared memory" else 32768)
 
 
 def _cpu_time_of_a_wait():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import outgrow as og
 from outgrow import system
-from outgrow.comm import route, shared
+from outgrow.comm import route, shared, wire
 from outgrow.comm import world as world_module
 from outgrow.kernels.library import library
 from tests.ranks import run
@@ -27,6 +27,7 @@ def fresh_world(transport="shared memory", timeout=60, env=None):
             mock.patch.dict(os.environ, ({"OUTGROW_SHM": "off"} if transport == "gloo" else {}) | (env or {})),
             mock.patch.object(system, "host_identity", lambda: "away" if away else "home"),
             mock.patch.object(shared, "SLOT_BYTES", 4096),
+            mock.patch.object(wire, "GREETING_BYTES", 2048),
             mock.patch.object(route, "STAGE_BYTES", 32768),
             mock.patch.object(route, "GPU_STAGE_BYTES", 32768),
         ):

@@ -10,7 +10,7 @@ import torch
 from outgrow.comm.failure import Diverged, wrong_size
 from outgrow.comm.links import CPU, Links
 from outgrow.comm.streams import Op, Stream, Tensors, combine, copy_bytes, count_bytes
-from outgrow.comm.wire import Wire
+from outgrow.comm.wire import Wire, rides_along
 
 # Outside shared memory, one round takes at most this much from all ranks together, which bounds the temporaries.
 STAGE_BYTES = 8 << 20
@@ -50,7 +50,7 @@ class Route:
 
     def move(self, call: bytes, sends: Sequence[Tensors], receives: Sequence[Tensors], nccl: bool) -> None:
         if nccl or self._far:
-            self._agree(call, [*map(count_bytes, sends)], [*map(count_bytes, receives)], nccl)
+            sends, receives = self._agree(call, list(sends), list(receives), nccl)
         self._swap(call, sends, receives, nccl)
 
     def reduce(
@@ -61,20 +61,19 @@ class Route:
             shared.reduce(call, self._ranks, terms, out, op, dtype, add, self._links.timeout)
             return
         sizes = [*map(count_bytes, terms)]
-        self._agree(call, sizes, [sizes[self._index]] * len(sizes), nccl)
         device = self._nccl.device if nccl else out[0].device if out and len(sizes) == 1 else CPU
         streams = {id(tensors): Stream(tensors, device) for tensors in {id(t): t for t in terms}.values()}
         result, out_dtype = Stream(out, device), out[0].dtype if out else dtype
         size, out_size, numel = dtype.itemsize, out_dtype.itemsize, sizes[self._index] // dtype.itemsize
         step = self._message_bytes(nccl) // size
         stage = torch.empty(len(sizes), min(step, numel), dtype=dtype, device=device)
-        for start in range(0, max(sizes) // size, step):
+        for start in range(0, max(*sizes, size) // size, step):
             rows = list(stage[:, : max(numel - start, 0)].unbind())
             windows = {key: stream.window(start * size, step * size) for key, stream in streams.items()}
             sends, receives = [windows[id(tensors)] for tensors in terms], [[row] for row in rows]
             if len(own := sends[self._index]) == 1:  # it can be read where it lies
                 rows[self._index], receives[self._index] = own[0].view(dtype), own
-            self._swap(call, sends, receives, nccl)
+            (self._swap if start else self.move)(call, sends, receives, nccl)
             if views := [view.view(out_dtype) for view in result.window(start * out_size, step * out_size)]:
                 lengths = [len(view) for view in views]
                 for view, *parts in zip(views, *(row.split(lengths) for row in rows), strict=True):
@@ -84,8 +83,10 @@ class Route:
     def _message_bytes(self, nccl: bool) -> int:
         return max((GPU_STAGE_BYTES if nccl else STAGE_BYTES) // len(self._ranks) // 64, 1) * 64
 
-    def _agree(self, call: bytes, sent: Sequence[int], expected: Sequence[int], nccl: bool) -> None:
-        """Compare calls with every rank before any payload moves. Shared memory alone does so in its first round."""
+    def _agree(
+        self, call: bytes, sends: list[Tensors], receives: list[Tensors], nccl: bool
+    ) -> tuple[list[Tensors], list[Tensors]]:
+        """Compare calls with every rank before any result is written, and return what is still to be moved."""
         links, calls = self._links, {self._links.rank: call}
         if links.shared and self._near:
             nothing: list[Tensors] = [()] * len(self._near)
@@ -98,14 +99,20 @@ class Route:
                     raise
         # NCCL would hang on sizes that differ, so they are checked with the near ranks too.
         checked = self._far + self._near if nccl and len(set(calls.values())) == 1 else self._far
-        sizes = {self._ranks[i]: (sent[i], expected[i]) for i in checked}
-        heard = self._gloo.compare(call, sizes, links.timeout) if sizes else {}
-        calls.update({peer: theirs for peer, (theirs, _) in heard.items()})
+        plans = {self._ranks[i]: (sends[i], count_bytes(receives[i])) for i in checked}
+        heard = self._gloo.greet(call, plans, not nccl, links.timeout) if plans else {}
+        calls.update({peer: greeting.call for peer, greeting in heard.items()})
         if any(theirs != call for theirs in calls.values()):
             raise Diverged(calls)
-        for peer, (_, pair) in heard.items():
-            if pair != sizes[peer]:
+        for i, (peer, greeting) in zip(checked, heard.items(), strict=True):
+            if (greeting.expects, greeting.sends) != (count_bytes(sends[i]), count_bytes(receives[i])):
                 raise wrong_size(links.rank, peer, call)
+            if not nccl and rides_along(greeting.expects):
+                sends[i] = ()
+            if not nccl and rides_along(greeting.sends):
+                copy_bytes(receives[i], [greeting.payload])
+                receives[i] = ()
+        return sends, receives
 
     def _swap(self, call: bytes, sends: Sequence[Tensors], receives: Sequence[Tensors], nccl: bool) -> None:
         links = self._links

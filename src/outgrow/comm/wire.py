@@ -6,18 +6,33 @@ import struct
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from outgrow.comm.failure import CALL_BYTES, RankError, readable, too_late
-from outgrow.comm.streams import Stream, Tensors, copy_bytes
+from outgrow.comm.streams import Stream, Tensors, copy_bytes, count_bytes
 
-_HEADER = struct.Struct(f"<qq{CALL_BYTES}s")
+# A payload up to this size travels with the greeting, which saves a round trip.
+GREETING_BYTES = 128 << 10
+_HEADER = struct.Struct(f"<{CALL_BYTES}sqq")
 # The default group is shared with the program, whose own sends and receives carry other tags.
 _TAG = 0x6F67
+
+
+class Greeting(NamedTuple):
+    """What a peer says first in a collective."""
+
+    call: bytes
+    sends: int
+    expects: int
+    payload: Tensor  # meaningful only if it rode along
+
+
+def rides_along(nbytes: int) -> bool:
+    return nbytes <= GREETING_BYTES
 
 
 class Wire:
@@ -32,19 +47,24 @@ class Wire:
         self._index = {rank: index for index, rank in enumerate(dist.get_process_group_ranks(group))}
         self.device = device
 
-    def compare(
-        self, call: bytes, sizes: Mapping[int, tuple[int, int]], timeout: float
-    ) -> dict[int, tuple[bytes, tuple[int, int]]]:
-        """Tell each peer the call and the bytes that it will get and should give; return what each one says."""
-        said = {peer: bytearray(_HEADER.pack(*pair, call)) for peer, pair in sizes.items()}
-        heard = {peer: bytearray(_HEADER.size) for peer in sizes}
-        sends, receives = (
-            {peer: torch.frombuffer(buffer, dtype=torch.uint8) for peer, buffer in side.items()}
-            for side in (said, heard)
-        )
-        self._post(call, sends, receives, timeout)
-        fields = {peer: _HEADER.unpack(buffer) for peer, buffer in heard.items()}
-        return {peer: (text.rstrip(b"\0"), (expected, sent)) for peer, (sent, expected, text) in fields.items()}
+    def greet(
+        self, call: bytes, plans: Mapping[int, tuple[Tensors, int]], carry: bool, timeout: float
+    ) -> dict[int, Greeting]:
+        """Exchange greetings. `plans` holds what goes to each peer and how many bytes it should send back."""
+        said = {}
+        for peer, (tensors, expected) in plans.items():
+            nbytes = count_bytes(tensors)
+            header = torch.frombuffer(bytearray(_HEADER.pack(call, nbytes, expected)), dtype=torch.uint8)
+            payload = Stream(tensors, self.device).window(0, nbytes) if carry and rides_along(nbytes) else []
+            said[peer] = torch.cat([header, *payload])
+        # gloo accepts a message that is shorter than the buffer for it.
+        heard = {peer: said[peer].new_empty(_HEADER.size + GREETING_BYTES) for peer in plans}
+        self._post(call, said, heard, timeout)
+        greetings = {}
+        for peer, message in heard.items():
+            text, sends, expects = _HEADER.unpack_from(message.numpy().data)
+            greetings[peer] = Greeting(text.rstrip(b"\0"), sends, expects, message[_HEADER.size :][:sends])
+        return greetings
 
     def swap(
         self,
@@ -87,10 +107,10 @@ class Wire:
             return
         deadline, works, peer = time.monotonic() + timeout, [], -1
         try:
-            for peer, tensor in receives.items():
-                works.append((peer, self._group.recv([tensor], self._index[peer], _TAG)))
             for peer, tensor in sends.items():
                 works.append((peer, self._group.send([tensor], self._index[peer], _TAG)))
+            for peer, tensor in receives.items():
+                works.append((peer, self._group.recv([tensor], self._index[peer], _TAG)))
             for peer, work in works:  # noqa: B007 - the handler names the peer
                 work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.01))
         except RuntimeError as error:
