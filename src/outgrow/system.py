@@ -21,6 +21,7 @@ import psutil
 LINUX = sys.platform == "linux"
 _RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs"})
 _HUGE_PAGE_BYTES = 2 << 20
+_M_MMAP_THRESHOLD = -3
 
 
 @functools.cache
@@ -76,6 +77,12 @@ def trim_heap() -> None:
     """Hands the C allocator's free pages back to the system. Other allocators do so by themselves."""
     if LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def keep_heap_small() -> None:
+    """Has large tensors mapped one by one. In its heap glibc seldom reuses their holes, so it would grow without end."""
+    if LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
 def map_pages(nbytes: int) -> mmap.mmap:

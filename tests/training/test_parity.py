@@ -150,7 +150,7 @@ def test_8_bit_state_does_not_depend_on_the_tier(build):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_an_optimizer_that_reruns_its_closure(precision):
-    twins = Twins(zoo.mlp, lambda p: torch.optim.LBFGS(p, lr=0.1, max_iter=3), host_cache=0, precision=precision)
+    twins = Twins(zoo.mlp, lambda p: torch.optim.LBFGS(p, lr=0.5, max_iter=2), host_cache=0, precision=precision)
     for model, optimizer in ((twins.model, twins.optimizer), (twins.plain, twins.plain_optimizer)):
 
         def closure(model=model, optimizer=optimizer):

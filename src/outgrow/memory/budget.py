@@ -28,6 +28,7 @@ class Budget:
     def __init__(self, limit_bytes: int, pool: Pool) -> None:
         self.limit_bytes = limit_bytes
         self._pool = pool
+        system.keep_heap_small()
         self._rest_bytes = self._outside_bytes = self._outside_now()
         self._process_peak_bytes = system.peak_resident_bytes()
         self._survey: threading.Event | None = None
@@ -42,11 +43,7 @@ class Budget:
 
     def measure(self) -> None:
         self._idle_samples = 0
-        outside = self._outside_now()
-        if outside > self._outside_bytes + MARGIN_BYTES // 2:
-            # Memory that the allocator only keeps for later is not worth giving up cache for.
-            system.trim_heap()
-        self._outside_bytes = max(self._outside_bytes, outside)
+        self._outside_bytes = max(self._outside_bytes, self._outside_now())
 
     @property
     def surveying(self) -> bool:

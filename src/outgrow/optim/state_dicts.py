@@ -37,7 +37,7 @@ def import_all(
         return saved  # for PyTorch to refuse
     rest: dict[str, Any] = {**saved, "state": dict(saved["state"]), "param_groups": []}
     for group, saved_group in zip(groups, saved_groups, strict=True):
-        saved_group = {**saved_group, "state_bits": group["state_bits"]}
+        saved_group = {**saved_group, "state_bits": group.get("state_bits", 32)}
         rest["param_groups"].append(saved_group)
         try:
             settings = algorithm.settings(saved_group)
