@@ -68,7 +68,7 @@ def prepared_job(options: Options, notify: Notify) -> Iterator[Job]:
 
         plan = og.plan(model, optimizer, **settings)
         width = max(training.longest, held_out.longest)
-        activations = estimate_activations(model.config, width, full_logits=not loss.chunked)
+        activations = estimate_activations(model, width, full_logits=not loss.chunked)
         rows = _rows_that_fit(options, plan, activations)
         with open_weights(options.model) as weights:
             weights.bind(model)
