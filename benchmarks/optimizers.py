@@ -39,6 +39,17 @@ def through_masters(params: list[Tensor], build: Callable[[list[Tensor]], torch.
     return step
 
 
+def in_turns(params: list[Tensor], step: Step) -> Step:
+    """The step when the set of parameters with a gradient keeps changing, as it does with routed experts."""
+    grad, params[0].grad = params[0].grad, None
+
+    def turn() -> None:
+        params[0].grad, params[1].grad = (grad, None) if params[0].grad is None else (None, grad)
+        step()
+
+    return turn
+
+
 def peers() -> dict[str, Callable[[list[Tensor]], torch.optim.Optimizer]]:
     found = {"fused AdamW": lambda params: torch.optim.AdamW(params, fused=True)}
     try:
@@ -103,11 +114,10 @@ def main() -> int:
         },
         args.repeats,
     )
-    small = measure(
-        "2,000 tensors of 1,000",
-        {name: build(parameters(2000, 1000)).step for name, build in {"outgrow": og.optim.AdamW, **builders}.items()},
-        3 * args.repeats,
-    )
+    tensors = {name: parameters(2000, 1000) for name in ("outgrow", *builders)}
+    steps = {name: build(tensors[name]).step for name, build in {"outgrow": og.optim.AdamW, **builders}.items()}
+    small = measure("2,000 tensors of 1,000", steps, 3 * args.repeats)
+    measure("the same, a changing set", {name: in_turns(tensors[name], steps[name]) for name in steps}, args.repeats)
 
     print(f"{args.values:,} values in {TENSORS} tensors, {args.repeats} rounds")
     print(table(("Case", "Step", "ms: median (quartiles)"), rows))

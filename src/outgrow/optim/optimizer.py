@@ -15,7 +15,7 @@ from outgrow.kernels.rules import Piece, state_names
 from outgrow.optim import distributed, state_dicts
 from outgrow.optim.algorithms import Algorithm, Settings, family_of
 from outgrow.optim.replay import Replay
-from outgrow.optim.state import MASTER, STEP, Group, complete_state, counts_steps
+from outgrow.optim.state import MASTER, STEP, Group, complete_state, counts_steps, step_counter
 
 MAX_SKIPS = 100
 """So many skipped steps in a row end in an error."""
@@ -33,6 +33,7 @@ class NativeOptimizer(torch.optim.Optimizer):
     grad_norm: float | None = None
     _skips_in_a_row = 0
     _replay: Replay | None = None
+    _param_ids: list[list[int]] | None = None
 
     def __init__(
         self,
@@ -97,7 +98,10 @@ class NativeOptimizer(torch.optim.Optimizer):
                 return self._skip(next(p for p, total in zip(params, sums, strict=True) if not math.isfinite(total)))
             multiplier = min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))  # as clip_grad_norm_ has it
         self._skips_in_a_row = 0
-        if self._replay is not None and self._replay.run(groups, self.state, multiplier):
+        # Where the parameters with gradients keep changing, recording the call would only cost time.
+        last_ids, self._param_ids = self._param_ids, [list(map(id, group.params)) for group in groups]
+        steady = last_ids in (None, self._param_ids)
+        if steady and self._replay is not None and self._replay.run(groups, self.state, multiplier):
             return
 
         self._replay = None
@@ -105,8 +109,9 @@ class NativeOptimizer(torch.optim.Optimizer):
         call = distributed.update(pieces, multiplier, follow_edits=True)
         counters = [self.state[param][STEP] for group in groups if group.counted for param in group.params]
         if counters:
-            torch._foreach_add_(counters, 1)
-        if call is not None:
+            # A Python 1 would be wrapped in a tensor once for each counter.
+            torch._foreach_add_(counters, step_counter(1), alpha=1.0)
+        if steady and call is not None:
             self._replay = Replay.record(call, groups, self.state)
 
     def _piece(self, param: Tensor, grad: Tensor, group: Group) -> Piece:
