@@ -6,6 +6,7 @@ import os
 import pty
 import random
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -119,7 +120,10 @@ def test_held_out_loss_is_the_mean_over_its_targets_without_dropout(tmp_path):
     assert got[1]["loss"] == again[1]["loss"] != reseeded[1]["loss"]
 
 
-@pytest.mark.parametrize("flags", ["--precision bf16", "--precision auto --state-bits 8 --export-dtype fp16"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--precision bf16", "--precision fp16 --max-grad-norm 0", "--precision auto --state-bits 8 --export-dtype fp16"],
+)
 def test_fewer_bits_follow_fp32(tmp_path, flags):
     tiny.save(tmp_path / "model")
     rows = write_rows(tmp_path / "data.jsonl", [30] * 12)
@@ -137,6 +141,14 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, capsys):
     assert main(arguments(tmp_path, PLAIN)) == 1
     assert "The loss is nan at step 1" in capsys.readouterr().err
     assert not (tmp_path / "out" / "model.safetensors").exists()
+
+
+def test_ctrl_c_is_one_line_and_keeps_the_metrics(tmp_path, capsys, monkeypatch):
+    tiny.model().save_pretrained(tmp_path / "model")
+    write_rows(tmp_path / "data.jsonl", [8])
+    monkeypatch.setattr("outgrow.export", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    assert main(arguments(tmp_path, PLAIN)) == 1
+    assert capsys.readouterr().err.endswith("outgrow: Interrupted.\n") and len(metrics(tmp_path / "out")) == 1
 
 
 def run_measured(command):
