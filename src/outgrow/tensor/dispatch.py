@@ -40,14 +40,16 @@ def dispatch(cls: type, op: OpOverload, types: object, args: Args = (), kwargs: 
         key += kwargs
         _scan(op, kwargs.values(), key, tensors)
     plan = PLANS.get(tuple(key))
-    if plan is None:
-        if len(PLANS) >= _MAX_PLANS:
-            PLANS.clear()
-        plan = PLANS[tuple(key)] = _plan(op, args, kwargs, tensors)
-    if not TRACES:
+    if plan is not None and not TRACES:
         return plan(args, kwargs, tensors)
+    plan = plan or _plan(op, args, kwargs, tensors)
     with recording(str(op), isinstance(plan, (Fallback, GatheredView))):
-        return plan(args, kwargs, tensors)
+        result = plan(args, kwargs, tensors)
+    # Only now, so that the fallback which reports a bad argument is not kept for good ones.
+    if len(PLANS) >= _MAX_PLANS:
+        PLANS.clear()
+    PLANS[tuple(key)] = plan
+    return result
 
 
 def _scan(op: OpOverload, values: Iterable[Any], key: list[object], tensors: list[Tensor]) -> None:

@@ -279,6 +279,5 @@ def _unwrapped(x: DTensor) -> Tensor:
     def back(grad: Tensor) -> Tensor:
         return wrapped(grad.to_global() if isinstance(grad, DTensor) else grad, spec)
 
-    # A new tensor object each time: autograd writes its history into what a function returns.
-    result: Tensor = converted(x, lambda: state.read().detach(), back)
+    result: Tensor = converted(x, state.exposed, back)
     return result

@@ -26,6 +26,7 @@ def store(x: Tensor, value: Tensor, spec: Spec) -> None:
     if isinstance(x, DTensor):
         value = move(value, spec, x._state.spec)
         x._state.edit(lambda local: local.copy_(value))
+        x._state.mark_changed()
     else:
         x.copy_(move(value, spec, spec.whole()))
 
@@ -55,14 +56,25 @@ class RowPlan:
         self.returned = [name and call.names.index(name) for name in call.schema.returned]
         self.several = len(self.returned) != 1 or isinstance(call.op._schema.returns[0].type, torch.ListType)
         self.site = Site(call.op, split, self.outputs)
-        self.kernel = row.across if any(factor in row.settled for factor in split.cuts) else row.run
         independent = [factor for factor in split.cuts if factor not in row.settled]
+        self.kernel = row.run
+        if len(independent) < len(split.cuts):
+            self.kernel = row.across
+        elif row.term and len(summed) > len(split.pending):
+            self.kernel = row.term
         self.idle = not call.specs[0].present or not (row.takes_empty or self.site.count(independent))
         # These operands are replicated where the work is divided, so their gradients will be pending sums.
         divided = set(split.axes(split.cuts))
         self.shared = [i for i, target in enumerate(self.targets) if divided - set(target.axes)]
 
     def __call__(self, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
+        for i in self.written:
+            x = tensors[i]
+            # Storing the result as terms again would cost every later reader another reduction.
+            if isinstance(x, DTensor) and self.sources[i].partial and not self.targets[i].partial:
+                x._state = x._state.settled() or x._state
+                if not x._state.spec.partial:
+                    return self.op(*args, **kwargs)
         pieces = [move(read(x), old, new) for x, old, new in zip(tensors, self.sources, self.targets, strict=True)]
         for i in self.shared:
             if isinstance(tensors[i], DTensor) and torch.is_grad_enabled() and tensors[i].requires_grad:
@@ -73,8 +85,12 @@ class RowPlan:
         for i in displaced:
             pieces[i] = pieces[i].clone()
         results = self.compute(args, kwargs, pieces)
-        for i in displaced:
-            store(tensors[i], pieces[i], self.targets[i])
+        for i in self.written:
+            x = tensors[i]
+            if i in displaced:
+                store(x, pieces[i], self.targets[i])
+            elif isinstance(x, DTensor):
+                x._state.mark_changed()
         if self.schema.returned and self.schema.returned[0]:
             same = tuple(tensors[i] for i in self.returned if isinstance(i, int))
             return same if self.several else same[0]
@@ -121,8 +137,10 @@ def plan_row(call: Call, row: Row, likes: Sequence[Tensor | None] | None = None)
 
     def direct(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
         first = args[0]
-        if writes and isinstance(first, DTensor) and first._state.resident() is None:
-            return plan(args, kwargs, tensors)
+        if writes and isinstance(first, DTensor):
+            if first._state.resident() is None:
+                return plan(args, kwargs, tensors)
+            first._state.mark_changed()
         local = op(*[arg._state.read() if isinstance(arg, DTensor) else arg for arg in args], **kwargs)
         if writes:
             return first

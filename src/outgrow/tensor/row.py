@@ -45,6 +45,8 @@ class Row:
     """Factors whose pieces must be single ranges. Their dims may differ in size."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """Factors that count groups: each of their dims is a multiple of this size."""
+    term: Kernel | None = None
+    """Runs instead when the first output lacks a split factor, and gives this rank's term of the pending sum."""
     linear: Collection[int] = ()
     """Operands that may stay pending sums, if all of them are."""
     once: Collection[int] = ()

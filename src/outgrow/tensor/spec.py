@@ -44,9 +44,7 @@ class Spec:
         return _intern(mesh, self.shape, self.stride, self.offset, self.dtype, tuple(cuts), summed)
 
     def in_layout(self, layout: Layout) -> Spec:
-        shard = layout.resolved(self.ndim).shard
-        cuts = [regular(size, shard.get(dim, ())) for dim, size in enumerate(self.shape)]
-        return self.placed(cuts, layout.partial, layout.mesh)
+        return _in_layout(self, layout)
 
     def recut(self, dim: int, cut: Cut) -> Spec:
         return self.placed((*self.cuts[:dim], cut, *self.cuts[dim + 1 :]), self.partial)
@@ -97,7 +95,7 @@ class Spec:
         return tuple(sorted(range(self.ndim), key=lambda dim: -self.stride[dim]))
 
     def whole(self) -> Spec:
-        return self.placed(((),) * self.ndim)
+        return _whole(self)
 
     def summed(self) -> Spec:
         """With no sum pending, which is also where this tensor's gradient belongs."""
@@ -122,6 +120,18 @@ def _intern(*fields: object) -> Spec:
     if spec is None:
         spec = _SPECS[fields] = Spec(*fields)  # type: ignore[arg-type]
     return spec
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_layout(spec: Spec, layout: Layout) -> Spec:
+    shard = layout.resolved(spec.ndim).shard
+    cuts = [regular(size, shard.get(dim, ())) for dim, size in enumerate(spec.shape)]
+    return spec.placed(cuts, layout.partial, layout.mesh)
+
+
+@functools.lru_cache(maxsize=4096)
+def _whole(spec: Spec) -> Spec:
+    return spec.placed(((),) * spec.ndim)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outgrow.tensor.move import move
+from outgrow.tensor.move import move, move_to_new
 from outgrow.tensor.spec import Spec
 
 Change = Callable[[Tensor], object]
@@ -112,6 +112,20 @@ class State:
         if self.spec.present or parent.spec.present:
             parent.edit(lambda outer: step.edit(outer, change))
 
+    def mark_changed(self) -> None:
+        """Lets autograd see a write, for the sake of the pieces that `exposed` gave out."""
+        torch.autograd.graph.increment_version(self.owner().read())
+
+    def exposed(self) -> Tensor:
+        """The piece as a new tensor object, since autograd writes history into what a function returns."""
+        local = self.read()
+        if self.root is None or self.root.local is None or self.local is None or type(local) is not Tensor:
+            return local.detach()
+        # Views made during dispatch do not share their base's version counter, so borrow it.
+        alias = self.root.local.detach()
+        alias.data = local
+        return alias
+
     def derive(self, step: Step) -> State:
         outer = self.resident()
         view = State(step.spec, None if outer is None else step.alias(outer))
@@ -123,6 +137,16 @@ class State:
         root = State(target, local)
         self.local, self.parent, self.step = None, root, moved(target, self.spec)
         return root
+
+    def settled(self) -> State | None:
+        """This tensor after its root has added up its pending sum for good, if it covers the root step by step."""
+        if self.parent is None:
+            target = self.spec.summed()
+            return self.relocate(target, move_to_new(self.read(), self.spec, target))
+        if not isinstance(self.step, View) or self.spec.numel != self.parent.spec.numel:
+            return None
+        parent = self.parent.settled()
+        return parent and parent.derive(View(self.spec.summed(), self.step.apply))
 
     def owner(self) -> State:
         state = self

@@ -36,9 +36,7 @@ def _product(call: Call) -> Row:
 
 @rule("embedding")
 def _embedding(call: Call) -> Row:
-    def run(site: Site, a: dict[str, Any]) -> Any:
-        if "v" not in site.split.cuts:
-            return site.op(**a)
+    def term(site: Site, a: dict[str, Any]) -> Any:
         weight, indices = a["weight"], a["indices"]
         if ((indices < 0) | (indices >= site.split.sizes["v"])).any():
             raise IndexError(f"embedding(): an index is out of range for {site.split.sizes['v']} rows.")
@@ -47,7 +45,7 @@ def _embedding(call: Call) -> Row:
         return site.op(weight, rows.masked_fill(elsewhere, 0)).masked_fill_(elsewhere[..., None], 0)
 
     batch = letters(call["indices"].ndim)
-    return Row(["vh", batch], [batch + "h"], run, ranged="v")
+    return Row(["vh", batch], [batch + "h"], ranged="v", term=term)
 
 
 @rule("embedding_dense_backward")

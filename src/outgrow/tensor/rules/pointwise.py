@@ -10,16 +10,17 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from outgrow.tensor.call import Args, Call, Kwargs, NoRule, Plan
+from outgrow.tensor.execute import plan_row
 from outgrow.tensor.row import Row, letters
 from outgrow.tensor.rules.table import composed, rule, tail
 from outgrow.tensor.site import Site
 from outgrow.tensor.spec import Spec
 
 # PyTorch leaves the `pointwise` tag off these.
-_UNTAGGED = """_to_copy copy fill zero complex polar floor_divide hardswish hardswish_backward elu_backward hardshrink_backward
-    hardsigmoid_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward softplus_backward
-    softshrink_backward rrelu_with_noise_backward _prelu_kernel _prelu_kernel_backward _add_relu _masked_scale
-    __irshift__ _lazy_clone"""
+_UNTAGGED = """_to_copy copy fill zero complex polar floor_divide hardswish hardswish_backward elu_backward
+    hardshrink_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward
+    softplus_backward softshrink_backward rrelu_with_noise_backward _prelu_kernel _prelu_kernel_backward _add_relu
+    _masked_scale __irshift__"""
 _LINEAR = {"neg", "clone", "_to_copy", "copy", "zero"}
 
 
@@ -105,11 +106,33 @@ def foreach(call: Call) -> Row | Plan:
         raise NoRule
     if "scalars" in call.names:
         return composed(lambda *args: op.overloadpacket(*args[:-1], args[-1].tolist()))
-    if counts == {1}:
-        return pointwise(call)
+    return pointwise(call) if counts == {1} else _one_at_a_time(call)
 
-    def each(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
-        results = [op(*([a[i]] if isinstance(a, list) else a for a in args), **kwargs) for i in range(max(counts))]
+
+def _one_at_a_time(call: Call) -> Plan:
+    count = max(map(call.names.count, call.names))
+
+    def plan(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
+        singles = ([a[i : i + 1] if isinstance(a, list) else a for a in args] for i in range(count))
+        results = [call.op(*single, **kwargs) for single in singles]
         return None if call.written else [result for (result,) in results]
 
-    return each
+    return plan
+
+
+@rule("_fused_adam_ _fused_adamw_ _fused_adagrad_ _fused_sgd_")
+def _fused_step(call: Call) -> Plan:
+    def run(site: Site, a: dict[str, Any]) -> None:
+        # These kernels walk all their tensors' memory in step, whatever the strides.
+        lists = {name: value for name, value in a.items() if isinstance(value, list) and value}
+        dense = {name: [x.contiguous()] for name, (x,) in lists.items()}
+        site.op(**a | dense)
+        for name, (x,) in lists.items():
+            if dense[name][0] is not x:
+                x.copy_(dense[name][0])
+
+    if len(call["self"]) > 1:
+        return _one_at_a_time(call)
+    dims, inputs = broadcast(call)
+    # Step counts are written too, and alike on every rank.
+    return plan_row(call, Row(inputs, [], run, run, settled=dims), [])

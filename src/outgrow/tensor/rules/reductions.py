@@ -46,13 +46,13 @@ def summing(inputs: Sequence[str], output: str, dtype: torch.dtype, terms: Kerne
     factors = [factor for factor in max(inputs, key=len) if factor not in output]
 
     def pending(site: Site, a: dict[str, Any]) -> Any:
-        return terms(site, a).to(dtype) if site.split.axes(factors) else site.op(**a)
+        return terms(site, a).to(dtype)
 
     def across(site: Site, a: dict[str, Any]) -> Any:
         return site.reduce(terms(site, a), factors).to(dtype)
 
     settled = factors if dtype.is_floating_point and dtype.itemsize < 4 else ""
-    return Row(inputs, [output], pending, across, settled, linear=[0] if linear else ())
+    return Row(inputs, [output], None, across, settled, term=pending, linear=[0] if linear else ())
 
 
 @rule("sum mean nansum")

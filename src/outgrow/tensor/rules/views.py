@@ -196,7 +196,7 @@ def _rebinding(view: Callable[..., Any]) -> Plan:
 
 @rule("t_ transpose_ squeeze_ unsqueeze_ as_strided_")
 def _view_in_place(call: Call) -> Plan:
-    return _rebinding(getattr(getattr(torch.ops.aten, call.op._opname[:-1]), call.op._overloadname))
+    return _rebinding(getattr(torch.ops.aten, call.op._opname[:-1]))
 
 
 @rule("resize_")
