@@ -123,8 +123,9 @@ def _behaves_like_a_tensor():
     assert_close(x, x.clone())
     with pytest.raises(ValueError, match="read-only"):
         x.numpy()[0] = 1
-    with pytest.raises(og.OutgrowError, match="to_global"):
-        pickle.dumps(x)
+    for export in (pickle.dumps, torch.from_dlpack, og.DTensor.share_memory_, lambda x: x.apply_(abs)):
+        with pytest.raises(og.OutgrowError, match="to_global"):
+            export(x)
 
     layer = nn.Linear(2, 5)
     layer.weight = nn.Parameter(x)

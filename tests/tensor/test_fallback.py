@@ -74,7 +74,7 @@ def _falls_back(name, dim):
     with og.trace() as t:
         got = CALLS[name](split(data(5, 4), dim))
     assert_close(whole(got), CALLS[name](data(5, 4)))
-    assert t.fallbacks
+    assert t.fallbacks or dim != 0  # other layouts may be replicated before there is anything to gather
 
 
 @pytest.mark.parametrize("dim", [0, 1, "sum"])
@@ -102,6 +102,9 @@ def _reports():
     with pytest.raises(og.OutgrowError, match="cumsum"), og.strict():
         split(data(4)).cumsum(0)  # has a rule, but none that could do better than gather
     torch.linalg.matrix_exp(x)
+    with og.strict(), og.trace() as t:
+        torch.linalg.matrix_exp(split(data(4, 4), None))  # has nothing to gather
+    assert not t.fallbacks
 
 
 def test_trace_and_strict_report_fallbacks():

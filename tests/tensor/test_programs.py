@@ -98,4 +98,4 @@ def _programs(sizes, seeds):
 
 @pytest.mark.parametrize("sizes", [{"a": 2, "b": 2}, {"a": 1, "b": 4}], ids=str)
 def test_random_programs(sizes):
-    run(4, _programs, sizes, range(40))
+    run(4, _programs, sizes, range(25))

@@ -43,7 +43,7 @@ def dispatch(cls: type, op: OpOverload, types: object, args: Args = (), kwargs: 
     if plan is not None and not TRACES:
         return plan(args, kwargs, tensors)
     plan = plan or _plan(op, args, kwargs, tensors)
-    with recording(str(op), isinstance(plan, (Fallback, GatheredView))):
+    with recording(str(op), isinstance(plan, (Fallback, GatheredView)) and plan.gathers):
         result = plan(args, kwargs, tensors)
     # Only now, so that the fallback which reports a bad argument is not kept for good ones.
     if len(PLANS) >= _MAX_PLANS:
@@ -121,4 +121,7 @@ def _with_lazy_signs(plan: Plan) -> Plan:
     return run
 
 
+# Under `torch.compile` the operators run as usual. `torch.compiler.disable` would cost an import and every call time.
+_frames: Any = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(dispatch.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 DTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

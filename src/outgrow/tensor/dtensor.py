@@ -37,7 +37,7 @@ class DTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     # `outgrow.tensor.dispatch` supplies `__torch_dispatch__`.
 
-    def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         raise InputError("DTensor(): this class is not built directly. Use og.distribute or og.from_local.")
 
     @property
@@ -86,7 +86,7 @@ class DTensor(Tensor):
 
         return to_torch(self)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return _DATA.__get__(self)  # type: ignore[no-any-return]
 
@@ -98,7 +98,7 @@ class DTensor(Tensor):
             value = relaid(wrapped(value.detach(), whole), whole.placed(target))
         become(self, value)
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return _REQUIRES_GRAD.__get__(self)  # type: ignore[no-any-return]
 
@@ -126,7 +126,7 @@ class DTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         """Never communicates, so one rank alone may print."""
         spec, local = self._state.spec, self._state.resident()
         parts = [f"shape={spec.shape}", f"dtype={spec.dtype}", repr(spec.layout)]
@@ -146,13 +146,18 @@ class DTensor(Tensor):
         result.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         return result
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise InputError("pickle: a DTensor holds only this rank's piece. Save x.to_global() or x.to_local() instead.")
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise InputError(
+            "a DTensor holds only this rank's piece, so it cannot be pickled, shared or walked as one block of "
+            "memory. Use x.to_global() or x.to_local() instead."
+        )
+
+    __reduce_ex__ = __dlpack__ = share_memory_ = apply_ = map_ = map2_ = _refuse
 
 
 def wrap(state: State, device: torch.device) -> DTensor:
     spec = state.spec
-    x: DTensor = _make_wrapper(DTensor, spec.shape, spec.stride, spec.offset, dtype=spec.dtype, device=device)  # type: ignore[assignment]
+    x: DTensor = _make_wrapper(DTensor, spec.shape, spec.stride, spec.offset, dtype=spec.dtype, device=device)
     x._state = state
     return x
 
@@ -249,7 +254,9 @@ class _Conversion(Function):
 
 def converted(x: Tensor, convert: Callable[[], Tensor], back: Callable[[Tensor], Tensor]) -> Any:
     """`convert()`, tied to `x` in the autograd graph. `back` is made of conversions, so it is differentiable too."""
-    return _Conversion.apply(x, convert, back) if torch.is_grad_enabled() and x.requires_grad else convert()
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _Conversion.apply(x, convert, back)  # type: ignore[no-untyped-call]
+    return convert()
 
 
 def relaid(x: DTensor, target: Spec) -> DTensor:

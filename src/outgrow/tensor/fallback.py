@@ -28,10 +28,12 @@ class Fallback:
         self.op, self.schema, self.names, self.mesh = call.op, call.schema, call.names, call.mesh
         self.model = next((spec for spec in call.specs if spec.axes), call.specs[0])
         self.written = call.written
+        self.gathers = any(spec.axes or spec.partial for spec in call.specs)
         self.random = torch.Tag.nondeterministic_seeded in call.op.tags
 
     def __call__(self, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
-        allow_fallback(str(self.op))
+        if self.gathers:
+            allow_fallback(str(self.op))
         gathered: dict[int, Tensor] = {}
         for x in tensors:
             if id(x) not in gathered:

@@ -96,7 +96,7 @@ def move(local: Tensor, source: Spec, target: Spec) -> Tensor:
 def move_to_new(local: Tensor, source: Spec, target: Spec) -> Tensor:
     """Like `move`, but into memory of its own, ordered as `target`'s strides say."""
     piece = move(local, source, target)
-    if type(local) is Tensor and not torch._C._is_alias_of(piece, local):
+    if type(local) is Tensor and not torch._C._is_alias_of(piece, local):  # type: ignore[attr-defined]
         in_order = piece.permute(target.dim_order).is_contiguous() if target.present else True
         if in_order:
             return piece

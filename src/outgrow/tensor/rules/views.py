@@ -224,6 +224,8 @@ class GatheredView:
 
     def __init__(self, call: Call) -> None:
         self.call = call
+        # `as_strided` reads the root, which may be split even where this view of it is not.
+        self.gathers = bool(call.specs[0].axes or call.specs[0].partial) or call.op._opname == "as_strided"
 
     def __call__(self, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> DTensor:
         call, x = self.call, args[0]
@@ -232,7 +234,8 @@ class GatheredView:
             state, last = x._state, View(Spec.of(like, call.mesh), _applied(call))
         else:
             state, last = x._state.owner(), _strided_step(x._state, call)
-        allow_fallback(str(call.op))
+        if self.gathers:
+            allow_fallback(str(call.op))
         whole = state.spec.whole()
         return _view_of(x, state, [last] if whole is state.spec else [moved(state.spec, whole), last])
 
