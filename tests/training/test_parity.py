@@ -60,7 +60,8 @@ def _own_loss(model, step):
 
 
 @pytest.mark.parametrize(
-    ("family", "activations"), [*((family, "auto") for family in FAMILIES), ("llama", "recompute"), ("lora", "recompute")]
+    ("family", "activations"),
+    [*((family, "auto") for family in FAMILIES), ("llama", "recompute"), ("lora", "recompute")],
 )
 def test_hugging_face_families(family, activations):
     Twins(FAMILIES[family], host_cache="24KiB", activations=activations).train(_own_loss, steps=2)
@@ -119,7 +120,9 @@ def test_any_optimizer(name, tier):
         twins.backward(lambda model, step=step: zoo.vector_loss(model, step))
         twins.step()
     twins.check_weights()
-    assert_close(twins.optimizer.state_dict()["state"], twins.plain_optimizer.state_dict()["state"], rtol=1e-3, atol=1e-5)
+    assert_close(
+        twins.optimizer.state_dict()["state"], twins.plain_optimizer.state_dict()["state"], rtol=1e-3, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["adamw", "rmsprop"])

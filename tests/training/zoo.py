@@ -92,7 +92,9 @@ class Checkpoints(Pair):
         self.b.requires_grad_(False)
 
     def forward(self, x):
-        return checkpoint(lambda h: self.b(self.a(self.b(self.a(h)).tanh())), self.first(x), use_reentrant=self.reentrant)
+        return checkpoint(
+            lambda h: self.b(self.a(self.b(self.a(h)).tanh())), self.first(x), use_reentrant=self.reentrant
+        )
 
 
 class _Cube(torch.autograd.Function):

@@ -24,7 +24,13 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
             results[id(item)] = change(item) if isinstance(item, torch.Tensor) else _rebuilt(item, visit)
         return results[id(item)]
 
-    return visit(value)
+    try:
+        return visit(value)
+    finally:
+        # `visit` refers to itself, and the tensors must not wait in that cycle for the garbage collector.
+        results.clear()
+        originals.clear()
+        del visit
 
 
 def _rebuilt(container: Any, visit: Callable[[Any], Any]) -> Any:

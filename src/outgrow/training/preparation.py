@@ -67,7 +67,9 @@ def prepare(
     if optimizer is None:
         return model, None
     scale = Scale.start(checked.scaler or (LossScaler() if chosen.precision == "fp16" else None))
-    max_grad_norm = checked.max_grad_norm or (optimizer.max_grad_norm if isinstance(optimizer, NativeOptimizer) else None)
+    max_grad_norm = checked.max_grad_norm or (
+        optimizer.max_grad_norm if isinstance(optimizer, NativeOptimizer) else None
+    )
     return model, PreparedOptimizer(optimizer, model, scope, chosen, scale, max_grad_norm)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -129,12 +129,15 @@ class Handle(torch.Tensor):
         """Keeps the data in memory from now on, since nothing tells when the address is no longer used."""
         source = self.source
         if not isinstance(source, Stored) or len(source.geometry) > 1:
-            raise OutgrowError(
-                f"This tensor of shape {tuple(self.shape)} is kept in pieces and has no address. To save the model "
-                "use og.export(); for plain tensors use og.state_dict() or .clone()."
-            )
+            self.storage()
         source.pinned = source.fetch(0, Access.UPDATE)
         return self.view_of(source.pinned, 0).data_ptr()
+
+    def storage(self) -> NoReturn:
+        raise OutgrowError(
+            f"This tensor of shape {tuple(self.shape)} is kept in outgrow's store and has no memory of its own. To "
+            "save the model use og.export(); for plain tensors use og.state_dict() or .clone()."
+        )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Handle(shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"

@@ -118,7 +118,12 @@ class _Embedding(torch.autograd.Function):
         source, ids = ctx.source, ctx.saved_tensors[0]
         if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad):
             padding, count = -1 if ctx.padding is None else ctx.padding, source.geometry.shape[0]
-            return None, torch.ops.aten.embedding_dense_backward(grad, ids, count, padding, ctx.by_frequency), None, None
+            return (
+                None,
+                torch.ops.aten.embedding_dense_backward(grad, ids, count, padding, ctx.by_frequency),
+                None,
+                None,
+            )
         ids, values = ids.flatten().long(), grad.reshape(-1, grad.shape[-1]).to(gradient_dtype(source.dtype))
         if ctx.by_frequency:
             _, inverse, counts = ids.unique(return_inverse=True, return_counts=True)

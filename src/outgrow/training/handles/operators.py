@@ -158,7 +158,9 @@ def _in_slabs(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
                 return _widened(slab) if exact else slab
 
             # The target comes last: if another operand cannot be fetched, it has not been touched.
-            operands = {id(t): fetch(t) for t in sorted({id(t): t for t in tensors}.values(), key=lambda t: t is target)}
+            operands = {
+                id(t): fetch(t) for t in sorted({id(t): t for t in tensors}.values(), key=lambda t: t is target)
+            }
             value = _call(func, args, kwargs, lambda tensor, operands=operands: operands[id(tensor)])  # type: ignore[misc]
             if target is None:
                 result = result or lead.blank(value.dtype)

@@ -1,0 +1,69 @@
+"""Sizes, extents, and what the system says of memory."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outgrow import system
+from outgrow.memory import GIB, MIB, format_size, parse_size
+from outgrow.memory.extents import Extents
+
+
+@pytest.mark.parametrize(
+    ("size", "nbytes"),
+    [("4GiB", 4 * GIB), ("4 GB", 4 * 10**9), ("4g", 4 * GIB), (" 1.5 gib", 3 * GIB // 2), ("12", 12), (1e3, 1000)],
+)
+def test_sizes(size, nbytes):
+    assert parse_size(size) == nbytes
+
+
+@pytest.mark.parametrize("size", ["", "GiB", "-1g", "4 GiBs", "1,5g", "1e9", "9" * 99, float("nan"), -1, True, None])
+def test_what_is_no_size_is_refused(size):
+    with pytest.raises(ValueError, match="'4GiB'"):
+        parse_size(size)
+
+
+@given(st.integers(0, 1 << 45))
+def test_a_quoted_size_is_never_less_than_the_need(nbytes):
+    assert nbytes <= parse_size(format_size(nbytes)) <= 2 * nbytes
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 20))))
+def test_extents_never_overlap_and_all_come_back(turns):
+    extents, taken = Extents(), []
+    for nbytes, choice in turns:
+        if choice < len(taken):
+            extents.give(*taken.pop(choice))
+        taken.append((extents.take(nbytes), nbytes))
+        used = [byte for offset, size in taken for byte in range(offset, offset + size)]
+        assert len(set(used)) == len(used) and max(used) == extents.end - 1
+    for extent in taken:
+        extents.give(*extent)
+    assert extents.end == 0
+
+
+@pytest.mark.parametrize("linux", [system.LINUX, False])
+def test_resident_memory_follows_pages(monkeypatch, linux):
+    monkeypatch.setattr(system, "LINUX", linux)
+    before = system.resident_bytes()
+    pages = torch.frombuffer(system.map_pages(64 * MIB), dtype=torch.uint8).fill_(1)
+    during = system.resident_bytes()
+    del pages
+    system.trim_heap()
+    assert during - before >= 60 * MIB and during - system.resident_bytes() >= 60 * MIB
+    assert system.peak_resident_bytes() >= during - MIB and system.available_bytes() > 0
+
+
+@pytest.mark.skipif(not system.LINUX, reason="control groups are Linux's")
+@pytest.mark.parametrize(
+    ("line", "base", "name", "unlimited"),
+    [("0::/a/b", "", "memory.max", "max"), ("4:memory:/a/b", "memory", "memory.limit_in_bytes", str(2**63 - 4096))],
+)
+def test_a_limit_on_a_parent_group_counts(tmp_path, line, base, name, unlimited):
+    (tmp_path / base / "a/b").mkdir(parents=True)
+    (tmp_path / base / "a/b" / name).write_text(unlimited)
+    (proc := tmp_path / "cgroup").write_text(f"3:cpu:/\n{line}\n")
+    assert system.container_limit_bytes(proc, tmp_path) is None
+    (tmp_path / base / "a" / name).write_text(f"{GIB}\n")
+    assert system.container_limit_bytes(proc, tmp_path) == GIB

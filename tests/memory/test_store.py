@@ -1,0 +1,151 @@
+import errno
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from outgrow import system
+from outgrow.errors import DiskError
+from outgrow.layout import Box
+from outgrow.memory import Access, Block, Residency, Store, spill_folder
+from outgrow.memory.pool import PAGE_BYTES
+
+NUMEL = PAGE_BYTES // 4
+
+
+@pytest.fixture(params=["direct", "buffered", "portable"])
+def folder(request, tmp_path, monkeypatch):
+    if request.param == "buffered":
+        monkeypatch.setattr(system.ScratchFile, "_try_direct", lambda self: False)
+    if request.param == "portable":
+        monkeypatch.setattr(system, "LINUX", False)
+    return tmp_path / "spill"
+
+
+def filled(store, count, numel=NUMEL):
+    blocks = [Block(Box((0,), (numel,)), torch.float32, "weights", key) for key in range(count)]
+    for value, block in enumerate(blocks):
+        store.fetch(block, Access.REPLACE).fill_(value)
+    return blocks
+
+
+ACTIONS = st.lists(
+    st.tuples(st.sampled_from(["read", "update", "replace", "release", "hold", "begin"]), st.integers(0, 7)),
+    max_size=120,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
+@given(ACTIONS, st.integers(0, 24))
+def test_any_order_of_use_keeps_the_values_and_the_count(folder, actions, cache_pages):
+    store, live, held = Store(folder, cache_bytes=cache_pages * PAGE_BYTES), {}, []
+    for turn, (action, key) in enumerate(actions * 2):
+        if key not in live:
+            block = Block(Box((0,), (key * 700,)), torch.float32, "state", key, fill=key)
+            live[key] = block, torch.full((block.numel,), float(key))
+        block, want = live[key]
+        if action == "begin":
+            store.begin(key % 2)
+        elif action == "release":
+            store.release([live.pop(key)[0]])
+        elif action == "replace":
+            store.fetch(block, Access.REPLACE).copy_(want.fill_(turn))
+        elif action == "update":
+            assert store.fetch(block, Access.UPDATE).add_(1).equal(want.add_(1))
+        else:
+            assert store.fetch(block).equal(want)
+            held = [*held[-1:], (store.fetch(block)[1:], want[1:])] if action == "hold" else held
+        assert all(view.equal(values) for view, values in held)
+    written = sum(block.nbytes for block, _ in live.values() if block.residency is not Residency.BLANK)
+    held.clear()
+    store.settle()
+    assert store.usage("host") + store.usage("disk") == written
+    assert store.usage("host") <= cache_pages * PAGE_BYTES
+
+
+def test_a_store_with_room_never_touches_the_disk(tmp_path):
+    store = Store(tmp_path / "spill", cache_bytes=8 * PAGE_BYTES)
+    assert {block.tier for block in filled(store, 8)} == {"host"}
+    assert not (tmp_path / "spill").exists()
+
+
+def test_a_known_order_is_prefetched_and_beats_least_recently_used(tmp_path):
+    store = Store(tmp_path, cache_bytes=30 * PAGE_BYTES)
+    blocks = filled(store, 40)
+    for _ in range(4):
+        store.begin("step")
+        read_before, late = store.disk.read_bytes, 0
+        for block in blocks:
+            late += block.residency is Residency.SPILLED
+            store.fetch(block)
+    # Going round 40 blocks with room for 30, least-recently-used eviction reads all 40, each when it is needed.
+    assert late == 0 and store.disk.read_bytes - read_before <= 30 * PAGE_BYTES
+    assert store.disk.written_bytes <= 40 * PAGE_BYTES and store.pool.nbytes <= 30 * PAGE_BYTES
+
+
+def test_two_jobs_share_a_folder_and_nothing_shows_in_it(folder):
+    stores = [Store(folder, cache_bytes=0) for _ in range(2)]
+    first, second = filled(stores[0], 3), filled(stores[1], 3)
+    stores[1].fetch(second[0], Access.UPDATE).add_(7)
+    for store in stores:
+        store.settle()
+    assert (stores[0].fetch(first[0])[0], stores[1].fetch(second[0])[0]) == (0, 7)
+    assert os.listdir(folder) == []
+
+
+@pytest.mark.parametrize("linux", [True, False])
+def test_a_killed_job_leaves_nothing(tmp_path, linux):
+    script = (
+        "import sys, pathlib; from outgrow import system; system.LINUX &= sys.argv[2] == 'True';"
+        "file = system.ScratchFile(pathlib.Path(sys.argv[1]));"
+        "print(file.write(memoryview(system.map_pages(1 << 16)), 0), flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path, str(linux)], stdin=-1, stdout=-1) as job:
+        assert int(job.stdout.readline()) == 1 << 16
+        job.kill()
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("call", ["reserve", "write"])
+def test_a_full_disk_names_the_folder_and_loses_nothing(folder, monkeypatch, call):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store = Store(folder, cache_bytes=2 * PAGE_BYTES)
+    blocks = filled(store, 2)
+    store.cache_bytes = 0
+    with monkeypatch.context() as patch, pytest.raises(DiskError, match=r"No space left.*at least \d+ bytes") as raised:
+        patch.setattr(system.ScratchFile, call, full)
+        store.settle()
+    assert str(folder) in str(raised.value)
+    for _ in range(2):  # the other write's failure may still be on its way
+        try:
+            store.settle()
+        except DiskError:
+            continue
+    assert [store.fetch(block)[-1].item() for block in blocks] == [0, 1]
+
+
+def test_a_short_read_is_never_used(folder):
+    store = Store(folder, cache_bytes=0)
+    blocks = filled(store, 2, numel=2 * NUMEL)
+    store.settle()
+    store.disk._file._file.truncate(3 * PAGE_BYTES)
+    for _ in range(2):
+        with pytest.raises(DiskError, match=f"read {2 * PAGE_BYTES} bytes.*ended after {PAGE_BYTES} bytes"):
+            store.fetch(blocks[1])
+    assert not store.fetch(blocks[0]).any()
+
+
+def test_the_default_folder_is_never_in_ram(tmp_path, monkeypatch):
+    mounts = psutil.disk_partitions(all=True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for kind, chosen in (("ext4", True), ("tmpfs", False)):
+        mount = mounts[0]._replace(mountpoint=str(tmp_path.resolve()), fstype=kind)
+        monkeypatch.setattr(psutil, "disk_partitions", lambda all, mount=mount: [*mounts, mount])
+        assert spill_folder(None).is_relative_to(tmp_path) == chosen

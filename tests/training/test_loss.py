@@ -1,0 +1,65 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import outgrow as og
+from outgrow.training import loss
+from tests.training import zoo
+from tests.training.twins import TIERS, Twins, data, ids
+
+
+@pytest.fixture(autouse=True)
+def tiny_chunks(monkeypatch):
+    monkeypatch.setattr(loss, "_CHUNK_NUMEL", 1)
+    monkeypatch.setattr(loss, "_FEWEST_COLUMNS", 7)
+
+
+def _reference(hidden, weight, labels, reduction="mean"):
+    logits = F.linear(hidden, weight).flatten(0, -2)
+    result = F.cross_entropy(logits, labels.flatten(), reduction=reduction)
+    return result.view(labels.shape) if reduction == "none" else result
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("trains", [(True, True), (True, False), (False, True)])
+def test_plain_tensors(reduction, trains):
+    labels, results = ids(0, 50, 3, 4).index_fill(1, torch.tensor([1]), -100), []
+    for function in (og.linear_cross_entropy, _reference):
+        operands = [(data(0, 3, 4, 8) * 30).double(), data(1, 8, 50).double().T]
+        leaves = [t.requires_grad_() for t, wanted in zip(operands, trains, strict=True) if wanted]
+        value = function(*operands, labels, reduction)
+        results.append(
+            [value, *torch.autograd.grad(value, leaves, data(2, 3, 4)[0, 0] if not value.dim() else data(2, 3, 4))]
+        )
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("tier", "precision"), [*((tier, "fp32") for tier in TIERS), ("disk", "bf16"), ("disk", "fp16")]
+)
+def test_a_weight_tied_to_the_embedding(tier, precision):
+    twins = Twins(zoo.Tied, precision=precision, scaler=og.LossScaler(initial_scale=16), **TIERS[tier])
+    twins.tolerance = twins.tolerance if precision == "fp32" else {"rtol": 0.02, "atol": 0.01}
+
+    def loss_of(model, step):
+        function = og.linear_cross_entropy if model is twins.model else _reference
+        return function(model.mix(model.embed(ids(step, 90, 3, 7))) / 4, model.embed.weight, ids(step + 9, 90, 3, 7))
+
+    twins.train(loss_of)
+
+
+def test_no_targets_give_what_pytorch_gives():
+    hidden, weight, labels = data(0, 3, 8).requires_grad_(), data(1, 20, 8).requires_grad_(), torch.full((3,), -100)
+    assert og.linear_cross_entropy(hidden, weight, labels).isnan()
+    og.linear_cross_entropy(hidden, weight, labels, "sum").backward()
+    assert not hidden.grad.any() and not weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("labels", "reduction", "message"),
+    [([0, 20], "mean", "label 20"), ([0, -1], "mean", "label -1"), ([0], "mean", "shapes"), ([0, 1], "max", "'max'")],
+)
+def test_bad_input(labels, reduction, message):
+    with pytest.raises(ValueError, match=message):
+        og.linear_cross_entropy(data(0, 2, 8), data(1, 20, 8), torch.tensor(labels), reduction)
