@@ -173,10 +173,13 @@ def test_plain_leaves_get_plain_gradients():
 
 
 def _frees_memory():
+    split(data(2)).exp()  # PyTorch's meta kernels import on first use, which leaves cycles of its own
     gc.disable()
     try:
-        y = split(data(4, 4)).requires_grad_().exp()
+        y = split(data(4, 13)).requires_grad_().exp()
         memory, view = weakref.ref(piece(y)), y[:3].t()
+        # New shapes, so that each of these is planned and cached now.
+        y.amax(0), torch.rand_like(y), y.diagonal(), torch._foreach_exp([y, y]), y.softmax(0)
         del y, view
         assert memory() is None
     finally:

@@ -52,7 +52,14 @@ def updated(x):
     return x, other
 
 
+def normalised(x, training):
+    statistics, out = (x.new_zeros(4), x.new_ones(4)), (torch.zeros_like(x), x.new_empty(0), x.new_empty(0))
+    torch.native_batch_norm(x, None, None, *statistics, training, 0.1, 1e-5, out=out)
+    return out[0], statistics
+
+
 CALLS = {
+    "writes that the schema leaves out": lambda x: [normalised(x, training) for training in (True, False)],
     "lists and several results": lambda x: mixed([x, data(2, 4)], x[0]),
     "an optional tensor left out": lambda x: mixed([x], None),
     "shapes that depend on data": lambda x: (x[x > 0], x.round().unique(return_counts=True), (x > 0).nonzero()),

@@ -149,6 +149,9 @@ LAYERS = {
     "layer norm across ranks": (
         lambda x, w, b: F.layer_norm(x, [6], w, b), [X, data(6), data(6)], [1, 0, 0], (reduced(10), reduced(10))
     ),
+    "layer norm with all three split by rows": (
+        lambda x, w, b: F.layer_norm(x, [5, 4], w, b), [CUBE, data(5, 4), data(5, 4, seed=1)], [0, 0, 0], None
+    ),
     "rms norm": (lambda x, w: F.rms_norm(x, [4], w), [CUBE, data(4)], [0, PLAIN], (0, reduced(4))),
     "rms norm across ranks": (lambda x, w: F.rms_norm(x, [6], w), [X, data(6)], [1, 0], (reduced(5), reduced(5))),
     "group norm": (lambda x, w: F.group_norm(x, 2, w), [IMAGES, data(4)], [1, 0], FREE),
@@ -179,6 +182,7 @@ LAYERS = {
     "interpolation": (
         lambda x: [F.interpolate(x, 9, mode=mode) for mode in ("nearest", "bilinear", "bicubic")], [IMAGES], [0], FREE
     ),
+    "interpolation of one row": (lambda x: F.interpolate(x, 3, mode="linear"), [data(1, 3, 8)], [0], FREE),
     "interpolation of channels": (lambda x: F.interpolate(x, scale_factor=1.5, mode="linear"), [CUBE], [1], FREE),
 }  # fmt: skip
 FAMILIES = {"pointwise": POINTWISE, "reductions": REDUCTIONS, "products": PRODUCTS, "shapes": SHAPES, "layers": LAYERS}

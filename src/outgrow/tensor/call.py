@@ -48,11 +48,10 @@ def schema_of(op: OpOverload) -> Schema:
         next((name for name, alias in written.items() if r.alias_info and r.alias_info.before_set == alias), None)
         for r in returns
     ]
-    undeclared = {"running_mean", "running_var"} if op._opname in _UNDECLARED_WRITERS else set()
     return Schema(
         tuple(a.name for a in arguments),
         {a.name: a.default_value for a in arguments if a.has_default_value()},
-        frozenset(written.keys() | undeclared),
+        frozenset(written),
         frozenset(a.name for a in arguments if a.is_out),
         tuple(returned),
     )
@@ -67,8 +66,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def replace(value: Any, supply: Iterator[Any]) -> Any:
-    """`value` with each tensor in it replaced by the next of `supply`."""
-    if isinstance(value, Tensor):
+    """`value` with each tensor in it, or each spec that stands for one, replaced by the next of `supply`."""
+    if isinstance(value, (Tensor, Spec)):
         return next(supply)
     return [replace(item, supply) for item in value] if isinstance(value, (list, tuple)) else value
 
@@ -84,12 +83,13 @@ class Call:
     def __init__(self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor], mesh: Grid) -> None:
         self.op, self.mesh, self.schema = op, mesh, schema_of(op)
         self.specs = [t._state.spec if isinstance(t, DTensor) else Spec.of(t, mesh) for t in tensors]
-        self._arguments = self.schema.bind(*substitute(args, kwargs, self.specs))
         given = [*zip(self.schema.names, args, strict=False), *kwargs.items()]
         self.names = [name for name, value in given for _ in tensors_in(value)]
-        self._given = args, kwargs
-        idle = op._opname in _UNDECLARED_WRITERS and not self.get("training", True)
-        self.written = () if idle else self.operands(*self.schema.written)
+        # Cached plans may keep the call, so it must not keep the tensors.
+        self._given = substitute(args, kwargs, self.specs)
+        self._arguments = self.schema.bind(*self._given)
+        updates = op._opname in _UNDECLARED_WRITERS and self.get("training", True)
+        self.written = self.operands(*self.schema.written, *(("running_mean", "running_var") if updates else ()))
         self.flat = sum(isinstance(arg, Tensor) for arg in args) == len(tensors)
         """Whether every operand is a positional argument of its own."""
 

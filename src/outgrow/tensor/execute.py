@@ -84,7 +84,7 @@ class RowPlan:
         displaced = [i for i in self.written if not self._in_place(tensors[i], i)]
         for i in displaced:
             pieces[i] = pieces[i].clone()
-        results = self.compute(args, kwargs, pieces)
+        results = self._compute(args, kwargs, pieces)
         for i in self.written:
             x = tensors[i]
             if i in displaced:
@@ -99,7 +99,7 @@ class RowPlan:
         values = [self._wrap(*result) for result in zip(results, self.outputs, self.likes, strict=True)]
         return (values if len(self.returned) == 1 else tuple(values)) if self.several else values[0]
 
-    def compute(self, args: Args, kwargs: Kwargs, pieces: Sequence[Tensor]) -> Sequence[Any]:
+    def _compute(self, args: Args, kwargs: Kwargs, pieces: Sequence[Tensor]) -> Sequence[Any]:
         if self.idle:
             return [_zeros(*result, pieces[0].device) for result in zip(self.outputs, self.likes, strict=True)]
         args, kwargs = substitute(args, kwargs, pieces)
