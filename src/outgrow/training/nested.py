@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, MutableMapping
 from types import SimpleNamespace
 from typing import Any
@@ -13,24 +14,16 @@ import torch
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """`value` with its tensors changed. A container is copied only if something in it changes, and never modified."""
-    results: dict[int, Any] = {}
-    originals = []  # kept alive, so that no id is used twice
+    return _visit(change, {}, value)
 
-    def visit(item: Any) -> Any:
-        # A tensor that is passed twice stays one tensor: attention layers compare `query is key`.
-        if id(item) not in results:
-            originals.append(item)
-            results[id(item)] = item  # what a container that holds itself finds
-            results[id(item)] = change(item) if isinstance(item, torch.Tensor) else _rebuilt(item, visit)
-        return results[id(item)]
 
-    try:
-        return visit(value)
-    finally:
-        # `visit` refers to itself, and the tensors must not wait in that cycle for the garbage collector.
-        results.clear()
-        originals.clear()
-        del visit
+def _visit(change: Callable[[torch.Tensor], torch.Tensor], seen: dict[int, tuple[Any, Any]], item: Any) -> Any:
+    # A tensor that is passed twice stays one tensor: attention layers compare `query is key`.
+    if id(item) not in seen:
+        seen[id(item)] = item, item  # what a container that holds itself finds
+        inner = functools.partial(_visit, change, seen)
+        seen[id(item)] = item, change(item) if isinstance(item, torch.Tensor) else _rebuilt(item, inner)
+    return seen[id(item)][1]
 
 
 def _rebuilt(container: Any, visit: Callable[[Any], Any]) -> Any:

@@ -130,9 +130,11 @@ def _loading(store: Store, chosen: Plan) -> Iterator[None]:
     if chosen.memory_bytes is None:
         yield
         return
-    cache, plain = store.cache_bytes, sum(p.weight_bytes for p in chosen.placements if p.geometry is None)
-    room = max(0, chosen.memory_bytes - system.resident_bytes() + store.pool.nbytes - plain - 2 * MARGIN_BYTES)
-    store.budget, store.cache_bytes = None, room if cache is None else min(room, cache)
+    cache = store.cache_bytes
+    if system.resident_bytes() - store.pool.nbytes + 2 * MARGIN_BYTES < chosen.memory_bytes:
+        store.budget = Budget(chosen.memory_bytes, store.pool)
+    else:
+        store.budget, store.cache_bytes = None, 0
     try:
         store.settle()
         yield
