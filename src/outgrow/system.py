@@ -80,7 +80,7 @@ def trim_heap() -> None:
 
 
 def keep_heap_small() -> None:
-    """Has large tensors mapped one by one. In its heap glibc seldom reuses their holes, so it would grow without end."""
+    """Has large tensors mapped one by one: slow, but in its heap glibc seldom reuses their holes."""
     if LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 

@@ -22,7 +22,7 @@ from outgrow.finetune.loss import CausalLoss
 from outgrow.finetune.options import Options
 from outgrow.finetune.pretrained import empty_model, load_config, load_encoder
 from outgrow.kernels.library import isa
-from outgrow.memory import MIB, format_size, free_bytes, parse_size, spill_folder
+from outgrow.memory import MIB, format_size, free_bytes, parse_size, spill_folder, trim_heap
 
 _SAFE_SHARE = 0.8
 # A process's size differs a little from run to run, and a quoted budget must work the next time too.
@@ -64,7 +64,7 @@ def prepared_job(options: Options, notify: Notify) -> Iterator[Job]:
             "disk": disk,
             "max_grad_norm": options.max_grad_norm or None,
         }
-        system.trim_heap()
+        trim_heap()
 
         plan = og.plan(model, optimizer, **settings)
         width = max(training.longest, held_out.longest)

@@ -3,6 +3,7 @@
 from outgrow.memory.block import Access, Block, Kind, Residency
 from outgrow.memory.budget import MARGIN_BYTES, Budget
 from outgrow.memory.disk import free_bytes, spill_folder
+from outgrow.memory.heap import reuse_tensor_memory, trim_heap
 from outgrow.memory.pool import storage_users
 from outgrow.memory.sizes import GIB, KIB, MIB, format_size, parse_size
 from outgrow.memory.store import Store
@@ -21,6 +22,8 @@ __all__ = [
     "format_size",
     "free_bytes",
     "parse_size",
+    "reuse_tensor_memory",
     "spill_folder",
     "storage_users",
+    "trim_heap",
 ]

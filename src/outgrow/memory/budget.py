@@ -15,6 +15,7 @@ from collections.abc import Hashable
 
 from outgrow import system
 from outgrow.errors import BudgetError
+from outgrow.memory.heap import release_idle_tensor_memory, reuse_tensor_memory, trim_heap
 from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB, format_size
 
@@ -28,7 +29,10 @@ class Budget:
     def __init__(self, limit_bytes: int, pool: Pool) -> None:
         self.limit_bytes = limit_bytes
         self._pool = pool
-        system.keep_heap_small()
+        self._reusing = reuse_tensor_memory()
+        if self._reusing is None:
+            system.keep_heap_small()
+        release_idle_tensor_memory(system.resident_bytes())
         self._rest_bytes = self._outside_bytes = self._outside_now()
         self._process_peak_bytes = system.peak_resident_bytes()
         self._survey: threading.Event | None = None
@@ -43,7 +47,12 @@ class Budget:
 
     def measure(self) -> None:
         self._idle_samples = 0
-        self._outside_bytes = max(self._outside_bytes, self._outside_now())
+        outside = self._outside_now()
+        if outside > self._outside_bytes and not self.surveying:
+            # Pages that are only kept for reuse must not shrink the store for good.
+            release_idle_tensor_memory(outside - self._outside_bytes)
+            outside = self._outside_now()
+        self._outside_bytes = max(self._outside_bytes, outside)
 
     @property
     def surveying(self) -> bool:
@@ -64,6 +73,12 @@ class Budget:
         """What could be allocated at this moment."""
         return self.limit_bytes - system.resident_bytes() - MARGIN_BYTES
 
+    def can_spare(self, nbytes: int) -> bool:
+        """Whether `nbytes` could be allocated, once the pages kept for reuse have made way."""
+        lacking = nbytes - self.spare_bytes()
+        release_idle_tensor_memory(lacking)
+        return lacking <= 0 or self.spare_bytes() >= nbytes
+
     def expect(self, call: Hashable, sizes: tuple[int, ...]) -> None:
         """Starts a survey unless `call` has had one with inputs that were as large in each of `sizes`."""
         seen = self._surveyed.get(call)
@@ -76,7 +91,7 @@ class Budget:
 
     def _begin_survey(self, growth: float | None) -> None:
         self.end_survey()
-        system.trim_heap()
+        trim_heap()
         self._rest_bytes = self._outside_now()
         self._outside_bytes = max(self._outside_bytes, self._rest_bytes)
         self._growth, self._survey = growth, threading.Event()

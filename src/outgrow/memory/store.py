@@ -15,6 +15,7 @@ from outgrow import system
 from outgrow.memory.block import Access, Block, Kind, Residency, Tier
 from outgrow.memory.budget import MARGIN_BYTES, Budget
 from outgrow.memory.disk import Disk
+from outgrow.memory.heap import trim_heap
 from outgrow.memory.order import NEVER, Order, Queue
 from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB
@@ -107,7 +108,7 @@ class Store:
 
     def make_room(self, nbytes: int, what: str) -> None:
         """Frees memory for `nbytes` that the caller is about to allocate, or raises if the budget cannot hold them."""
-        if self.budget is None or self.budget.spare_bytes() >= nbytes:
+        if self.budget is None or self.budget.can_spare(nbytes):
             return
         with self._lock:
             self._collect()
@@ -118,7 +119,7 @@ class Store:
                 gc.collect()
                 self._collect()
                 self.pool.trim(0)
-                system.trim_heap()
+                trim_heap()
             if self.budget.spare_bytes() + MARGIN_BYTES < nbytes:
                 raise self.budget.refusal(what, system.resident_bytes() + nbytes)
 
