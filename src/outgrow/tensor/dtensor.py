@@ -178,6 +178,20 @@ def piece(x: DTensor) -> Tensor:
     return local if x._state.spec.is_regular else piece(x.redistribute_(x.dist_layout))
 
 
+def taken_apart(x: DTensor) -> tuple[DTensor, Tensor, Callable[[Tensor], DTensor]] | None:
+    """For keeping `x` elsewhere: an alias with its version counter and no data, its piece, and the way back.
+
+    None for a view that is assembled on demand, and for a piece that is kept elsewhere already.
+    """
+    spec, local, device = x._state.spec, x._state.resident(), x.device
+    if type(local) is not Tensor:
+        return None
+    shell = x.detach()
+    assert isinstance(shell, DTensor)
+    shell._state = State(spec, None)
+    return shell, local, lambda restored: wrap(State(spec, restored), device)
+
+
 def checked_layout(layout: object, call: str) -> Layout:
     if not isinstance(layout, Layout) or not isinstance(layout.mesh, comm.Mesh):
         raise InputError(f"{call}(): got {layout!r} as the layout. Pass an og.Layout on an og.Mesh.")
