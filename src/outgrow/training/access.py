@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,24 +13,62 @@ from torch import nn
 
 from outgrow.checkpoint import export_model
 from outgrow.errors import InputError
-from outgrow.training.handles import HALF, Handle, whole_source
+from outgrow.tensor import DTensor
+from outgrow.training.handles import Handle, gradient_dtype, whole_source
 from outgrow.training.options import DTYPES
+from outgrow.training.parallel.layouts import local_part, shaped_like
+from outgrow.training.parallel.team import team_of
 
 
 def state_dict(model: nn.Module, names: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
-    """Copies of the weights (their fp32 masters) and buffers, whole and on the CPU. Tied names share one."""
-    return _copies(_select("state_dict", model.state_dict(keep_vars=True), names))
+    """Copies of the weights (their fp32 masters) and buffers, whole and on the CPU. Every rank must call it."""
+    chosen = _select("state_dict", model.state_dict(keep_vars=True), names)
+    if (team := team_of(model)) is None:
+        return _copies(chosen)
+    copies = _copies(chosen)
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    team.take_first_ranks([copies[name] for name in copies if name in buffers], "og.state_dict()")
+    return copies
 
 
 def gradients(model: nn.Module, names: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
-    """Copies of the gradients that the next step would use, before clipping. Parameters without one are left out."""
+    """Copies of the gradients that the next step would use, before clipping, where there are any. On every rank."""
     parameters = _select("gradients", dict(model.named_parameters(remove_duplicate=names is None)), names)
-    return _copies({name: p.grad for name, p in parameters.items() if p.grad is not None})
+    with contextlib.ExitStack() as stack:
+        if (team := team_of(model)) is not None and team.reducer is not None:
+            stack.callback(team.reducer.hide_average)
+            team.reducer.show_average()
+        return _copies({name: p.grad for name, p in parameters.items() if p.grad is not None})
 
 
 def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None) -> None:
-    """Streams the weights to safetensors. A Hugging Face or PEFT model gives a folder that `from_pretrained` opens."""
-    export_model(model, path, DTYPES.get(dtype, dtype), _rows)  # type: ignore[arg-type]
+    """Streams the weights to safetensors. A Hugging Face or PEFT model gives a folder that `from_pretrained` opens.
+
+    Every rank must call it; the first writes.
+    """
+    write = functools.partial(export_model, model, path, DTYPES.get(dtype, dtype))  # type: ignore[arg-type]
+    if (team := team_of(model)) is None:
+        return write(lambda tensor: (_piece(tensor, index) for index in range(_piece_count(tensor))))
+    # The writer picks the order, so it names each piece, and the others help to gather it.
+    tensors = list(model.state_dict(keep_vars=True).values())
+    positions = {id(tensor): at for at, tensor in enumerate(tensors)}
+
+    def next_piece(request: list[int] | None = None) -> torch.Tensor | None:
+        request = team.everyone.gather_objects(request, tag="og.export()")[0]
+        return None if request is None else _piece(tensors[request[0]], request[1])
+
+    def rows(tensor: torch.Tensor) -> Iterator[Any]:
+        return (next_piece([positions[id(tensor)], index]) for index in range(_piece_count(tensor)))
+
+    with team.together("og.export()"):
+        if team.everyone.index == 0:
+            try:
+                write(rows)
+            finally:
+                next_piece()
+        else:
+            while next_piece() is not None:
+                pass
 
 
 def _select(call: str, everything: Mapping[str, Any], names: Iterable[str] | None) -> dict[str, Any]:
@@ -50,17 +90,25 @@ def _copies(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     if (source := whole_source(tensor)) is None:
-        return tensor.detach().to("cpu", copy=True)
-    dtype = torch.float32 if source.dtype in HALF else source.dtype
-    whole = torch.empty(tensor.shape, dtype=dtype, device="cpu")
-    for box, piece in zip(source.geometry.boxes, _rows(tensor), strict=True):
-        whole[box.slices()] = piece
+        piece = _piece(tensor, 0)
+        return piece.to(gradient_dtype(piece.dtype) if isinstance(tensor, DTensor) else piece.dtype, copy=True)
+    whole = torch.empty(tensor.shape, dtype=gradient_dtype(source.dtype), device="cpu")
+    for index, box in enumerate(source.geometry.boxes):
+        whole[box.slices()] = _piece(tensor, index)
     return whole
 
 
-def _rows(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if (source := whole_source(tensor)) is None:
-        yield (tensor.fetched() if isinstance(tensor, Handle) else tensor.detach()).cpu()
-        return
-    for index in range(len(source.geometry)):
-        yield source.geometry.shaped(index, source.exact.read(index)).cpu()
+def _piece_count(tensor: torch.Tensor) -> int:
+    return 1 if (source := whole_source(tensor)) is None else len(source.geometry)
+
+
+def _piece(tensor: torch.Tensor, index: int) -> torch.Tensor:
+    """The tensor's rows, at the highest precision that is kept, are its pieces in order."""
+    if (source := whole_source(tensor)) is not None:
+        return source.geometry.shaped(index, source.exact.read(index)).cpu()
+    if isinstance(tensor, DTensor):
+        if (source := whole_source(local_part(tensor))) is not None:
+            source.store.make_room(2 * 4 * tensor.numel(), f"Gathering a tensor of shape {tuple(tensor.shape)}")
+            tensor = shaped_like(tensor, Handle(source.exact).fetched())
+        return tensor.detach().to_global().cpu()  # type: ignore[attr-defined, no-any-return]
+    return (tensor.fetched() if isinstance(tensor, Handle) else tensor.detach()).cpu()

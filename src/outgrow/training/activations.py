@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from outgrow.memory import KIB, MIB, Access, Store, storage_users
+from outgrow.tensor.dtensor import DTensor, taken_apart
 from outgrow.training.handles import Geometry, Stored, span
 
 _SLAB_BYTES = 16 * MIB
@@ -71,6 +73,18 @@ class _Saved:
         return self.alias.new_empty(0).set_(storage, offset - skipped // self.alias.dtype.itemsize, shape, stride)
 
 
+class _SavedPiece(_Saved):
+    """A distributed tensor: its version counter, this rank's piece, and the way back."""
+
+    def __init__(self, shell: DTensor, piece: _Saved, rebuild: Callable[[torch.Tensor], DTensor]) -> None:
+        self.alias, self.version, self.kept, self.layout = shell, shell._version, None, None
+        self._piece, self._rebuild = piece, rebuild
+
+    def unpack(self) -> torch.Tensor:
+        super().unpack()
+        return self._rebuild(self._piece.unpack())
+
+
 class Activations:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -82,19 +96,21 @@ class Activations:
     @contextlib.contextmanager
     def storing(self) -> Iterator[None]:
         # Hooks that are already in force belong to the user, or to a checkpoint around the model, and come first.
-        autograd = torch._C._autograd
+        autograd: Any = torch._C._autograd
         if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
             yield
             return
         if not self._store.usage("host", "activations") and not self._store.usage("disk", "activations"):
             self._count = 0
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack):
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.unpack()):
             yield
         self._sweep()
         self.most_bytes = max(self.most_bytes, self._store.usage("host", "activations"))
 
     def _pack(self, tensor: torch.Tensor) -> _Saved:
         self._sweep()
+        if isinstance(tensor, DTensor) and (parts := taken_apart(tensor)) is not None:
+            return _SavedPiece(parts[0], self._pack(parts[1]), parts[2])
         if (
             type(tensor) is not torch.Tensor
             or tensor.layout != torch.strided

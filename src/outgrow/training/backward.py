@@ -14,6 +14,7 @@ import torch
 
 from outgrow.errors import InputError, OutgrowError
 from outgrow.training.handles import Gradient, Handle, whole_source
+from outgrow.training.parallel.layouts import local_part
 from outgrow.training.scaler import Scale
 
 # One loss may reach several prepared models, and each must undo the scale and take the weight.
@@ -22,10 +23,13 @@ _running: list[Scale] = []
 
 
 class Accumulation:
-    """The gradients of one prepared model between two steps."""
+    """The gradients of one prepared model between two steps.
 
-    def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]], scale: Scale) -> None:
-        self.parameters, self.scale = parameters, scale
+    Where they are `shared` between ranks, they are the weighted sum, which the step divides by all ranks' weights.
+    """
+
+    def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]], scale: Scale, *, shared: bool) -> None:
+        self.parameters, self.scale, self._shared = parameters, scale, shared
         self.reset()
         _accumulations.add(self)
         if scale.value != 1 or scale.rules.dynamic:
@@ -42,10 +46,10 @@ class Accumulation:
         if (self.total_weight is not None) if weight is None else self.has_unweighted:
             raise InputError("optimizer.backward(): pass weight= to all of a step's calls, or to none.")
         self.has_unweighted = weight is None
-        if weight == 0:  # a batch with nothing to learn from, whose mean loss is usually NaN
+        if weight == 0 and not self._shared:  # a batch with nothing to learn from, whose mean loss is usually NaN
             self.total_weight = self.total_weight or 0.0
             return
-        multiplier = self.scale.value * self._share(weight)
+        multiplier = self.scale.value * (1.0 if self._shared else self._share(weight))
         with contextlib.ExitStack() as stack:
             if multiplier != 1 or weight is not None:
                 self._intercept(stack, loss, weight, multiplier)
@@ -54,7 +58,9 @@ class Accumulation:
             (loss if multiplier == 1 else loss.to(_wide(loss)) * multiplier).backward(retain_graph=retain_graph)
 
     def _share(self, weight: float | None) -> float:
-        return 1.0 if weight is None else weight / ((self.total_weight or 0.0) + weight)
+        if weight is None or self._shared or not weight:
+            return 1.0 if weight is None else weight
+        return weight / ((self.total_weight or 0.0) + weight)
 
     def _intercept(self, stack: contextlib.ExitStack, loss: torch.Tensor, weight: float | None, by: float) -> None:
         hooked: set[torch.Tensor] = set()
@@ -77,7 +83,7 @@ class Accumulation:
         self.applied = scale
         if weight is None:
             return
-        if self.total_weight:
+        if self.total_weight and not self._shared:
             scale_gradients(parameters, self.total_weight / (self.total_weight + weight))
         self.total_weight = (self.total_weight or 0.0) + weight
 
@@ -86,8 +92,8 @@ class Accumulation:
 def scale_gradients(parameters: Iterable[torch.Tensor], factor: float) -> None:
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
-            source = whole_source(grad)
-            source.scale(factor) if isinstance(source, Gradient) else grad.mul_(factor)
+            source = whole_source(local_part(grad))
+            source.owned.scale(factor) if source and isinstance(source.owned, Gradient) else grad.mul_(factor)
 
 
 def _wide(loss: torch.Tensor) -> torch.dtype:
@@ -99,6 +105,12 @@ def _times(factor: float, join: Callable[[], None], grad: torch.Tensor | None) -
     if grad is None or factor == 1:
         return None
     source = whole_source(grad)
+    if not factor:
+        # The pass runs only to keep the ranks in step, so even a term that reads another rank's weight is computed.
+        if isinstance(source, Gradient):
+            source.sum_squares()
+            return Handle(Gradient.promise(source, []))
+        return torch.zeros_like(grad)
     if isinstance(source, Gradient) and source.in_flight:
         return Handle(Gradient.promise(source, [term.times(factor) for term in source.terms]))
     return grad * factor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -12,8 +13,12 @@ from outgrow.checkpoint import Reader
 from outgrow.errors import InputError
 from outgrow.layout import Box
 from outgrow.memory import Access, Store
-from outgrow.training.handles import HALF, Handle, Stored, make_trainable
-from outgrow.training.planner import Placement, Plan
+from outgrow.tensor import distribute, from_local
+from outgrow.training.handles import HALF, Geometry, Handle, Slabs, Stored, make_trainable
+from outgrow.training.parallel.replicas import Replicas
+from outgrow.training.parallel.shared import Replicated, Sharded
+from outgrow.training.parallel.split import Split
+from outgrow.training.plans import Placement, Plan
 
 
 def become(parameter: torch.Tensor, data: torch.Tensor) -> None:
@@ -22,17 +27,17 @@ def become(parameter: torch.Tensor, data: torch.Tensor) -> None:
     `torch.utils.swap_tensors` refuses a tensor that anything refers to, as recurrent layers and weight_norm do.
     """
     wanted, hooks = parameter.requires_grad, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
-    new = data if isinstance(data, Handle) else nn.Parameter(data, requires_grad=False)
-    if isinstance(new, Handle):
+    new = nn.Parameter(data, requires_grad=False) if type(data) is torch.Tensor else data
+    if type(new) is not nn.Parameter:
         vars(parameter).update(vars(new), _is_param=True)
-    if isinstance(new, Handle) or isinstance(parameter, Handle):
+    if type(new) is not nn.Parameter or isinstance(parameter, Handle):
         parameter.__class__, new.__class__ = type(new), type(parameter)
     torch._C._swap_tensor_impl(parameter, new)
-    parameter.requires_grad_(wanted)
     if hooks[0]:
         parameter._backward_hooks = hooks[0]
     if hooks[1]:
         parameter._post_accumulate_grad_hooks = hooks[1]
+    parameter.requires_grad_(wanted)
 
 
 @contextlib.contextmanager
@@ -41,7 +46,7 @@ def empty() -> Iterator[None]:
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if not parameter.is_meta and not nn.parameter.is_lazy(parameter):
-            become(parameter, torch.empty_like(parameter, device="meta"))
+            become(parameter, torch.empty_like(parameter.detach(), device="meta"))
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
@@ -60,41 +65,66 @@ def has_16_bit_weights(model: nn.Module) -> bool:
     return any(parameter.dtype in HALF for parameter in model.parameters())
 
 
-@torch.no_grad()
-def convert(model: nn.Module, plan: Plan, store: Store, readers: Mapping[str, Reader]) -> None:
-    widened = plan.precision == "fp32" and has_16_bit_weights(model)
-    for parameter, placement in zip(model.parameters(), plan.placements, strict=True):
-        grad, reader = parameter.grad, readers.get(placement.name)
-        if placement.geometry is not None:
-            become(parameter, Handle(_stored(parameter, placement, store, reader)))
-            make_trainable(parameter)  # type: ignore[arg-type]
-            parameter.grad = grad
-        else:
-            _in_memory(parameter, placement.dtype, plan.device, reader)
-            if grad is not None:
-                parameter.grad = grad.to(parameter)
-    converted: dict[torch.Tensor, torch.Tensor] = {}
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if buffer not in converted:
-            dtype = torch.float32 if widened and buffer.dtype in HALF else buffer.dtype
-            converted[buffer] = _filled(buffer, dtype, plan.device, readers.get(name))
-        owner, _, attribute = name.rpartition(".")
-        model.get_submodule(owner)._buffers[attribute] = converted[buffer]
+class Converter:
+    def __init__(
+        self, plan: Plan, store: Store, readers: Mapping[str, Reader], replicas: Replicas | None, rank: int
+    ) -> None:
+        self._plan, self._store, self._readers, self._replicas, self._rank = plan, store, readers, replicas, rank
+        self._loads = [0] * plan.dp_size
 
-
-def _stored(parameter: torch.Tensor, placement: Placement, store: Store, reader: Reader | None) -> Stored:
-    geometry = placement.geometry
-    assert geometry is not None
-    source = Stored(store, geometry, placement.dtype, "weights")
-    if placement.has_master:
-        source.add_master()
-    for index, box in enumerate(geometry.boxes):
-        with source.exact.edit(index, Access.REPLACE) as flat:
-            if reader is None:
-                geometry.shaped(index, flat).copy_(parameter[box.slices()])
+    @torch.no_grad()
+    def convert(self, model: nn.Module) -> None:
+        plan, readers = self._plan, self._readers
+        widened = plan.precision == "fp32" and has_16_bit_weights(model)
+        for parameter, placement in zip(model.parameters(), plan.placements, strict=True):
+            grad = parameter.grad
+            if placement.geometry is None:
+                _in_memory(parameter, placement.dtype, plan.device, readers.get(placement.name))
+                grad = None if grad is None else grad.to(parameter)
             else:
-                _read(reader, box, geometry.shaped(index, flat))
-    return source
+                data: torch.Tensor = Handle(self._stored(parameter, placement, placement.geometry))
+                if placement.layout is not None:
+                    data = from_local(data, placement.layout, parameter.shape)
+                    grad = None if grad is None else distribute(grad.float(), placement.layout)
+                become(parameter, data)
+                make_trainable(parameter)
+            parameter.grad = grad
+        converted: dict[torch.Tensor, torch.Tensor] = {}
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            if buffer not in converted:
+                dtype = torch.float32 if widened and buffer.dtype in HALF else buffer.dtype
+                converted[buffer] = _filled(buffer, dtype, plan.device, readers.get(name))
+            owner, _, attribute = name.rpartition(".")
+            model.get_submodule(owner)._buffers[attribute] = converted[buffer]
+
+    def _stored(self, parameter: torch.Tensor, placement: Placement, geometry: Geometry) -> Slabs:
+        """Reads only what this rank keeps."""
+        replicas, split, boxes = self._replicas, None, geometry.boxes
+        if replicas is not None and placement.zero:
+            split = Split.balanced(geometry, self._loads, replicas.communicator.index)
+        source: Slabs
+        if replicas is None:
+            source = kept = Stored(self._store, geometry, placement.dtype, "weights")
+        elif split is None or placement.zero < 3:
+            source = kept = Replicated(replicas, split, placement.name, self._store, geometry, placement.dtype)
+        else:
+            kept = Stored(self._store, split.shard, placement.dtype, "weights")
+            source, boxes = Sharded(replicas, split, kept, placement.name), tuple(map(split.box, range(len(geometry))))
+        if placement.has_master:
+            kept.add_master()
+        origin = (
+            placement.layout.box(parameter.shape, self._rank) if placement.layout else Box.whole(geometry.shape)
+        ).start
+        reader = self._readers.get(placement.name)
+        with replicas.trusting() if replicas else contextlib.nullcontext():
+            for index, box in enumerate(boxes):
+                box = Box(tuple(map(operator.add, origin, box.start)), box.shape)
+                with kept.exact.edit(index, Access.REPLACE) as flat:
+                    if flat.numel() and reader is not None:
+                        _read(reader, box, kept.geometry.shaped(index, flat))
+                    elif flat.numel():
+                        kept.geometry.shaped(index, flat).copy_(parameter[box.slices()])
+        return source
 
 
 def _in_memory(parameter: torch.Tensor, dtype: torch.dtype, device: torch.device, reader: Reader | None) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from outgrow.memory import Store
 from outgrow.training.handles import Handle, storing_results, whole_source
+from outgrow.training.parallel.layouts import local_part, shaped_like
 
 
 @contextlib.contextmanager
@@ -26,8 +27,9 @@ def _to_masters(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, torch.Te
     masters: dict[torch.Tensor, torch.Tensor] = {}
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if (source := whole_source(param)) is not None and (exact := source.exact) is not source:
-                master = masters[param] = Handle(exact).requires_grad_(param.requires_grad)
+            if (source := whole_source(local_part(param))) is not None and (exact := source.exact) is not source:
+                vars(handle := Handle(exact))["stands_in"] = True
+                master = masters[param] = shaped_like(param, handle).requires_grad_(param.requires_grad)
                 master.grad = param.grad
     _substitute(optimizer, masters)
     return masters
@@ -89,7 +91,9 @@ class ForeignRule:
     def adopt_state(self) -> None:
         """Puts state from before `prepare`, or from a state dict, where its parameter is."""
         for param, state in self._optimizer.state.items():
-            if (weight := whole_source(param)) is not None and isinstance(state, dict):
+            if (weight := whole_source(local_part(param))) is not None and isinstance(state, dict):
                 for name, value in state.items():
                     if isinstance(value, torch.Tensor) and value.shape == param.shape and value.dim():
-                        state[name] = Handle(weight.blank(value.dtype)).copy_(value)
+                        state[name] = shaped_like(param, Handle(weight.state(weight.geometry, value.dtype))).copy_(
+                            value
+                        )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from outgrow.errors import InputError
+from outgrow.layout import Layout
 from outgrow.optim import pieces
 from outgrow.training.handles import Handle, span
 
@@ -19,7 +20,10 @@ _UNKNOWN_STATE_BYTES = 8.0  # of an optimizer that we cannot ask: two fp32 momen
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """One parameter. `obstacle` says why it has to stay an ordinary tensor, if it does."""
+    """One parameter. With a `layout`, `shape` is that of this rank's piece.
+
+    `obstacle` says why it has to stay an ordinary tensor, if it does.
+    """
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -29,6 +33,7 @@ class Entry:
     trains: bool
     state_bytes_per_element: float
     obstacle: str | None
+    layout: Layout | None
 
 
 def named_ties(model: nn.Module) -> dict[nn.Parameter, tuple[str, ...]]:
@@ -39,20 +44,32 @@ def named_ties(model: nn.Module) -> dict[nn.Parameter, tuple[str, ...]]:
     return dict(names)
 
 
-def take_inventory(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> tuple[Entry, ...]:
+def check_kinds(model: object, optimizer: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"og.prepare(): the model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise InputError(f"og.prepare(): the optimizer is a {type(optimizer).__name__}. Pass an Optimizer, or None.")
+
+
+def take_inventory(
+    model: nn.Module, optimizer: torch.optim.Optimizer | None, layouts: Mapping[str, Layout], rank: int
+) -> tuple[Entry, ...]:
     ties = named_ties(model)
     if lazy := [names[0] for parameter, names in ties.items() if nn.parameter.is_lazy(parameter)]:
         raise InputError(f"og.prepare(): {lazy[0]} has no shape yet. Run one batch through the model first.")
     state_bytes, obstacles = _state_bytes(optimizer), _obstacles(model)
+
+    def piece(parameter: torch.Tensor, name: str) -> torch.Tensor:
+        if name not in layouts or parameter in obstacles:
+            return parameter
+        return torch.empty(layouts[name].box(parameter.shape, rank).shape, device="meta")
+
     return tuple(
         Entry(
             names=names,
-            shape=tuple(parameter.shape),
-            stride=parameter.stride() if parameter.layout == torch.strided else (),
+            shape=tuple(piece(parameter, names[0]).shape),
+            stride=piece(parameter, names[0]).stride() if parameter.layout == torch.strided else (),
+            layout=None if parameter in obstacles else layouts.get(names[0]),
             dtype=parameter.dtype,
             device=parameter.device,
             trains=optimizer is not None and (parameter.requires_grad or parameter in state_bytes),

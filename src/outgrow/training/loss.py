@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 
+from outgrow import comm
 from outgrow.errors import InputError
 from outgrow.memory import Store
+from outgrow.tensor import DTensor
 from outgrow.training.handles import HALF, Gradient, Handle, Plain, Slabs, Term, gradient_dtype
 from outgrow.training.handles.layers import add_product, matmul_dtype, matrix_source
+from outgrow.training.parallel.layouts import made_whole
 
 IGNORED = -100
 _CHUNK_NUMEL = 2 << 20
@@ -36,13 +39,22 @@ def linear_cross_entropy(
         raise InputError(f"{call}: got shapes {shapes}. Pass (..., width), (classes, width) and (...).")
     if labels.is_floating_point() or labels.dtype == torch.bool:
         raise InputError(f"{call}: labels are {labels.dtype}. Pass class indices as integers.")
+    hidden, labels = made_whole((hidden, labels))
     flat = labels.to(hidden.device, torch.int64).flatten()
     counted = (flat != IGNORED).nonzero().squeeze(1)
     targets = flat[counted]
     if len(bad := targets[(targets < 0) | (targets >= len(weight))]):
         raise InputError(f"{call}: got label {int(bad[0])}. Labels are {IGNORED} or 0 to {len(weight) - 1}.")
     rows = hidden.reshape(-1, hidden.shape[-1])[counted]
-    losses = _Loss.apply(rows, weight, targets, torch.is_grad_enabled() and rows.requires_grad)
+    ranks = None
+    if isinstance(weight, DTensor) and set(weight.dist_layout.shard) == {0} and not weight.dist_layout.partial:
+        # Each rank keeps its own classes.
+        layout = weight.dist_layout
+        assert isinstance(layout.mesh, comm.Mesh)
+        ranks = layout.mesh.communicator(layout.shard[0])
+        targets, weight = targets - layout.box(weight.shape, comm.rank()).start[0], weight.to_local()
+    slopes = torch.is_grad_enabled() and rows.requires_grad
+    losses = _Loss.apply(rows, made_whole(weight), targets, slopes, ranks)  # type: ignore[no-untyped-call]
     if reduction == "none":
         return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
     return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
@@ -64,7 +76,7 @@ class _Chunks:
         """Yields the rows within the slab, those rows, their logits, and where in the logits the targets are."""
         geometry = self.source.geometry
         slab, offset = geometry.shaped(index, self.source.read(index)), geometry.rows(index).start
-        step = -(-len(slab) // -(-len(slab) // self._columns))
+        step = -(-len(slab) // -(-len(slab) // self._columns)) if len(slab) else 1
         buffer = self.hidden.new_empty(len(self.hidden) * step)
         for first in range(0, len(slab), step):
             rows = slab[first : first + step].to(self.dtype)
@@ -77,12 +89,19 @@ class _Chunks:
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, slopes: bool) -> Any:
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        slopes: bool,
+        ranks: comm.Communicator | None,
+    ) -> Any:
         chunks = _Chunks(hidden, weight, targets)
         top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=chunks.wide)
         total, chosen = torch.zeros_like(top), top.new_zeros(len(hidden))
         expected = top.new_zeros(hidden.shape if slopes else 0)  # the weight's rows, averaged under the softmax
-        actual = torch.empty_like(expected)  # the target's row
+        actual = torch.zeros_like(expected)  # the target's row
         with torch.autocast(hidden.device.type, enabled=False):
             for index in range(len(chunks.source.geometry)):
                 for _, rows, logits, (tokens, columns) in chunks.of_slab(index):
@@ -93,6 +112,12 @@ class _Loss(torch.autograd.Function):
                     if slopes:
                         add_product(expected.mul_(shrink), logits.to(chunks.dtype), rows, 1, 1)
                         actual[tokens] = rows[columns].to(actual.dtype)
+        if ranks is not None:
+            own, top = top, top.clone()
+            ranks.all_reduce(top, "max", tag="og.linear_cross_entropy()")
+            shrink = (own - top).exp_()
+            sums = [total.mul_(shrink), chosen, *([expected.mul_(shrink), actual] if slopes else [])]
+            ranks.all_reduce(sums, tag="og.linear_cross_entropy()")
         log_total = top + total.log()
         slope = expected.div_(total).sub_(actual) if slopes else None
         ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight, targets, log_total, slope)
@@ -104,7 +129,7 @@ class _Loss(torch.autograd.Function):
         hidden, weight, targets, log_total, slope = ctx.saved_tensors
         grad_hidden = None if slope is None else slope * grad[:, None]
         if hidden is None:
-            return grad_hidden, None, None, None
+            return grad_hidden, None, None, None, None
         chunks = _Chunks(hidden, weight, targets)
         weighted = (hidden * grad[:, None]).to(chunks.dtype)
 
@@ -115,8 +140,8 @@ class _Loss(torch.autograd.Function):
                 add_product(out[within], errors.to(chunks.dtype).T, weighted, alpha, beta)
 
         if chunks.stored is not None:
-            return grad_hidden, Handle(Gradient.promise(chunks.stored, [Term(add)])), None, None
+            return grad_hidden, Handle(Gradient.promise(chunks.stored, [Term(add)])), None, None, None
         grad_weight = torch.empty(weight.shape, dtype=chunks.wide, device=weight.device)
         with torch.autocast(weight.device.type, enabled=False):
             add(0, grad_weight, 1, 0)
-        return grad_hidden, grad_weight, None, None
+        return grad_hidden, grad_weight, None, None, None

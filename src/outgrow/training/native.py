@@ -14,6 +14,8 @@ from outgrow.optim import pieces, state_dicts
 from outgrow.optim.state import STEP, complete_state, counts_steps, step_counter
 from outgrow.training.foreign import on_masters
 from outgrow.training.handles import Geometry, Handle, Slabs, Stored, stored_gradient, storing_results, whole_source
+from outgrow.training.parallel.layouts import local_part, shaped_like
+from outgrow.training.parallel.shared import Replicated, Sharded
 
 _BATCH_BYTES = 32 * MIB
 
@@ -54,13 +56,18 @@ class _Update:
         self.algorithm.update([piece], self.multiplier)
 
     def fetch(self) -> pieces.Piece:
-        def slab(slabs: Slabs, access: Access = Access.UPDATE) -> torch.Tensor:
-            assert isinstance(slabs, Stored)
+        def slab(slabs: Stored, access: Access = Access.UPDATE) -> torch.Tensor:
             return slabs.geometry.shaped(self.index, slabs.fetch(self.index, access))
 
         master = None if self.weight.master is None else slab(self.weight.master)
         state = {name: slab(slabs) for name, slabs in self.state.items()}
         return pieces.Piece(slab(self.weight), slab(self.grad, Access.READ), master, state, self.step, self.settings)
+
+
+def _owned(slabs: Slabs) -> Stored:
+    owned = slabs.owned
+    assert isinstance(owned, Stored)
+    return owned
 
 
 class NativeRule:
@@ -73,6 +80,7 @@ class NativeRule:
     def update(self, multiplier: float) -> None:
         ready: list[pieces.Piece] = []
         updates: list[_Update] = []
+        replicated: list[Replicated] = []
         counters = []
         for group in self._optimizer.param_groups:
             settings = self._algorithm.settings(group)
@@ -84,24 +92,30 @@ class NativeRule:
                 state = self._optimizer.state[param] if names else {}
                 complete = state.keys() >= names and (STEP in state or not counted)
                 step = 2 if complete else 1  # SGD only tells its first step from the rest
-                if isinstance(weight := whole_source(param), Stored):
-                    arrays = self._stored_state(weight, state, settings)
+                if (weight := whole_source(local_part(param))) is not None:
+                    arrays = self._stored_state(param, weight, state, settings)
                 elif not complete:
                     self._store.make_room(len(names) * param.nbytes, "The optimizer's state")
                     complete_state(state, param, self._algorithm, settings)
                 if counted:
                     counters.append(state[STEP])
                     step = int(state[STEP].item()) + 1
-                if isinstance(weight, Stored):
+                if weight is not None:
+                    given = whole_source(local_part(grad))
+                    gradient = given if isinstance(given, Sharded) else stored_gradient(weight, local_part(grad))
                     first = _Update(
-                        self._algorithm, settings, step, multiplier, 0, weight, stored_gradient(weight, grad), arrays
+                        self._algorithm, settings, step, multiplier, 0, _owned(weight), _owned(gradient), arrays
                     )
+                    replicated += [weight] if isinstance(weight, Replicated) else []
                     updates.extend(replace(first, index=index) for index in range(len(weight.geometry)))
                     torch.autograd.graph.increment_version(param)
                 else:
                     ready.append(pieces.Piece(param, grad.to_dense(), state.get("master"), state, step, settings))
         self._algorithm.update(ready, multiplier)
         self._run(updates, multiplier)
+        if replicated:
+            slabs = (parts for weight in replicated for parts in weight.slabs_to_exchange())
+            replicated[0].replicas.exchange(slabs, "the updated weights")
         if counters:
             torch._foreach_add_(counters, 1)
 
@@ -119,18 +133,21 @@ class NativeRule:
                 batch, nbytes = [], 0
         self._algorithm.update(batch, multiplier)
 
-    def _stored_state(self, weight: Stored, state: dict[str, Any], settings: pieces.Settings) -> dict[str, Stored]:
+    def _stored_state(
+        self, param: torch.Tensor, weight: Slabs, state: dict[str, Any], settings: pieces.Settings
+    ) -> dict[str, Stored]:
         """Creates what `state` lacks, and moves into the store what was put there from outside."""
         if counts_steps(self._algorithm, settings):
             state.setdefault(STEP, step_counter(0))
         arrays = {}
         for name, spec in self._algorithm.state_specs(settings, pieces.QUANT_BLOCK, weight.dtype).items():
-            source = whole_source(given := state.get(name))
-            if not isinstance(source, Stored) or source.key != (weight.key, name) or source.dtype != spec.dtype:
+            source = None if (given := state.get(name)) is None else whole_source(local_part(given))
+            if source is None or source.key != (weight.key, name) or source.dtype != spec.dtype:
                 geometry = self._state_geometry(weight.geometry, settings, name)
-                source = Stored(self._store, geometry, spec.dtype, "state", (weight.key, name), spec.fill)
-                state[name] = Handle(source) if given is None else Handle(source).copy_(given)
-            arrays[name] = source
+                source = weight.state(geometry, spec.dtype, (weight.key, name), spec.fill)
+                fresh = shaped_like(param, Handle(source))
+                state[name] = fresh if given is None else fresh.copy_(given)
+            arrays[name] = _owned(source)
         return arrays
 
     def _state_geometry(self, geometry: Geometry, settings: pieces.Settings, name: str) -> Geometry:
@@ -162,9 +179,9 @@ class NativeRule:
         for group in self._optimizer.param_groups:
             for param in group["params"]:
                 if state := self._optimizer.state.get(param):
-                    if isinstance(weight := whole_source(param), Stored):
+                    if (weight := whole_source(local_part(param))) is not None:
                         state.pop("master", None)
-                        self._stored_state(weight, state, self._algorithm.settings(group))
+                        self._stored_state(param, weight, state, self._algorithm.settings(group))
                     else:
                         for name in state.keys() - {STEP}:
                             state[name] = state[name].to(param.device)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +15,10 @@ from outgrow.errors import InputError, OutgrowError
 from outgrow.optim import pieces
 from outgrow.training.backward import Accumulation, scale_gradients
 from outgrow.training.foreign import ForeignRule
-from outgrow.training.handles import Gradient, Handle, Stored, whole_source
+from outgrow.training.handles import HALF, Gradient, Handle, Stored, whole_source
 from outgrow.training.native import NativeRule
-from outgrow.training.planner import Plan
+from outgrow.training.parallel.layouts import local_part
+from outgrow.training.plans import Plan
 from outgrow.training.scaler import Scale
 from outgrow.training.scope import Scope
 
@@ -60,7 +63,17 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._optimizer_step_post_hooks = inner._optimizer_step_post_hooks
         self._rule.adopt_state()
         names = self._names
-        self._accumulation = Accumulation(lambda: [*names, *_parameters(inner)], scale)
+        self._accumulation = Accumulation(lambda: [*names, *parameters_of(inner)], scale, shared=bool(scope.team))
+        self._team, self._model = scope.team, weakref.ref(model)
+        self._reducer = scope.team.reducer if scope.team else None
+        if self._reducer is not None:
+            self._reducer.weights = self._accumulation
+        self._enrol()
+
+    def _enrol(self) -> None:
+        if self._reducer is not None:
+            self._reducer.enrol((name, param) for param, name in self._names.items())
+            self._reducer.enrol(("a tensor outside the model", param) for param in parameters_of(self._inner))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -87,35 +100,42 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 raise InputError(f"optimizer.backward(): got weight={weight}. Pass a finite number, 0 or more.")
         self._accumulation.backward(loss, weight, retain_graph)
 
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
+        loss, reducer = None, self._reducer
 
         def evaluate() -> Any:
             nonlocal loss
             if closure is not None:
+                if reducer is not None:
+                    reducer.hide_average()
                 with torch.enable_grad():
                     loss = closure()
+                if reducer is not None and loss is not None:
+                    loss = reducer.average_loss(loss)
             multiplier = self._check_gradients()
             if isinstance(self._rule, NativeRule):
                 self._rule.update(multiplier)
             elif multiplier != 1:
-                scale_gradients(_parameters(self._inner), multiplier)
+                scale_gradients(parameters_of(self._inner), multiplier)
             return loss
 
         try:
-            if isinstance(self._rule, NativeRule):
-                evaluate()
-            elif closure is not None:
-                loss = self._rule.step(evaluate)
-            else:
-                evaluate()
-                self._rule.step(None)
+            with reducer.stepping() if reducer else contextlib.nullcontext():
+                if isinstance(self._rule, NativeRule):
+                    evaluate()
+                elif closure is not None:
+                    loss = self._rule.step(evaluate)
+                else:
+                    evaluate()
+                    self._rule.step(None)
         except _Skipped:
             self._after_overflow()
         else:
             self.skipped, self._hopeless_skips = False, 0
             self._scale.after_good_step()
+        if self._team is not None and (model := self._model()) is not None:
+            self._team.keep_first_ranks_buffers(model)
         self._accumulation.reset()
         self._inner._opt_called = self._scope.stepped = True  # type: ignore[attr-defined]
         if (budget := self._scope.store.budget) is not None:
@@ -124,7 +144,10 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
     def _check_gradients(self) -> float:
         """Sets `grad_norm`, and returns the factor that clips."""
-        self._squares = squares = _sum_squares(_parameters(self._inner))
+        if self._reducer is not None:
+            self._reducer.show_average()
+        sum_squares = self._reducer.sum_squares if self._reducer else _sum_squares
+        self._squares = squares = sum_squares(parameters_of(self._inner))
         self.grad_norm = math.sqrt(sum(total for _, total in squares))
         if not math.isfinite(self.grad_norm):
             raise _Skipped
@@ -146,11 +169,11 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._accumulation.reset()
-        for param in _parameters(self._inner):
+        for param in parameters_of(self._inner):
             if (grad := param.grad) is not None and not set_to_none:
                 source = whole_source(grad)
                 if isinstance(source, Gradient):  # a deferred update may still need the old one
-                    param.grad = Handle(Gradient(source.store, source.geometry, source.dtype, source.key))
+                    param.grad = Handle(source.blank_twin(source.key))
                 else:
                     param.grad = grad.detach().zero_()
             else:
@@ -158,12 +181,15 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)
+        self._enrol()
         for param in self.param_groups[-1]["params"]:
-            if isinstance(weight := whole_source(param), Stored) and weight.master is None:
-                values = weight.blank_twin()
-                values.fill_from(weight)
-                weight.add_master()
-                weight.exact.fill_from(values)
+            if (weight := whole_source(local_part(param))) is not None and weight.exact is weight:
+                kept = weight.owned if weight.collective else weight
+                if isinstance(kept, Stored) and kept.dtype in HALF:
+                    values = Stored(kept.store, kept.geometry, kept.dtype, "other")
+                    values.fill_from(kept)
+                    kept.add_master()
+                    kept.exact.fill_from(values)
 
     def state_dict(self) -> dict[str, Any]:
         """In the form that the user's optimizer saves. Stored tensors are handles, which pickle as plain ones."""
@@ -173,8 +199,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
         self._rule.load_state_dict(state_dict)
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]] if optimizer else []
 
 
 def _sum_squares(parameters: list[torch.Tensor]) -> list[tuple[torch.Tensor, float]]:

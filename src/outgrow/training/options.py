@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import torch
 
+from outgrow.comm import Mesh
 from outgrow.errors import InputError
 from outgrow.memory import parse_size
+from outgrow.training.parallel.layouts import TensorParallel
 from outgrow.training.scaler import LossScaler
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,6 +30,9 @@ class Options:
     host_cache: int | None = None
     disk: str | os.PathLike[str] | None = None
     activations: Activations = "auto"
+    zero: int | str = "auto"
+    mesh: Mesh | None = None
+    tensor_parallel: TensorParallel = None
     weights: str | os.PathLike[str] | None = None
 
     @classmethod
@@ -48,6 +53,11 @@ class Options:
     def __post_init__(self) -> None:
         _choose("precision", self.precision, (*DTYPES, "auto"))
         _choose("activations", self.activations, ("auto", "keep", "spill", "recompute"))
+        _choose("zero", self.zero, ("auto", 0, 1, 2, 3))
+        if self.mesh is not None and not (isinstance(self.mesh, Mesh) and set(self.mesh.axes) <= {"dp", "tp"}):
+            raise InputError(f"og.prepare(): got mesh={self.mesh!r}. Pass an og.Mesh with the axes 'dp', 'tp' or both.")
+        if not isinstance(self.tensor_parallel, Mapping | None) and self.tensor_parallel != "auto":
+            raise InputError(f"og.prepare(): got tensor_parallel={self.tensor_parallel!r}. Pass 'auto' or a dict.")
         if not isinstance(self.scaler, LossScaler | None):
             raise InputError(f"og.prepare(): got scaler={self.scaler!r}. Pass an og.LossScaler, or None.")
         norm = self.max_grad_norm

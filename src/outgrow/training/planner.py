@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from outgrow.errors import BudgetError, InputError
-from outgrow.memory import KIB, MARGIN_BYTES, MIB, format_size
+from outgrow.errors import InputError
+from outgrow.memory import KIB, MARGIN_BYTES, MIB
 from outgrow.optim import pieces
 from outgrow.training.handles import Geometry, gradient_dtype
 from outgrow.training.inventory import Entry
 from outgrow.training.options import DTYPES, Options
+from outgrow.training.parallel.replicas import BUCKET_BYTES
 from outgrow.training.patterns import matches
+from outgrow.training.plans import Placement, Plan
+from outgrow.training.widen import SCRATCH_BYTES
 
 SLAB_NUMEL = 2 << 20
 # What PyTorch's kernels page in and keep the first time that they run.
 _WARM_UP_BYTES = 48 * MIB
+# A bucket being filled and one on its way, each up to a slab too long, and a gathered slab with the next one.
+_EXCHANGE_BYTES = 6 * BUCKET_BYTES
 _SMALL_BYTES = 64 * KIB
+_SMALL_SHARE = 0.02
 _FORCED_SPILL_CACHE_BYTES = 64 * MIB
 
 
@@ -31,113 +36,52 @@ class Machine:
 
     device: torch.device
     process_bytes: int
+    available_bytes: int  # this rank's share of what is free where it computes
     disk: Path | None
     disk_free_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Placement:
-    """One parameter: in the store, as `geometry` cuts it, or (None) an ordinary tensor."""
-
-    name: str
-    dtype: torch.dtype
-    geometry: Geometry | None
-    has_master: bool
-    reason: str
-    weight_bytes: int
-    gradient_bytes: int
-    state_bytes: int
+    dp_size: int = 1
+    tp_size: int = 1
 
     @property
-    def nbytes(self) -> int:
-        return self.weight_bytes + self.gradient_bytes + self.state_bytes
+    def alone(self) -> bool:
+        return self.dp_size * self.tp_size == 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What lives where, and why. Activations depend on the batch, so no figure here includes them."""
-
-    precision: str
-    device: torch.device
-    activations: str
-    memory_bytes: int | None
-    host_cache_bytes: int | None
-    process_bytes: int
-    min_memory_bytes: int
-    disk: Path | None
-    disk_bytes: int
-    disk_free_bytes: int
-    placements: tuple[Placement, ...]
-
-    @property
-    def fits(self) -> bool:
-        return self.refusal is None
-
-    @property
-    def refusal(self) -> InputError | None:
-        if self.memory_bytes is not None and self.memory_bytes < self.min_memory_bytes:
-            return BudgetError(
-                f"memory={format_size(self.memory_bytes)} is too little: this process takes "
-                f"{format_size(self.process_bytes)} before the model. It needs at least "
-                f"{format_size(self.min_memory_bytes)}, and more for one layer's activations.",
-                self.min_memory_bytes,
-            )
-        if self.disk_bytes > self.disk_free_bytes:
-            return InputError(
-                f"The spill folder {self.disk} has {format_size(self.disk_free_bytes)} free, and the model needs at "
-                f"least {format_size(self.disk_bytes)} there. Free some, name another with disk=, or raise memory=."
-            )
-        return None
-
-    def __str__(self) -> str:
-        budget = "no budget" if self.memory_bytes is None else f"memory {format_size(self.memory_bytes)}"
-        lines = [f"{self.precision} on {self.device}, {budget} (least: {format_size(self.min_memory_bytes)})"]
-        lines.append(f"{'tensors':>8} {'weights':>9} {'gradients':>9} {'state':>9}  where")
-        for reason, count in Counter(placement.reason for placement in self.placements).items():
-            alike = [placement for placement in self.placements if placement.reason == reason]
-            sums = (sum(getattr(p, f"{kind}_bytes") for p in alike) for kind in ("weight", "gradient", "state"))
-            lines.append(f"{count:>8} {' '.join(f'{format_size(n):>9}' for n in sums)}  {reason}")
-        lines.append(f"activations: {self.activations}")
-        if self.disk_bytes:
-            lines.append(f"disk: {format_size(self.disk_bytes)} and activations, in {self.disk}")
-        if self.refusal is not None:
-            lines.append(f"does not fit: {self.refusal}")
-        return "\n".join(lines)
-
-
-def make_plan(entries: Sequence[Entry], options: Options, machine: Machine) -> Plan:
-    """`options.precision` is no longer "auto"."""
+def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, native: bool) -> Plan:
+    """`options.precision` is no longer "auto". `native` says whether our kernels run the optimizer."""
     for pattern in options.keep_fp32:
         if not any(matches(name, pattern) for entry in entries for name in entry.names):
             example = f", such as {entries[0].names[0]!r}" if entries else ""
             raise InputError(f"og.prepare(): keep_fp32 pattern {pattern!r} matches no parameter's name{example}.")
-    bounded = options.memory is not None or options.host_cache is not None
     overhead = machine.process_bytes + _WARM_UP_BYTES + 2 * MARGIN_BYTES
+    overhead += SCRATCH_BYTES * (options.precision != "fp32") + _EXCHANGE_BYTES * (not machine.alone)
     room = math.inf if options.memory is None else max(0, options.memory - overhead)
     cache = min(room, math.inf if options.host_cache is None else options.host_cache)
+    # Model data must leave as much again for activations.
+    roomy = min(room / 2, cache)
+    zero = _stage(entries, options, machine, min(roomy, machine.available_bytes / 2), native=native)
+    stored = _all_stored(entries, options, machine, zero)
+    total = sum(placement.nbytes for placement in stored)
 
-    placements = [_place(entry, options, None, "") for entry in entries]
-    total = sum(placement.nbytes for placement in placements)
-    # Ordinary tensors are faster, but cannot give way, so they must leave as much again for activations.
-    spills = total > min(room / 2, cache)
-    allowance = cache / 50
-    for at, entry in enumerate(entries):
+    placements, allowance = [], cache * _SMALL_SHARE
+    for entry, placement in zip(entries, stored, strict=True):
+        # Ordinary tensors are faster, but they cannot give way, have no master and belong to one rank.
+        may_be_plain = placement.dtype.itemsize > 2 and machine.alone
         if entry.obstacle is not None:
-            placements[at] = _place(entry, options, None, f"in memory: {entry.obstacle}")
-        elif placements[at].dtype.itemsize == 2 and not spills:
-            placements[at] = _place(entry, options, SLAB_NUMEL if bounded else math.inf, "in memory, in 16 bits")
-        elif not spills:
-            placements[at] = _place(entry, options, None, "in memory: everything fits")
-        elif placements[at].dtype.itemsize > 2 and placements[at].nbytes <= min(_SMALL_BYTES, allowance):
-            placements[at] = _place(entry, options, None, "in memory: too small to be worth a read")
-            allowance -= placements[at].nbytes
+            placement = replace(placement, reason=f"in memory: {entry.obstacle}")
+        elif total <= roomy and may_be_plain:
+            placement = replace(placement, geometry=None, reason="in memory: everything fits")
+        elif may_be_plain and placement.nbytes <= min(_SMALL_BYTES, allowance):
+            placement = replace(placement, geometry=None, reason="in memory: too small to be worth a read")
+            allowance -= placement.nbytes
         else:
-            placements[at] = _place(entry, options, SLAB_NUMEL, "in memory as far as it fits, else on disk")
+            where = "in memory" if cache == math.inf else "in memory as far as it fits, else on disk"
+            placement = replace(placement, reason=where + placement.reason)
+        placements.append(placement)
 
     stored_bytes = sum(p.nbytes for p in placements if p.geometry is not None)
     # The least budget is that of the plan which spills all that it can, whatever this one does.
-    floor = [_place(entry, options, None if entry.obstacle else SLAB_NUMEL, "") for entry in entries]
-    least = overhead + sum(p.nbytes for p in floor if p.geometry is None) + max(map(_slab_bytes, floor), default=0)
+    least = overhead + sum(p.nbytes for p in stored if p.geometry is None) + max(map(_slab_bytes, stored), default=0)
     host_cache = options.host_cache
     if host_cache is not None:
         host_cache = max(0, host_cache - (total - stored_bytes))
@@ -146,7 +90,9 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine) -> P
     return Plan(
         precision=options.precision,
         device=machine.device,
-        activations=options.activations if bounded or options.activations != "auto" else "keep",
+        activations="keep" if cache == math.inf and options.activations == "auto" else options.activations,
+        zero=zero,
+        dp_size=machine.dp_size,
         memory_bytes=options.memory,
         host_cache_bytes=host_cache,
         process_bytes=machine.process_bytes,
@@ -158,23 +104,57 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine) -> P
     )
 
 
-def _place(entry: Entry, options: Options, slab_numel: float | None, reason: str) -> Placement:
+def _stage(entries: Sequence[Entry], options: Options, machine: Machine, room: float, *, native: bool) -> int:
+    """For "auto", the fastest that fits. Stage 1 sends what stage 0 does and divides the update, if that is ours."""
+    if machine.dp_size == 1:
+        return 0
+    if isinstance(options.zero, int):
+        return options.zero
+    trains = any(entry.trains for entry in entries)
+    for stage in (1, 2, 3) if native else (0, 1, 2, 3):
+        if sum(placement.nbytes for placement in _all_stored(entries, options, machine, stage)) <= room:
+            return stage
+    # A frozen model that spills anyway gains little from stage 3, which ties the ranks' calls together.
+    return 3 if trains else 0
+
+
+def _all_stored(entries: Sequence[Entry], options: Options, machine: Machine, zero: int) -> list[Placement]:
+    placements, allowance = [], _SMALL_SHARE * sum(math.prod(entry.shape) for entry in entries) / machine.dp_size
+    for entry in entries:
+        numel, stage = math.prod(entry.shape), 0 if entry.obstacle else zero
+        if stage == 3 and numel <= min(_SMALL_BYTES // 4, allowance):
+            # A gather for each use would cost more than keeping it, and refreshing it in a bucket once a step.
+            stage, allowance = 2, allowance - numel
+        placements.append(_place(entry, options, machine, stage))
+    return placements
+
+
+def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Placement:
     dtype, numel = _dtype(entry, options), math.prod(entry.shape)
     master = pieces.master_dtype(dtype) if entry.trains and entry.obstacle is None else None
     geometry = None
-    if slab_numel is not None:
-        like = torch.empty_strided(entry.shape, entry.stride, device="meta")
-        geometry = Geometry.of(like, int(min(slab_numel, numel)))
+    if entry.obstacle is None:
+        whole = machine.disk is None and machine.alone
+        geometry = Geometry.of(
+            torch.empty_strided(entry.shape, entry.stride, device="meta"), None if whole else SLAB_NUMEL
+        )
     wide = gradient_dtype(dtype).itemsize
+
+    def held(bytes_each: float, sharded_from: int) -> int:
+        return math.ceil(numel * bytes_each / (machine.dp_size if zero >= sharded_from else 1))
+
+    sharded = ("", ", state sharded", ", state and gradients sharded", ", all sharded")[zero]
     return Placement(
         name=entry.names[0],
         dtype=dtype,
         geometry=geometry,
+        layout=entry.layout,
+        zero=zero,
         has_master=master is not None,
-        reason=reason,
-        weight_bytes=numel * dtype.itemsize,
-        gradient_bytes=numel * wide * entry.trains,
-        state_bytes=math.ceil(numel * (entry.state_bytes_per_element * wide / 4 + (master.itemsize if master else 0))),
+        reason=sharded + ("" if entry.layout is None else ", tensor-parallel"),
+        weight_bytes=held(dtype.itemsize, 3),
+        gradient_bytes=held(wide * entry.trains, 2),
+        state_bytes=held(entry.state_bytes_per_element * wide / 4 + (master.itemsize if master else 0), 1),
     )
 
 
@@ -190,4 +170,7 @@ def _slab_bytes(placement: Placement) -> int:
     """What one update holds at once."""
     if placement.geometry is None or not placement.geometry.numel:
         return 0
-    return placement.nbytes * max(box.numel for box in placement.geometry.boxes) // placement.geometry.numel
+    largest = max(box.numel for box in placement.geometry.boxes)
+    # Tensor-parallel operators take a rank's piece whole, and make its gradient whole.
+    whole = 0 if placement.layout is None else 3 * 4 * placement.geometry.numel
+    return placement.nbytes * largest // placement.geometry.numel + whole

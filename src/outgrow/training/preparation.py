@@ -1,12 +1,9 @@
-"""`prepare` and `plan`: each feature is one step, in the order in which they apply."""
+"""`prepare`: each feature is one step, in the order in which they apply."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import weakref
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import torch
@@ -15,21 +12,20 @@ from torch import nn
 from outgrow import comm, system
 from outgrow.checkpoint import open_weights
 from outgrow.errors import InputError
-from outgrow.memory import MARGIN_BYTES, Budget, Store, format_size, free_bytes, spill_folder
+from outgrow.memory import MARGIN_BYTES, Budget, Store, trim_heap
 from outgrow.optim.optimizer import NativeOptimizer
-from outgrow.training.convert import check_values_exist, convert, has_16_bit_weights
-from outgrow.training.handles import Handle
-from outgrow.training.inventory import take_inventory
-from outgrow.training.optimizer import PreparedOptimizer
+from outgrow.training import planning
+from outgrow.training.convert import Converter, check_values_exist, has_16_bit_weights
+from outgrow.training.optimizer import PreparedOptimizer, parameters_of
 from outgrow.training.options import DTYPES, Options
-from outgrow.training.planner import Machine, Plan, make_plan
+from outgrow.training.parallel.layouts import made_whole
+from outgrow.training.parallel.reducer import Reducer
+from outgrow.training.parallel.team import Team
+from outgrow.training.plans import Plan
 from outgrow.training.scaler import LossScaler, Scale
 from outgrow.training.scope import Scope
-from outgrow.training.widen import fastest_precision
 
 M = TypeVar("M", bound=nn.Module)
-# The ceiling is the process's, so the models that are alive share the store that holds it.
-_stores: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
 
 
 @overload
@@ -39,107 +35,98 @@ def prepare(model: M, optimizer: None = None, **options: Any) -> tuple[M, None]:
 def prepare(
     model: M, optimizer: torch.optim.Optimizer | None = None, **options: Any
 ) -> tuple[M, PreparedOptimizer | None]:
-    """Makes `model` train in the given precision and budget. Changes it in place; use the optimizer that comes back.
+    """Makes `model` train in the given precision, budget and mesh, in place. Use the optimizer that comes back.
 
     With `optimizer=None` the model is frozen. The options are listed in docs/training.md.
     """
-    checked = Options.parse(options)
-    chosen = _plan(model, optimizer, checked)
-    if model in _stores or isinstance(optimizer, PreparedOptimizer):
-        raise InputError("og.prepare(): this model or optimizer is prepared already. Prepare each of them once.")
-    if chosen.refusal is not None:
-        raise chosen.refusal
-    casts = chosen.precision != "fp32" or has_16_bit_weights(model)
+    mesh = planning.mesh_of(Options(mesh=options.get("mesh")))
+    team = Team(mesh) if len(mesh.ranks) > 1 else None
+    together = team.together if team else contextlib.nullcontext
     with contextlib.ExitStack() as stack:
-        readers = {} if checked.weights is None else stack.enter_context(open_weights(checked.weights)).bind(model)
-        check_values_exist(model, readers)
-        store = _store_for(chosen)
+        with together("og.prepare()"):
+            checked = Options.parse(options)
+            if model in planning.stores or isinstance(optimizer, PreparedOptimizer):
+                raise InputError("og.prepare(): this model or optimizer is prepared already. Prepare each once.")
+            situation = planning.survey(model, optimizer, checked)
+            plan = situation.plan()
+            readers = {} if checked.weights is None else stack.enter_context(open_weights(checked.weights)).bind(model)
+        if team is not None:
+            team.check_same(_description(model, optimizer, checked))
+            plan = situation.agreed(team).plan()
+        with together("og.prepare()"):
+            if plan.refusal is not None:
+                raise plan.refusal
+            check_values_exist(model, readers)
+        if team is not None:
+            own = (*model.named_parameters(), *model.named_buffers())
+            tensors = dict.fromkeys((*(tensor for _, tensor in own), *parameters_of(optimizer)))
+            read = {tensor for name, tensor in own if name in readers}
+            team.take_first_ranks([tensor for tensor in tensors if tensor not in read], "the initial weights")
+        casts = plan.precision != "fp32" or has_16_bit_weights(model)
+        store = _store_for(plan)
         if optimizer is None:
             model.requires_grad_(False)
-        with _loading(store, chosen):
-            convert(model, chosen, store, readers)
-    _stores[model] = store
-    moves = checked.device is not None or chosen.device.type != "cpu"
-    scope = Scope(
-        store, chosen.activations, DTYPES[chosen.precision] if casts else None, chosen.device if moves else None
-    )
+        with together("Loading the weights"), _loading(store, plan):
+            Converter(plan, store, readers, team and team.replicas, comm.rank()).convert(model)
+    planning.stores[model] = store
+    for layer in situation.summing:
+        layer.register_forward_hook(lambda layer, inputs, output: made_whole(output), prepend=True)
+    moves = checked.device is not None or plan.device.type != "cpu"
+    dtype = DTYPES[plan.precision] if casts else None
+    scope = Scope(store, plan.activations, dtype, plan.device if moves else None, team)
     scope.install(model)
+    if team is not None:
+        team.adopt(model)
     if optimizer is None:
         return model, None
-    scale = Scale.start(checked.scaler or (LossScaler() if chosen.precision == "fp16" else None))
-    max_grad_norm = checked.max_grad_norm or (
-        optimizer.max_grad_norm if isinstance(optimizer, NativeOptimizer) else None
-    )
-    return model, PreparedOptimizer(optimizer, model, scope, chosen, scale, max_grad_norm)
+    if team is not None:
+        team.reducer = Reducer(team.replicas, team.everyone, store, plan.zero)
+    scale = Scale.start(checked.scaler or (LossScaler() if plan.precision == "fp16" else None))
+    own_norm = optimizer.max_grad_norm if isinstance(optimizer, NativeOptimizer) else None
+    return model, PreparedOptimizer(optimizer, model, scope, plan, scale, checked.max_grad_norm or own_norm)
 
 
-def plan(model: nn.Module, optimizer: torch.optim.Optimizer | None = None, **options: Any) -> Plan:
-    """What `prepare` would do with these arguments. Changes nothing; a budget that is too small shows in `.fits`."""
-    return _plan(model, optimizer, Options.parse(options))
+def _description(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> dict[str, str]:
+    """What the ranks must have in common. Budgets and folders are each rank's own."""
+    shared = ("precision", "keep_fp32", "scaler", "max_grad_norm", "zero", "mesh", "tensor_parallel")
+    groups = [{**group, "params": len(group["params"])} for group in optimizer.param_groups] if optimizer else []
+    numbers = [
+        {key: value for key, value in group.items() if isinstance(value, int | float | tuple)} for group in groups
+    ]
+    return {
+        **{f"the option {name}": repr(getattr(options, name)) for name in shared},
+        "whether weights= is given": repr(options.weights is not None),
+        "the optimizer": f"{type(optimizer).__name__} with {numbers}",
+        **{
+            f"the tensor {name}": f"{tensor.dtype} {tuple(tensor.shape)}{' trainable' * tensor.requires_grad}"
+            for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        },
+    }
 
 
-def _plan(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> Plan:
-    entries = take_inventory(model, optimizer)
-    devices = [entry.device for entry in entries if entry.device.type != "meta"]
-    device = options.device or (devices[0] if devices else comm.device())
-    if options.precision == "auto":
-        options = replace(options, precision=fastest_precision(device))
-    shared = _budgeted_store()
-    options = _joining(options, shared)
-    spills = options.memory is not None or options.host_cache is not None or options.activations == "spill"
-    if spills and device.type != "cpu":
-        raise InputError(f"og.prepare(): a budget needs the CPU to compute, not {device}. Pass device='cpu'.")
-    disk = spill_folder(options.disk) if spills else None
-    own = sum(p.nbytes for p in model.parameters() if p.is_cpu and p.layout == torch.strided and type(p) is not Handle)
-    process = system.resident_bytes() - own - (shared.pool.nbytes if shared else 0)
-    machine = Machine(
-        device=device, process_bytes=max(process, 0), disk=disk, disk_free_bytes=free_bytes(disk) if disk else 0
-    )
-    return make_plan(entries, options, machine)
-
-
-def _budgeted_store() -> Store | None:
-    if any(store.budget for store in _stores.values()):
-        gc.collect()  # a model that its owner has dropped lingers in cycles
-    return next((store for store in _stores.values() if store.budget), None)
-
-
-def _joining(options: Options, shared: Store | None) -> Options:
-    if shared is None:
-        return options
-    assert shared.budget is not None and shared.disk is not None
-    limit, folder = shared.budget.limit_bytes, shared.disk.folder
-    if options.memory not in (None, limit) or (options.disk is not None and spill_folder(options.disk) != folder):
-        raise InputError(
-            f"og.prepare(): this process already runs under memory={format_size(limit)} and disk={str(folder)!r}, "
-            "which later models share. Pass the same or leave them out, or delete the earlier model first."
-        )
-    return replace(options, memory=limit, disk=folder)
-
-
-def _store_for(chosen: Plan) -> Store:
-    store = _budgeted_store() or Store(chosen.disk, device=chosen.device)
-    caches = [cache for cache in (store.cache_bytes, chosen.host_cache_bytes) if cache is not None]
+def _store_for(plan: Plan) -> Store:
+    store = planning.budgeted_store() or Store(plan.disk, device=plan.device)
+    caches = [cache for cache in (store.cache_bytes, plan.host_cache_bytes) if cache is not None]
     store.cache_bytes = min(caches, default=None)
     return store
 
 
 @contextlib.contextmanager
-def _loading(store: Store, chosen: Plan) -> Iterator[None]:
+def _loading(store: Store, plan: Plan) -> Iterator[None]:
     """A model built in memory may start above the ceiling, so the process is measured afresh once it has moved."""
-    if chosen.memory_bytes is None:
+    if plan.memory_bytes is None:
         yield
         return
     cache = store.cache_bytes
-    if system.resident_bytes() - store.pool.nbytes + 2 * MARGIN_BYTES < chosen.memory_bytes:
-        store.budget = Budget(chosen.memory_bytes, store.pool)
+    if system.resident_bytes() - store.pool.nbytes + 2 * MARGIN_BYTES < plan.memory_bytes:
+        store.budget = Budget(plan.memory_bytes, store.pool)
     else:
         store.budget, store.cache_bytes = None, 0
     try:
         store.settle()
         yield
     finally:
-        system.trim_heap()
-        store.budget, store.cache_bytes = Budget(chosen.memory_bytes, store.pool), cache
+        trim_heap()
+        store.budget, store.cache_bytes = Budget(plan.memory_bytes, store.pool), cache
     store.settle()
     store.make_room(MARGIN_BYTES, "The model, with all that can be on disk there,")

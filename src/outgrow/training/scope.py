@@ -17,11 +17,12 @@ import torch
 from torch import nn
 
 from outgrow.errors import OutgrowError
-from outgrow.memory import MIB, Store
+from outgrow.memory import MIB, Store, reuse_tensor_memory
 from outgrow.training import recompute
 from outgrow.training.activations import Activations
 from outgrow.training.handles import HALF, new_key
 from outgrow.training.nested import tensors_in
+from outgrow.training.parallel.team import Team
 from outgrow.training.precision import cast
 from outgrow.training.widen import widen_slow_kernels
 
@@ -31,21 +32,25 @@ _ROOMY_BYTES = 64 * MIB
 class Scope:
     """`dtype` and `device`, where not None, are what inputs are converted to."""
 
-    def __init__(self, store: Store, activations: str, dtype: torch.dtype | None, device: torch.device | None) -> None:
+    def __init__(
+        self, store: Store, activations: str, dtype: torch.dtype | None, device: torch.device | None, team: Team | None
+    ) -> None:
+        self.team = team
         self.store, self.activations, self.dtype, self.device = store, activations, dtype, device
         self.inside = threading.local()
         self.stepped = False
         self._saved = Activations(store)
+        self._heap = reuse_tensor_memory() if store.pool.device.type == "cpu" else None
         self._widened = widen_slow_kernels(dtype) if dtype in HALF and store.pool.device.type == "cpu" else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
-        return Scope(self.store, self.activations, self.dtype, self.device)
+        return Scope(self.store, self.activations, self.dtype, self.device, self.team)
 
     def __reduce__(self) -> Any:
         raise OutgrowError("A prepared model cannot be pickled. Use og.export(), or save its state_dict().")
 
     def install(self, model: nn.Module) -> None:
-        if self.activations == "keep" and self.store.disk is None and self.dtype is None and self.device is None:
+        if self.activations == "keep" and not any((self.store.disk, self.dtype, self.device, self.team)):
             return
         blocks = recompute.choose_blocks(model) if self.activations == "recompute" else set()
         for module in model.modules():
@@ -65,12 +70,15 @@ class Scope:
                 args, kwargs = cast((args, kwargs), torch.float32 if entry.in_fp32 else self.dtype, self.device)
             if self.dtype in HALF:
                 stack.enter_context(torch.autocast(self.store.pool.device.type, self.dtype))
+            if self.team is not None:
+                stack.enter_context(self.team.random_stream(self.store.pool.device))
             self.inside.value = True
             try:
                 result = entry.call(args, kwargs)
             finally:
                 self.inside.value = False
-            return cast(result, torch.float32) if self.dtype in HALF else result
+            result = cast(result, torch.float32) if self.dtype in HALF else result
+            return result if self.team is None else self.team.hand_out(result)
 
     def _announce(self, key: int, inputs: Any) -> None:
         store, training = self.store, torch.is_grad_enabled()
@@ -119,7 +127,7 @@ class _Forward:
         vars(twin).update(copy.deepcopy(vars(self), memo), key=new_key())
         return twin
 
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if getattr(self.scope.inside, "value", False):
             self._was_outermost = False

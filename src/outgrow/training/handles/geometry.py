@@ -74,6 +74,11 @@ class Geometry:
     def numel(self) -> int:
         return self.bounds[-1]
 
+    @property
+    def row_numel(self) -> int:
+        """0 unless rows are consecutive in memory."""
+        return self.stride[0] if self.shape and self.numel and self.stride[0] * self.shape[0] == self.numel else 0
+
     def shaped(self, index: int, flat: torch.Tensor) -> torch.Tensor:
         return flat.as_strided(self.boxes[index].shape, self.stride)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -54,7 +55,17 @@ class Term:
         return replace(self, alpha=self.alpha * factor)
 
 
-class Gradient(Stored):
+class Sum(Slabs):
+    """What autograd can add to."""
+
+    @abstractmethod
+    def add(self, terms: Sequence[Term]) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+
+class Gradient(Stored, Sum):
     """`in_flight` is true while autograd passes it between nodes, and false once it is a parameter's `.grad`."""
 
     def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
@@ -66,7 +77,7 @@ class Gradient(Stored):
 
     @classmethod
     def promise(cls, like: Slabs, terms: Sequence[Term]) -> Gradient:
-        """For a backward function to return. Its terms are computed when they are added to `.grad`, straight into it."""
+        """For a backward function to return. Its terms are computed as they are added, straight into `.grad`."""
         gradient = cls(like.store, like.geometry, gradient_dtype(like.dtype))
         gradient.in_flight, gradient._pending = True, terms
         if len(terms) > _MOST_PENDING_TERMS:
@@ -107,6 +118,14 @@ class Gradient(Stored):
                 if self.store.has_evicted and not self.in_flight:
                     # Now, while the slab is at hand: the step's norm then reads nothing from disk.
                     (self._squares[index],) = pieces.sum_squares([flat])
+
+    def clear(self) -> None:
+        self._pending = ()
+        for index in range(len(self.blocks)):
+            self.fetch(index, Access.REPLACE).zero_()
+
+    def blank_twin(self, key: Hashable = None) -> Gradient:
+        return Gradient(self.store, self.geometry, self.dtype, key)
 
     def scale(self, factor: float) -> None:
         """Multiplies by a positive, finite `factor`, when each slab is next touched."""

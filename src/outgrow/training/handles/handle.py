@@ -13,7 +13,7 @@ from outgrow.errors import OutgrowError
 from outgrow.memory import Access
 from outgrow.training.handles.geometry import span
 from outgrow.training.handles.gradient import Gradient, Term, gradient_dtype
-from outgrow.training.handles.slabs import Master, Slabs, Stored
+from outgrow.training.handles.slabs import Slabs, Stored
 
 unobserved = torch._C.DisableTorchFunctionSubclass
 
@@ -71,6 +71,8 @@ class Handle(torch.Tensor):
         )
 
     def slab_indices(self) -> range:
+        if self.source.collective:  # another rank's view may reach other slabs
+            return range(len(self.source.geometry))
         first, end = span(self)
         mine, theirs = self.dtype.itemsize, self.source.dtype.itemsize
         return self.source.geometry.covering(first * mine // theirs, -(-end * mine // theirs))
@@ -139,7 +141,7 @@ class Handle(torch.Tensor):
             "save the model use og.export(); for plain tensors use og.state_dict() or .clone()."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"Handle(shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"
 
     def __format__(self, spec: str) -> str:
@@ -150,14 +152,13 @@ class Handle(torch.Tensor):
             raise RuntimeError("Only tensors created explicitly by the user (graph leaves) support deepcopy.")
         source = self.source
         if id(source) not in memo:
-            fresh = source.blank_twin() if isinstance(source, Stored) else None
-            memo[id(source)] = fresh = fresh or Stored(source.store, source.geometry, source.dtype, "other")
+            memo[id(source)] = fresh = source.blank_twin()
             fresh.exact.fill_from(source.exact)
         twin = memo[id(self)] = Handle(memo[id(source)], self)
         twin.__dict__.update({key: copy.deepcopy(value, memo) for key, value in vars(self).items() if key != "source"})
         if isinstance(self, torch.nn.Parameter):
             make_trainable(twin)
-        return twin.requires_grad_(self.requires_grad)  # type: ignore[return-value]
+        return twin.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A pickler keeps every tensor until it ends, so a model that does not fit is refused here, by the budget.
@@ -182,7 +183,7 @@ def terms_of(tensor: torch.Tensor, like: Slabs) -> Sequence[Term]:
     return source.terms if isinstance(source, Gradient) else [Term.of_slabs(source)]
 
 
-def make_trainable(parameter: Handle) -> None:
+def make_trainable(parameter: torch.Tensor) -> None:
     """Has autograd's results for `parameter` kept in the store."""
     if parameter.is_floating_point():
         wanted = parameter.requires_grad
@@ -209,32 +210,34 @@ def _as_grad(parameter: Handle, value: torch.Tensor | None) -> torch.Tensor | No
     # A gradient that is part of a graph has to stay the tensor that the graph knows.
     if value is None or value.requires_grad or value.is_sparse or value.shape != parameter.shape:
         return value
-    if not (isinstance(parameter, torch.nn.Parameter) and parameter.is_whole):
+    given = whole_source(value)
+    if (given is not None and given.collective) or not (
+        isinstance(parameter, torch.nn.Parameter) and parameter.is_whole
+    ):
         return value
     gradient = stored_gradient(parameter.source, value)
-    return value if whole_source(value) is gradient else Handle(gradient)
+    return value if given is gradient else Handle(gradient)
 
 
 def _rebind(handle: Handle, value: torch.Tensor) -> None:
     """`handle.data = value`. Earlier aliases keep the old values, as they do in PyTorch."""
     old, new = handle.source, whole_source(value)
-    if value.shape == handle.shape and isinstance(old, Master):  # an optimizer's stand-in for the real parameter
-        handle.data.copy_(value.detach())
-        return
-    if value.shape != handle.shape or not handle.is_whole or not isinstance(old, Stored):
+    if value.shape != handle.shape or not handle.is_whole:
         raise OutgrowError(
             f"Cannot set .data of a prepared tensor of shape {tuple(handle.shape)} to one of {tuple(value.shape)}. "
             "Change shapes before og.prepare(), and change values of a view with copy_()."
         )
+    if vars(handle).get("stands_in"):  # for the parameter that owns the data, in an optimizer's hands
+        handle.data.copy_(value.detach())
+        return
     if new is None or _kind(new) != _kind(old):
-        is_gradient = isinstance(old, Gradient)
-        new = Gradient(old.store, old.geometry, old.dtype, old.key) if is_gradient else old.blank_twin(old.key)
+        new = old.blank_twin(old.key)
         Handle(new).copy_(value.detach())
     handle.source = new
 
 
 def _kind(source: Slabs) -> tuple[object, ...]:
-    return type(source), source.geometry, source.dtype, source.exact.dtype
+    return type(source), source.geometry, source.dtype, source.exact.dtype, source.owned.geometry
 
 
 def _same_kind(parameter: torch.Tensor, converted: torch.Tensor) -> bool:
@@ -247,4 +250,4 @@ def _same_kind(parameter: torch.Tensor, converted: torch.Tensor) -> bool:
     return True
 
 
-Handle.functions[torch._has_compatible_shallow_copy_type] = _same_kind  # type: ignore[attr-defined]
+Handle.functions[torch._has_compatible_shallow_copy_type] = _same_kind

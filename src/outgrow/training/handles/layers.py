@@ -90,7 +90,7 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         input = input.to(weight.dtype)
     elif input.dtype != weight.dtype:
         return NotImplemented
-    return _Linear.apply(input, weight, bias)
+    return _Linear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
 
 
 def _by_slab(source: Slabs, ids: torch.Tensor) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
@@ -109,8 +109,12 @@ class _Embedding(torch.autograd.Function):
         ctx.save_for_backward(ids)
         ctx.source, ctx.padding, ctx.by_frequency = source, padding, by_frequency
         result = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
-        for index, (at, rows) in _by_slab(source, ids.flatten().long()).items():
-            result.view(-1, weight.shape[1])[at] = source.geometry.shaped(index, source.read(index))[rows]
+        reached = _by_slab(source, ids.flatten().long())
+        for index in range(len(source.geometry)) if source.collective else reached:
+            slab = source.geometry.shaped(index, source.read(index))
+            if index in reached:
+                at, rows = reached[index]
+                result.view(-1, weight.shape[1])[at] = slab[rows]
         return result
 
     @staticmethod
@@ -163,7 +167,8 @@ def _embedding(
             with source.exact.edit(index) as flat:
                 torch.embedding_renorm_(source.geometry.shaped(index, flat), rows, max_norm, norm_type)
         torch.autograd.graph.increment_version(weight)
-    return _Embedding.apply(input, weight, None if padding_idx is None else padding_idx % count, scale_grad_by_freq)
+    padding = None if padding_idx is None else padding_idx % count
+    return _Embedding.apply(input, weight, padding, scale_grad_by_freq)  # type: ignore[no-untyped-call]
 
 
 Handle.functions.update({F.linear: _linear, F.embedding: _embedding})

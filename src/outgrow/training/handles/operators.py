@@ -13,12 +13,13 @@ from torch._ops import OpOverload
 
 from outgrow.errors import OutgrowError
 from outgrow.memory import Access
-from outgrow.training.handles.gradient import HALF, Gradient
+from outgrow.training.handles.gradient import HALF, Gradient, Sum
 from outgrow.training.handles.handle import Handle, terms_of, whole_source
 from outgrow.training.handles.slabs import Slabs
 
 aten = torch.ops.aten
-Args, Kwargs = Sequence[Any], dict[str, Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 _FILLS = {aten.copy_, aten.fill_, aten.zero_, aten.uniform_, aten.normal_}
 _LIKE = {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.clone}
@@ -163,7 +164,7 @@ def _in_slabs(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             }
             value = _call(func, args, kwargs, lambda tensor, operands=operands: operands[id(tensor)])  # type: ignore[misc]
             if target is None:
-                result = result or lead.blank(value.dtype)
+                result = result or lead.state(geometry, value.dtype)
                 with result.edit(index, Access.REPLACE) as flat:
                     geometry.shaped(index, flat).copy_(value)
     return target if result is None else Handle(result)
@@ -171,7 +172,7 @@ def _in_slabs(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def _each(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """A `_foreach` operator, one position of its lists at a time, so that they are never all in memory."""
-    results = []
+    results: list[Any] = []
     for at in range(len(args[0])):
         result = _whole(func, [a[at : at + 1] if isinstance(a, list | tuple) else a for a in args], kwargs)
         results.extend(result or ())
@@ -204,17 +205,25 @@ def _add(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _accumulate(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Autograd's `grad += new`."""
     gradient, new = whole_source(args[0]), args[1]
-    if not isinstance(gradient, Gradient) or kwargs or not isinstance(new, torch.Tensor) or new.is_sparse:
+    if not isinstance(gradient, Sum) or kwargs or not isinstance(new, torch.Tensor):
         return _in_slabs(func, args, kwargs)
     if new.shape != args[0].shape or (isinstance(new, Handle) and new.source is gradient):
         return _in_slabs(func, args, kwargs)
-    gradient.add(terms_of(new, gradient))
+    gradient.add(terms_of(new.to_dense() if new.is_sparse else new, gradient))
+    return args[0]
+
+
+def _zero(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    if not isinstance(gradient := whole_source(args[0]), Sum):
+        return _in_slabs(func, args, kwargs)
+    gradient.clear()
     return args[0]
 
 
 @functools.cache
 def _rule(func: OpOverload) -> Callable[[OpOverload, Args, Kwargs], Any]:
-    special = {aten.add.Tensor: _add, aten.add_.Tensor: _accumulate, aten.linalg_vector_norm.default: _norm}
+    special = {aten.add.Tensor: _add, aten.add_.Tensor: _accumulate, aten.zero_.default: _zero}
+    special[aten.linalg_vector_norm.default] = _norm
     if func in special:
         return special[func]
     if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):

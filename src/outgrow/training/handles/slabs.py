@@ -20,6 +20,9 @@ new_key = itertools.count().__next__
 class Slabs(ABC):
     """Slabs are flat tensors. One stays in memory for as long as it, or a view of it, is alive."""
 
+    collective = False
+    """Whether every rank must read the same slabs, in the same order."""
+
     def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
         self.store, self.geometry, self.dtype = store, geometry, dtype
         self.key = new_key() if key is None else key
@@ -30,9 +33,18 @@ class Slabs(ABC):
     @abstractmethod
     def edit(self, index: int, access: Access = Access.UPDATE) -> AbstractContextManager[torch.Tensor]: ...
 
-    def blank(self, dtype: torch.dtype) -> Slabs:
-        """New zeros that are cut and placed as this tensor is."""
-        return Stored(self.store, self.geometry, dtype, "state")
+    def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
+        """A new array of optimizer state for this tensor, in as many slabs."""
+        return Stored(self.store, geometry, dtype, "state", key, fill)
+
+    def blank_twin(self, key: Hashable = None) -> Slabs:
+        """A new tensor that is kept as this one is."""
+        return Stored(self.store, self.geometry, self.dtype, "other", key)
+
+    @property
+    def owned(self) -> Slabs:
+        """The part that this rank updates."""
+        return self
 
     @property
     def exact(self) -> Slabs:
@@ -127,7 +139,7 @@ class Stored(Slabs):
         if (dtype := pieces.master_dtype(self.dtype)) is not None:
             self.master = Stored(self.store, self.geometry, dtype, "state", (self.key, "master"))
 
-    def blank_twin(self, key: Hashable = None) -> Stored:
+    def blank_twin(self, key: Hashable = None) -> Slabs:
         twin = Stored(self.store, self.geometry, self.dtype, self.kind, key)
         if self.master is not None:
             twin.add_master()
@@ -153,4 +165,10 @@ class Master(Slabs):
     def edit(self, index: int, access: Access = Access.UPDATE) -> Iterator[torch.Tensor]:
         values = self._scratch(index) if access is Access.REPLACE else self.read(index)
         yield values
+        self._keep(index, values)
+
+    def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
+        return self._weight.state(geometry, dtype, key, fill)
+
+    def _keep(self, index: int, values: torch.Tensor) -> None:
         pieces.split_master(values, self._weight.fetch(index, Access.REPLACE), self._rest.fetch(index, Access.REPLACE))

@@ -1,0 +1,105 @@
+"""The ranks that train one model, and what they must agree on."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from outgrow.comm import Mesh, communicator, rank
+from outgrow.errors import InputError
+from outgrow.training.nested import tensors_in
+from outgrow.training.parallel.layouts import made_whole
+from outgrow.training.parallel.reducer import Reducer
+from outgrow.training.parallel.replicas import Replicas
+
+_teams: weakref.WeakKeyDictionary[nn.Module, Team] = weakref.WeakKeyDictionary()
+
+
+def team_of(model: nn.Module) -> Team | None:
+    return next((_teams[module] for module in model.modules() if module in _teams), None)
+
+
+class Team:
+    def __init__(self, mesh: Mesh) -> None:
+        self.everyone = mesh.communicator()
+        self.dp, self.tp = (mesh.communicator(a) if a in mesh.axes else communicator([rank()]) for a in ("dp", "tp"))
+        transports = self.everyone.gather_objects(self.dp.transports, tag="og.prepare()")
+        self.replicas = Replicas(self.dp, overlaps=any("gloo" in used for used in transports))
+        self.reducer: Reducer | None = None
+
+    def adopt(self, model: nn.Module) -> None:
+        _teams.update(dict.fromkeys(model.modules(), self))
+
+    @contextlib.contextmanager
+    def together(self, what: str) -> Iterator[None]:
+        """What fails on one rank in here raises on all. No rank may be waiting for it in the body."""
+        try:
+            yield
+        except Exception as error:
+            self.everyone.gather_objects(f"{error}", tag=what)
+            raise
+        for member, failure in zip(self.everyone.ranks, self.everyone.gather_objects(None, tag=what), strict=True):
+            if failure is not None:
+                raise InputError(f"{what} failed on rank {member}: {failure}")
+
+    def check_same(self, values: dict[str, str]) -> None:
+        first, *others = self.everyone.gather_objects(values, tag="og.prepare()")
+        for member, theirs in zip(self.everyone.ranks[1:], others, strict=True):
+            for name in (name for name in [*first, *theirs] if first.get(name) != theirs.get(name)):
+                raise InputError(
+                    f"og.prepare(): the ranks differ in {name}: {first.get(name)} on rank "
+                    f"{self.everyone.ranks[0]}, {theirs.get(name)} on rank {member}. Pass the same on every rank."
+                )
+
+    @torch.no_grad()
+    def take_first_ranks(self, tensors: Iterable[torch.Tensor], tag: str) -> None:
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for tensor in tensors:
+            by_device.setdefault(tensor.device, []).append(tensor.data)
+        for bucket in by_device.values():
+            self.everyone.broadcast(bucket, self.everyone.ranks[0], tag=tag)
+
+    def keep_first_ranks_buffers(self, model: nn.Module) -> None:
+        saved = (
+            buffer
+            for module in model.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        )
+        self.take_first_ranks(dict.fromkeys(saved), "the model's buffers")
+
+    @contextlib.contextmanager
+    def random_stream(self, device: torch.device) -> Iterator[None]:
+        """Inside the model, random numbers agree between tensor-parallel ranks and differ between data-parallel ones.
+
+        The stream is seeded from the caller's, which stays as alike between the ranks as it was.
+        """
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        before = generator.get_state()
+        if self.tp.size > 1:
+            self.tp.broadcast(before, self.tp.ranks[0], tag="the random state")
+            generator.set_state(before)
+        if self.dp.size == 1:
+            yield
+            return
+        seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
+        after, start = generator.get_state(), generator.manual_seed(seed + self.dp.index).get_state()
+        try:
+            yield
+        finally:
+            generator.set_state(before if generator.get_state().equal(start) else after)
+
+    def hand_out(self, result: Any) -> Any:
+        """A call's result, in plain tensors that tell the reducer when backward has begun."""
+        result = made_whole(result) if self.tp.size > 1 else result
+        if (reducer := self.reducer) is not None and torch._C._current_graph_task_id() == -1:
+            reducer.abandon_backward()
+            for tensor in tensors_in(result):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda _: reducer.watch_backward())
+        return result

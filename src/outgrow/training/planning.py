@@ -1,0 +1,132 @@
+"""Gathers what the planner needs from the model, this machine and the other ranks."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from outgrow import comm, system
+from outgrow.errors import InputError
+from outgrow.memory import Store, format_size, free_bytes, spill_folder, trim_heap
+from outgrow.optim import pieces
+from outgrow.tensor import DTensor
+from outgrow.training.handles import Handle
+from outgrow.training.inventory import Entry, check_kinds, take_inventory
+from outgrow.training.options import Options
+from outgrow.training.parallel.layouts import choose_layouts
+from outgrow.training.parallel.team import Team
+from outgrow.training.planner import Machine, make_plan
+from outgrow.training.plans import Plan
+from outgrow.training.widen import fastest_precision
+
+# The ceiling is the process's, so the models that are alive share the store that holds it.
+stores: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
+
+
+def plan(model: nn.Module, optimizer: torch.optim.Optimizer | None = None, **options: Any) -> Plan:
+    """What `prepare` would do on this rank. Changes nothing; a budget that is too small shows in `.fits`."""
+    return survey(model, optimizer, Options.parse(options)).plan()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    entries: tuple[Entry, ...]
+    options: Options
+    machine: Machine
+    native: bool
+    summing: list[nn.Module]  # tensor-parallel layers whose output is a sum over ranks
+
+    def plan(self) -> Plan:
+        return make_plan(self.entries, self.options, self.machine, native=self.native)
+
+    def agreed(self, team: Team) -> Situation:
+        """With each "auto" settled alike on all ranks, whose machines may differ."""
+        everyone = team.everyone.gather_objects([self.options.precision, self.plan().zero], tag="og.prepare()")
+        options = replace(self.options, precision=everyone[0][0], zero=max(choices[1] for choices in everyone))
+        return replace(self, options=options)
+
+
+def mesh_of(options: Options) -> comm.Mesh:
+    mesh = options.mesh or comm.Mesh({"dp": comm.world_size()})
+    if comm.rank() not in mesh.ranks:
+        raise InputError(f"og.prepare(): rank {comm.rank()} is not on {mesh}. Prepare the model on that mesh's ranks.")
+    return mesh
+
+
+def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> Situation:
+    check_kinds(model, optimizer)
+    mesh = mesh_of(options)
+    layouts, summing = choose_layouts(model, mesh, options.tensor_parallel)
+    entries = take_inventory(model, optimizer, layouts, comm.rank())
+    if len(mesh.ranks) > 1:
+        _check_shareable(model, optimizer, entries)
+    devices = [entry.device for entry in entries if entry.device.type != "meta"]
+    device = options.device or (devices[0] if devices else comm.device())
+    if options.precision == "auto":
+        options = replace(options, precision=fastest_precision(device))
+    shared = budgeted_store()
+    options = _joining(options, shared)
+    spills = options.memory is not None or options.host_cache is not None or options.activations == "spill"
+    if spills and device.type != "cpu":
+        raise InputError(f"og.prepare(): a budget needs the CPU to compute, not {device}. Pass device='cpu'.")
+    disk, neighbours = spill_folder(options.disk) if spills else None, comm.local_world_size()
+    if options.memory is not None:
+        trim_heap()
+    plain = (p for p in model.parameters() if p.is_cpu and p.layout == torch.strided and not isinstance(p, Handle))
+    own = sum([parameter.nbytes for parameter in plain])
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else system.available_bytes() // neighbours
+    machine = Machine(
+        device=device,
+        process_bytes=max(0, system.resident_bytes() - own - (shared.pool.nbytes if shared else 0)),
+        available_bytes=free + own,
+        disk=disk,
+        disk_free_bytes=free_bytes(disk) // neighbours if disk else 0,
+        dp_size=mesh.size("dp") if "dp" in mesh.axes else 1,
+        tp_size=mesh.size("tp") if "tp" in mesh.axes else 1,
+    )
+    native = optimizer is not None and pieces.algorithm_for(optimizer) is not None
+    return Situation(entries=entries, options=options, machine=machine, native=native, summing=summing)
+
+
+def _check_shareable(model: nn.Module, optimizer: torch.optim.Optimizer | None, entries: tuple[Entry, ...]) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise InputError(
+                f"og.prepare(): {name or 'the model'} has max_norm, so each rank would rescale other rows of a weight "
+                "that they share. Remove it, and renormalise the whole weight on every rank after each step."
+            )
+    layouts = {}
+    for (name, parameter), entry in zip(model.named_parameters(), entries, strict=True):
+        if isinstance(parameter, DTensor):
+            raise InputError(f"og.prepare(): {name} is distributed already. Leave it plain, and pass tensor_parallel=.")
+        layouts[parameter] = entry.layout
+    for group in optimizer.param_groups if optimizer else ():
+        if group.get("state_bits") == 8 and any(layouts.get(parameter) for parameter in group["params"]):
+            raise InputError(
+                "og.prepare(): tensor parallelism would cut through the blocks of 8-bit state and change their "
+                "rounding. Use state_bits=32, or zero= alone."
+            )
+
+
+def budgeted_store() -> Store | None:
+    if any(store.budget for store in stores.values()):
+        gc.collect()  # a model that its owner has dropped lingers in cycles
+    return next((store for store in stores.values() if store.budget), None)
+
+
+def _joining(options: Options, shared: Store | None) -> Options:
+    if shared is None:
+        return options
+    assert shared.budget is not None and shared.disk is not None
+    limit, folder = shared.budget.limit_bytes, shared.disk.folder
+    if options.memory not in (None, limit) or (options.disk is not None and spill_folder(options.disk) != folder):
+        raise InputError(
+            f"og.prepare(): this process already runs under memory={format_size(limit)} and disk={str(folder)!r}, "
+            "which later models share. Pass the same or leave them out, or delete the earlier model first."
+        )
+    return replace(options, memory=limit, disk=folder)
