@@ -77,15 +77,18 @@ def test_a_store_with_room_never_touches_the_disk(tmp_path):
 def test_a_known_order_is_prefetched_and_beats_least_recently_used(tmp_path):
     store = Store(tmp_path, cache_bytes=30 * PAGE_BYTES)
     blocks = filled(store, 40)
+    store.cache_bytes = 0
+    store.settle()
+    store.cache_bytes = 30 * PAGE_BYTES
     for _ in range(4):
         store.begin("step")
-        read_before, late = store.disk.read_bytes, 0
+        read_before, written_before, late = store.disk.read_bytes, store.disk.written_bytes, 0
         for block in blocks:
             late += block.residency is Residency.SPILLED
             store.fetch(block)
     # Going round 40 blocks with room for 30, least-recently-used eviction reads all 40, each when it is needed.
     assert late == 0 and store.disk.read_bytes - read_before <= 30 * PAGE_BYTES
-    assert store.disk.written_bytes <= 40 * PAGE_BYTES and store.pool.nbytes <= 30 * PAGE_BYTES
+    assert store.disk.written_bytes == written_before and store.pool.nbytes <= 30 * PAGE_BYTES
 
 
 def test_two_jobs_share_a_folder_and_nothing_shows_in_it(folder):

@@ -1,5 +1,7 @@
 """Tensor parallelism, alone and beside ZeRO, and Hugging Face models on several ranks."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,7 +44,8 @@ def _variants(zero):
         team = Team(_mlp, OPTIMIZERS[name], mesh=mesh, tensor_parallel=SPLIT, zero=zero, host_cache=0)
         team.tolerance["atol"] = 5e-4 if name == "muon" else 1e-5
         team.train(zoo.vector_loss, steps=1 if name == "muon" else 2)
-        team.optimizer.load_state_dict(team.optimizer.state_dict())
+        team.optimizer.load_state_dict(copy.deepcopy(team.plain_optimizer.state_dict()))
+        assert_close(team.optimizer.state_dict()["state"], team.plain_optimizer.state_dict()["state"])
         team.train(zoo.vector_loss, steps=name != "muon")
     for precision in ("bf16", "fp16"):
         options = {"precision": precision, "scaler": og.LossScaler(initial_scale=16)}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import numbers
 import re
 from decimal import Decimal
+
+import numpy
 
 from outgrow.errors import InputError
 
@@ -15,8 +16,8 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?)(b?)|
 
 def parse_size(size: object, name: str = "size") -> int:
     """Bytes from a number or a text. `4GiB` and `4g` count in powers of 1024, `4 GB` in powers of 1000."""
-    if isinstance(size, numbers.Real) and not isinstance(size, bool) and 0 <= float(size) < math.inf:
-        return math.floor(size)
+    if isinstance(size, int | float | numpy.integer) and not isinstance(size, bool) and 0 <= float(size) < math.inf:
+        return int(size)
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
         number, prefix, binary, byte = match.groups()
         base = 1000 if byte and not binary else 1024

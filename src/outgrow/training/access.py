@@ -13,10 +13,10 @@ from torch import nn
 
 from outgrow.checkpoint import export_model
 from outgrow.errors import InputError
-from outgrow.tensor import DTensor
-from outgrow.training.handles import Handle, gradient_dtype, whole_source
+from outgrow.training.handles import Handle, gradient_dtype
 from outgrow.training.options import DTYPES
-from outgrow.training.parallel.layouts import local_part, shaped_like
+from outgrow.training.parallel.joined import exact_source
+from outgrow.training.parallel.layouts import made_whole
 from outgrow.training.parallel.team import team_of
 
 
@@ -80,7 +80,7 @@ def _select(call: str, everything: Mapping[str, Any], names: Iterable[str] | Non
 
 def _copies(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     distinct = {id(tensor): tensor for tensor in tensors.values() if isinstance(tensor, torch.Tensor)}
-    sources = [source.exact for tensor in distinct.values() if (source := whole_source(tensor)) is not None]
+    sources = [source for tensor in distinct.values() if (source := exact_source(tensor)) is not None]
     if sources:
         nbytes = sum(source.geometry.numel * max(source.dtype.itemsize, 4) for source in sources)
         sources[0].store.make_room(nbytes, f"Copying {len(sources)} whole tensors out of the store")
@@ -89,9 +89,8 @@ def _copies(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    if (source := whole_source(tensor)) is None:
-        piece = _piece(tensor, 0)
-        return piece.to(gradient_dtype(piece.dtype) if isinstance(tensor, DTensor) else piece.dtype, copy=True)
+    if (source := exact_source(tensor)) is None:
+        return _piece(tensor, 0).clone()
     whole = torch.empty(tensor.shape, dtype=gradient_dtype(source.dtype), device="cpu")
     for index, box in enumerate(source.geometry.boxes):
         whole[box.slices()] = _piece(tensor, index)
@@ -99,16 +98,11 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _piece_count(tensor: torch.Tensor) -> int:
-    return 1 if (source := whole_source(tensor)) is None else len(source.geometry)
+    return 1 if (source := exact_source(tensor)) is None else len(source.geometry)
 
 
 def _piece(tensor: torch.Tensor, index: int) -> torch.Tensor:
     """The tensor's rows, at the highest precision that is kept, are its pieces in order."""
-    if (source := whole_source(tensor)) is not None:
-        return source.geometry.shaped(index, source.exact.read(index)).cpu()
-    if isinstance(tensor, DTensor):
-        if (source := whole_source(local_part(tensor))) is not None:
-            source.store.make_room(2 * 4 * tensor.numel(), f"Gathering a tensor of shape {tuple(tensor.shape)}")
-            tensor = shaped_like(tensor, Handle(source.exact).fetched())
-        return tensor.detach().to_global().cpu()  # type: ignore[attr-defined, no-any-return]
-    return (tensor.fetched() if isinstance(tensor, Handle) else tensor.detach()).cpu()
+    if (source := exact_source(tensor)) is not None:
+        return source.geometry.shaped(index, source.read(index)).cpu()
+    return made_whole(tensor.fetched() if isinstance(tensor, Handle) else tensor.detach()).cpu()  # type: ignore[no-any-return]

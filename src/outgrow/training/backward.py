@@ -14,7 +14,7 @@ import torch
 
 from outgrow.errors import InputError, OutgrowError
 from outgrow.training.handles import Gradient, Handle, whole_source
-from outgrow.training.parallel.layouts import local_part
+from outgrow.training.parallel.layouts import local_part, shaped_like
 from outgrow.training.scaler import Scale
 
 # One loss may reach several prepared models, and each must undo the scale and take the weight.
@@ -104,16 +104,14 @@ def _times(factor: float, join: Callable[[], None], grad: torch.Tensor | None) -
     join()
     if grad is None or factor == 1:
         return None
-    source = whole_source(grad)
+    source = whole_source(local_part(grad))
+    if not (isinstance(source, Gradient) and source.in_flight):
+        return grad * factor if factor else torch.zeros_like(grad)
     if not factor:
-        # The pass runs only to keep the ranks in step, so even a term that reads another rank's weight is computed.
-        if isinstance(source, Gradient):
-            source.sum_squares()
-            return Handle(Gradient.promise(source, []))
-        return torch.zeros_like(grad)
-    if isinstance(source, Gradient) and source.in_flight:
-        return Handle(Gradient.promise(source, [term.times(factor) for term in source.terms]))
-    return grad * factor
+        # The pass runs only to keep the ranks in step, and computing a term may gather a weight.
+        source.sum_squares()
+    terms = [term.times(factor) for term in source.terms] if factor else []
+    return shaped_like(grad, Handle(Gradient.promise(source, terms)))
 
 
 def _first_hook(leaf: torch.Tensor, hook: Callable[..., torch.Tensor | None]) -> torch.utils.hooks.RemovableHandle:

@@ -10,12 +10,12 @@ import torch
 
 from outgrow.memory import Store
 from outgrow.training.handles import Handle, storing_results, whole_source
-from outgrow.training.parallel.layouts import local_part, shaped_like
+from outgrow.training.parallel.joined import exact_source
 
 
 @contextlib.contextmanager
 def on_masters(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Shows `optimizer` the fp32 masters in place of its 16-bit parameters."""
+    """Shows `optimizer` whole fp32 masters in place of its 16-bit and tensor-parallel parameters."""
     masters = _to_masters(optimizer)
     try:
         yield
@@ -27,10 +27,11 @@ def _to_masters(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, torch.Te
     masters: dict[torch.Tensor, torch.Tensor] = {}
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if (source := whole_source(local_part(param))) is not None and (exact := source.exact) is not source:
-                vars(handle := Handle(exact))["stands_in"] = True
-                master = masters[param] = shaped_like(param, handle).requires_grad_(param.requires_grad)
-                master.grad = param.grad
+            if (exact := exact_source(param)) is not None and exact is not whole_source(param):
+                master = masters[param] = Handle(exact).requires_grad_(param.requires_grad)
+                vars(master)["stands_in"] = True
+                if (grad := param.grad) is not None:
+                    master.grad = Handle(source) if (source := exact_source(grad)) is not None else grad
     _substitute(optimizer, masters)
     return masters
 
@@ -91,9 +92,7 @@ class ForeignRule:
     def adopt_state(self) -> None:
         """Puts state from before `prepare`, or from a state dict, where its parameter is."""
         for param, state in self._optimizer.state.items():
-            if (weight := whole_source(local_part(param))) is not None and isinstance(state, dict):
+            if (weight := exact_source(param)) is not None and isinstance(state, dict):
                 for name, value in state.items():
                     if isinstance(value, torch.Tensor) and value.shape == param.shape and value.dim():
-                        state[name] = shaped_like(param, Handle(weight.state(weight.geometry, value.dtype))).copy_(
-                            value
-                        )
+                        state[name] = Handle(weight.state(weight.geometry, value.dtype)).copy_(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,8 +12,11 @@ import torch
 from outgrow.memory import MIB, Access, Store
 from outgrow.optim import pieces, state_dicts
 from outgrow.optim.state import STEP, complete_state, counts_steps, step_counter
+from outgrow.tensor import DTensor
 from outgrow.training.foreign import on_masters
 from outgrow.training.handles import Geometry, Handle, Slabs, Stored, stored_gradient, storing_results, whole_source
+from outgrow.training.nested import map_tensors
+from outgrow.training.parallel.joined import exact_source
 from outgrow.training.parallel.layouts import local_part, shaped_like
 from outgrow.training.parallel.shared import Replicated, Sharded
 
@@ -68,6 +71,10 @@ def _owned(slabs: Slabs) -> Stored:
     owned = slabs.owned
     assert isinstance(owned, Stored)
     return owned
+
+
+def _as_one_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return Handle(source) if isinstance(tensor, DTensor) and (source := exact_source(tensor)) else tensor
 
 
 class NativeRule:
@@ -160,10 +167,13 @@ class NativeRule:
 
     def state_dict(self) -> dict[str, Any]:
         optimizer = self._optimizer
-        with on_masters(optimizer), contextlib.ExitStack() as stack:
-            stack.callback(setattr, optimizer, "state", optimizer.state)
-            optimizer.state = {**optimizer.state, **state_dicts.export_all(optimizer, self._algorithm)}  # type: ignore[assignment]
-            return torch.optim.Optimizer.state_dict(optimizer)
+        with on_masters(optimizer):
+            live = optimizer.state
+            optimizer.state = defaultdict(dict, {**live, **state_dicts.export_all(optimizer, self._algorithm)})
+            try:
+                return map_tensors(_as_one_tensor, torch.optim.Optimizer.state_dict(optimizer))  # type: ignore[no-any-return]
+            finally:
+                optimizer.state = live
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         optimizer, imported = self._optimizer, dict[torch.Tensor, dict[str, Any]]()

@@ -67,7 +67,7 @@ def prepare(
         if optimizer is None:
             model.requires_grad_(False)
         with together("Loading the weights"), _loading(store, plan):
-            Converter(plan, store, readers, team and team.replicas, comm.rank()).convert(model)
+            Converter(plan, store, readers, team.replicas if team else None, comm.rank()).convert(model)
     planning.stores[model] = store
     for layer in situation.summing:
         layer.register_forward_hook(lambda layer, inputs, output: made_whole(output), prepend=True)

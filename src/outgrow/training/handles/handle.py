@@ -141,13 +141,13 @@ class Handle(torch.Tensor):
             "save the model use og.export(); for plain tensors use og.state_dict() or .clone()."
         )
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Handle(shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Handle:
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
             raise RuntimeError("Only tensors created explicitly by the user (graph leaves) support deepcopy.")
         source = self.source
@@ -188,7 +188,7 @@ def make_trainable(parameter: torch.Tensor) -> None:
     if parameter.is_floating_point():
         wanted = parameter.requires_grad
         parameter.requires_grad_().register_post_accumulate_grad_hook(_keep_gradient)
-        parameter.grad_dtype = gradient_dtype(parameter.dtype)  # type: ignore[attr-defined]
+        parameter.grad_dtype = gradient_dtype(parameter.dtype)
         parameter.requires_grad_(wanted)
 
 
