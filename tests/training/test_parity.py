@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
+from outgrow.training import planner
 from tests.finetune import tiny
 from tests.training import zoo
 from tests.training.twins import TIERS, Twins, adamw, built, data, ids
@@ -282,3 +283,20 @@ def test_float64_stays_float64(tier):
     twins = Twins(lambda: zoo.mlp().double(), adamw, **TIERS[tier])
     twins.tolerance = {"rtol": 1e-10, "atol": 1e-12}
     twins.train(lambda model, step: model(data(step, 5, 16).double()).square().mean())
+
+
+def _disk_bytes_per_parameter(state_bits):
+    model = nn.Sequential(nn.Linear(1024, 1024, bias=False))
+    model, optimizer = og.prepare(model, og.optim.AdamW(model.parameters(), state_bits=state_bits), host_cache=0)
+    disk, moved = model[0].weight.source.store.disk, []
+    for _ in range(4):
+        optimizer.backward(model(torch.ones(1024, requires_grad=True)).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        moved.append(disk.read_bytes + disk.written_bytes)
+    return (moved[-1] - moved[-2]) / 1024**2
+
+
+def test_8_bit_state_cuts_a_spilled_steps_traffic_by_a_third(monkeypatch):
+    monkeypatch.setattr(planner, "SLAB_NUMEL", 1 << 18)
+    assert [_disk_bytes_per_parameter(bits) for bits in (32, 8)] == pytest.approx([36, 24], rel=0.03)
