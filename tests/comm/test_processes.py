@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import outgrow as og
 from outgrow import comm, system
 from outgrow.comm import RankError
 from outgrow.errors import InputError
+from tests.comm.hosts import NEAR, on_two_hosts
 from tests.comm.worlds import HAS_SHARED_MEMORY
 from tests.ranks import run
 
@@ -48,13 +48,6 @@ def output_of(process):
     out, err = process.communicate(timeout=300)
     assert process.returncode == 0, err
     return [json.loads(line) for line in out.splitlines() if line.startswith("[") and "Gloo" not in line]
-
-
-def in_namespaces(flags, *probe):
-    command = ["unshare", "--map-root-user", *flags]
-    if not shutil.which("unshare") or subprocess.run([*command, *probe], capture_output=True).returncode:
-        pytest.skip("this user may not create the namespaces")
-    return command
 
 
 def _facts(tensor):
@@ -185,23 +178,17 @@ def test_joining_names_the_ranks_that_never_came():
         comm.world._join(0, 3, "127.0.0.1", port, 0.3)
 
 
-@pytest.mark.skipif(not HAS_SHARED_MEMORY or not shutil.which("ip"), reason="needs shared memory and iproute2")
+@pytest.mark.skipif(not HAS_SHARED_MEMORY, reason="needs shared memory")
 def test_two_network_namespaces_and_a_mount_that_is_too_small(tmp_path):
     """Ranks 0 and 1 are one host. Ranks 2 and 3 are another, whose mount has no room for a segment."""
-    unshare = in_namespaces(["--net", "--mount"], "ip", "link", "add", "type", "veth")
-    shell = """
-        set -e
-        mount -t tmpfs tmpfs /run
-        ip netns add far; ip link add wire type veth peer name wire netns far
-        ip address add 10.9.0.1/24 dev wire; ip link set wire up; ip link set lo up
-        ip -n far address add 10.9.0.2/24 dev wire; ip -n far link set wire up; ip -n far link set lo up
+    shell = f"""
         mkdir /run/small; mount -t tmpfs -o size=64k tmpfs /run/small
-        export GLOO_SOCKET_IFNAME=wire MASTER_ADDR=10.9.0.1 MASTER_PORT=29500 WORLD_SIZE=4
+        export MASTER_ADDR={NEAR} MASTER_PORT=29500 WORLD_SIZE=4
         for rank in 0 1; do RANK=$rank "$@" & done
         for rank in 2 3; do RANK=$rank OUTGROW_SHM=/run/small ip netns exec far "$@" & done
         wait
     """
-    facts = sorted(output_of(start(*unshare, "sh", "-c", shell, "sh", sys.executable, script(tmp_path, "report()"))))
+    facts = sorted(output_of(start(*on_two_hosts(shell, sys.executable, script(tmp_path, "report()")))))
     assert facts == [[rank, 4, 10, ["shared memory", "gloo"] if rank < 2 else ["gloo"]] for rank in range(4)]
 
 

@@ -1,25 +1,42 @@
-"""Process start-up, meshes and collectives."""
+"""Process start-up, meshes and collectives.
 
-from outgrow.comm.communicator import Communicator, bytes_sent, communicator
-from outgrow.comm.failure import RankError
-from outgrow.comm.lane import Pending
-from outgrow.comm.launch import Ranks, spawn
-from outgrow.comm.mesh import Mesh
-from outgrow.comm.world import device, init, local_world_size, rank, shared_memory_bytes, world_size
+Names load on first use, so that a process which only starts ranks need not import PyTorch.
+"""
 
-__all__ = [
-    "Communicator",
-    "Mesh",
-    "Pending",
-    "RankError",
-    "Ranks",
-    "bytes_sent",
-    "communicator",
-    "device",
-    "init",
-    "local_world_size",
-    "rank",
-    "shared_memory_bytes",
-    "spawn",
-    "world_size",
-]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from outgrow.comm.collectives import Communicator as Communicator
+    from outgrow.comm.collectives import bytes_sent as bytes_sent
+    from outgrow.comm.collectives import communicator as communicator
+    from outgrow.comm.failure import RankError as RankError
+    from outgrow.comm.lane import Pending as Pending
+    from outgrow.comm.launch import Ranks as Ranks
+    from outgrow.comm.launch import spawn as spawn
+    from outgrow.comm.mesh import Mesh as Mesh
+    from outgrow.comm.world import device as device
+    from outgrow.comm.world import init as init
+    from outgrow.comm.world import local_world_size as local_world_size
+    from outgrow.comm.world import rank as rank
+    from outgrow.comm.world import shared_memory_bytes as shared_memory_bytes
+    from outgrow.comm.world import world_size as world_size
+
+_NAMES = {
+    "collectives": "Communicator bytes_sent communicator",
+    "failure": "RankError",
+    "lane": "Pending",
+    "launch": "Ranks spawn",
+    "mesh": "Mesh",
+    "world": "device init local_world_size rank shared_memory_bytes world_size",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'outgrow.comm' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"outgrow.comm.{_HOMES[name]}"), name)
+        return value

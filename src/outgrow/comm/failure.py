@@ -7,10 +7,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-
-from torch._C._distributed_c10d import Store
+from typing import TYPE_CHECKING
 
 from outgrow.errors import OutgrowError
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 CALL_BYTES = 496
 _KEY_BYTES = 8

@@ -14,23 +14,27 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self, TypeVar
 
-from torch._C._distributed_c10d import Store, TCPStore
-
+from outgrow import system
 from outgrow.comm import pickling
 from outgrow.comm.failure import RankError
-from outgrow.comm.world import LAUNCHER_HAS_STORE, threads_per_rank
 from outgrow.errors import InputError
 from outgrow.layout.grid import is_integer
 
 T = TypeVar("T")
 MAX_LOCAL_RANKS = 1024
+LAUNCHER_HAS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _GRACE_SECONDS = 2.0
-# The path comes first, because outgrow itself may be found only through it.
+# Ctrl-C is the launcher's to handle. The path comes first, because outgrow itself may be found only through it.
 _BOOT = (
+    "import signal; signal.signal(signal.SIGINT, lambda *_: None); "
     "import sys; from multiprocessing.connection import Connection; pipe = Connection(int(sys.argv[1])); "
     "sys.path[:], sys.argv[:], *ends = *pipe.recv(), *map(int, sys.argv[2:]); "
     "from outgrow.comm.worker import serve; serve(pipe, *ends)"
 )
+
+
+def threads_per_rank(local_ranks: int) -> int:
+    return max(system.usable_cores() // local_ranks, 1)
 
 
 def spawn(fn: Callable[..., T], world_size: int, *args: object) -> list[T]:
@@ -47,25 +51,41 @@ def spawn(fn: Callable[..., T], world_size: int, *args: object) -> list[T]:
 class Ranks:
     """Local ranks that stay up for one `run` after another, until `close` or the first failure.
 
-    They are new interpreters, not forks, and end by themselves if this process is killed.
+    They are new interpreters, not forks, and end by themselves if this process is killed. With `light`, rank 0
+    serves the job's store, which spares this process PyTorch; a rank that outlives rank 0 can then form no new group.
     """
 
-    def __init__(self, world_size: int, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, world_size: int, env: Mapping[str, str] | None = None, *, light: bool = False) -> None:
         if not is_integer(world_size) or not 1 <= world_size <= MAX_LOCAL_RANKS:
             raise InputError(f"spawn(): got world_size={world_size!r}. Pass a number from 1 to {MAX_LOCAL_RANKS}.")
         self.processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
-        self._store: Store | None = None
+        self._store: object = None
         self._running = False
         lifeline, self._lifeline = Pipe(duplex=False)
+        listener = None
         try:
-            variables = self._environment(world_size) | dict(env or {})
+            variables = _environment(world_size)
+            if world_size > 1:
+                # The store takes over a socket that is already bound, so nobody can take its port in between.
+                listener = socket.create_server(("127.0.0.1", 0), backlog=world_size)
+                host, port = listener.getsockname()
+                variables.update({"MASTER_ADDR": host, "MASTER_PORT": str(port), LAUNCHER_HAS_STORE: "True"})
+                if not light:
+                    from torch._C._distributed_c10d import TCPStore
+
+                    self._store = TCPStore(
+                        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+                    )
+            variables.update(env or {})
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             for rank in range(world_size):
                 mine, theirs = Pipe()
                 self._pipes.append(mine)
                 with theirs:
-                    ends = (theirs.fileno(), lifeline.fileno())
+                    ends = [theirs.fileno(), lifeline.fileno()]
+                    if listener is not None and light and rank == 0:
+                        ends.append(listener.fileno())
                     command = [sys.executable, *flags, "-P", "-c", _BOOT, *map(str, ends)]
                     own = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                     self.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=own, pass_fds=ends))
@@ -77,22 +97,8 @@ class Ranks:
             raise
         finally:
             lifeline.close()
-
-    def _environment(self, world_size: int) -> dict[str, str]:
-        variables = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
-        variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = str(world_size)
-        if world_size > 1:
-            # The store takes over a socket that is already bound, so nobody can take its port in between.
-            with socket.create_server(("127.0.0.1", 0), backlog=world_size) as listener:
-                host, port = listener.getsockname()
-                self._store = TCPStore(
-                    host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-                )
-            variables.update({"MASTER_ADDR": host, "MASTER_PORT": str(port), LAUNCHER_HAS_STORE: "True"})
-            variables.setdefault("OMP_NUM_THREADS", str(threads_per_rank(world_size)))
-            if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
-                variables.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
-        return variables
+            if listener is not None:
+                listener.close()
 
     def run(self, fn: Callable[..., T], *args: object) -> list[T]:
         """`fn(*args)` on every rank; the results by rank."""
@@ -181,6 +187,16 @@ class Ranks:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _environment(world_size: int) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
+    variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = str(world_size)
+    if world_size > 1:
+        variables.setdefault("OMP_NUM_THREADS", str(threads_per_rank(world_size)))
+        if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
+            variables.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
+    return variables
 
 
 def _describe_exit(process: subprocess.Popen[bytes]) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch.distributed as dist
 
-from outgrow.comm.communicator import Communicator, communicator
+from outgrow.comm.collectives import Communicator, communicator
 from outgrow.comm.world import world
 from outgrow.errors import InputError
 from outgrow.layout.grid import Axes, Grid, count_ranks

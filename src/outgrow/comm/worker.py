@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import sys
@@ -17,7 +18,7 @@ from outgrow.comm import pickling
 from outgrow.comm.world import DEFAULT_TIMEOUT, join, leave
 
 
-def serve(pipe: Connection, lifeline: int) -> None:
+def serve(pipe: Connection, lifeline: int, listener: int | None = None) -> None:
     """Join the job and run the launcher's tasks. Each answer is a traceback or `None`, and a pickled value."""
     os.set_inheritable(pipe.fileno(), False)
     os.set_inheritable(lifeline, False)
@@ -25,7 +26,7 @@ def serve(pipe: Connection, lifeline: int) -> None:
     try:
         # Read before joining: the launcher cannot watch for a dead rank while it is stuck in a write.
         if task := _next_task(pipe):
-            _join_job()
+            _join_job(listener)
         while task:
             fn, args, last = pickling.load_task(task)
             del task
@@ -41,13 +42,16 @@ def serve(pipe: Connection, lifeline: int) -> None:
         sys.exit(1)
 
 
-def _join_job() -> None:
+def _join_job(listener: int | None) -> None:
+    """Serves the store if it is given the socket for that."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if size == 1:
         join(HashStore, rank, size, DEFAULT_TIMEOUT)
         return
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    join(lambda: TCPStore(host, port, timeout=timedelta(seconds=DEFAULT_TIMEOUT)), rank, size, DEFAULT_TIMEOUT)
+    serves, patience = listener is not None, timedelta(seconds=DEFAULT_TIMEOUT)
+    store = functools.partial(TCPStore, host, port, None, serves, patience, False, master_listen_fd=listener)
+    join(store, rank, size, DEFAULT_TIMEOUT)
 
 
 def _next_task(pipe: Connection) -> bytes | None:

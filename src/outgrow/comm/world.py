@@ -15,14 +15,13 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from outgrow import system
 from outgrow.comm.failure import RankError, group_key, name_ranks
+from outgrow.comm.launch import LAUNCHER_HAS_STORE, threads_per_rank
 from outgrow.comm.links import Links
 from outgrow.errors import InputError
 from outgrow.layout.grid import is_integer
 
 DEFAULT_TIMEOUT = 600.0
-LAUNCHER_HAS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _LONGEST_TIMEOUT = 365 * 86400.0  # longer ones overflow gloo's clock arithmetic
 _generations = itertools.count()
 _world: World | None = None
@@ -243,10 +242,6 @@ def _own_device(rank: int, *, adopted: bool) -> torch.device:
     if index is None:
         index = rank % count if count else 0
     return torch.device("cuda", index) if index < count else torch.device("cpu")
-
-
-def threads_per_rank(local_ranks: int) -> int:
-    return max(system.usable_cores() // local_ranks, 1)
 
 
 def _share_cores() -> None:
