@@ -56,6 +56,13 @@ def offline_among_the_inputs(inputs, monkeypatch, capsys):
         ("model ids.jsonl --memory lots", "not a size"),
         ("model ids.jsonl --memory 1MiB", "needs at least"),
         ("model ids.jsonl --batch-size 0", "--batch-size is 0"),
+        ("model ids.jsonl --nproc 0", "--nproc is 0"),
+        ("model ids.jsonl --nproc 100000", "at most 1,024"),
+        ("model ids.jsonl --nproc 3 --tp 2", "--tp 2 does not divide"),
+        ("model ids.jsonl --tp 2 --state-bits 8", "Pass one of them"),
+        ("model ids.jsonl --zero 4", "'4' is not one of"),
+        ("model ids.jsonl --timeout 0", "--timeout is 0"),
+        ("model absent.jsonl --nproc 2", "no data file"),
         ("model ids.jsonl --lr nan", "--lr is nan"),
         ("model ids.jsonl --steps 1 --epochs 1", "Pass one of them"),
         ("model ids.jsonl --seq-len 129", "has 128 positions"),
@@ -77,6 +84,12 @@ def test_a_refusal_is_one_line_and_status_2(capsys, command, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("outgrow: ") and message in line
     assert not os.path.exists("out")
+
+
+def test_nproc_is_refused_under_another_launcher(capsys, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["finetune", "model", "ids.jsonl", "--out", "out", "--nproc", "2"]) == 2
+    assert "a launcher has started these" in capsys.readouterr().err
 
 
 def test_a_disk_too_small_is_refused_with_the_space_that_works(capsys, monkeypatch, tmp_path):

@@ -42,6 +42,20 @@ def test_micro_batches_hold_every_row_within_their_token_limit(lengths, rows):
     assert all(len(group) * max(group) <= rows * 600 for group in got)
 
 
+@given(st.lists(st.integers(2, 600), min_size=1, max_size=20), st.integers(1, 4), st.integers(1, 5), st.booleans())
+def test_ranks_get_every_row_once_in_equally_many_passes(lengths, rows, ranks, exact):
+    batching, batch = MicroBatching(rows=rows, width=600, exact=exact), [of_length(length) for length in lengths]
+    hands = batching.deal(batch, ranks)
+    dealt = [[tokens for group in hand for tokens in group] for hand in hands]
+    assert sorted(id(tokens) for share in dealt for tokens in share) == sorted(map(id, batch))
+    assert len(hands) == ranks and len({len(hand) for hand in hands}) == 1
+    if exact or ranks == 1:
+        assert [group for turn in zip(*hands, strict=True) for group in turn if group] == batching.split(batch)
+    else:
+        loads = [sum(len(tokens.input_ids) for tokens in share) for share in dealt]
+        assert max(loads) - min(loads) <= max(lengths)
+
+
 def test_short_rows_are_not_padded_to_a_long_one():
     batch = [of_length(length) for length in (20, 500, 22, 21)]
     assert MicroBatching(rows=4, width=500).split(batch) == [[batch[1]], [batch[2], batch[3], batch[0]]]

@@ -6,7 +6,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from outgrow.cli.text import printable
+from outgrow.cli.launch import let_first_rank_speak, show_warning
+from outgrow.cli.text import say
 from outgrow.errors import InputError, OutgrowError
 
 _EXTRA = ("typer", "rich", "transformers", "jinja2", "pyarrow")
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            warnings.showwarning = show_warning
             status = typer.main.get_command(app).main(words, prog_name="outgrow", standalone_mode=False)
     except typer.TyperException as error:
         return _fail(f"{error.format_message().rstrip('.')}. See --help.", 2)
@@ -45,12 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    _say(message)
+    let_first_rank_speak()
+    say(message)
     return status
-
-
-def _say(message: str) -> None:
-    print(f"outgrow: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
 
 
 __all__ = ["main"]

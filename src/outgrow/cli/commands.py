@@ -4,14 +4,14 @@ import dataclasses
 import importlib.metadata
 import sys
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from outgrow.cli.launch import launch
 from outgrow.cli.text import printable
-from outgrow.finetune.options import DataOptions, ExportDtype, Format, Options, Precision, Schedule
+from outgrow.finetune.options import DataOptions, ExportDtype, Format, Options, Precision, Schedule, Zero
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -20,7 +20,7 @@ def _flags(panel: str) -> Any:
     return lambda help, *names, **more: typer.Option(*names, help=help, rich_help_panel=panel, **more)
 
 
-_machine, _training, _data = _flags("Machine"), _flags("Training"), _flags("Data")
+_machine, _ranks, _training, _data = _flags("Machine"), _flags("Ranks"), _flags("Training"), _flags("Data")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face causal language model: hub id or folder.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="Text, JSON Lines, JSON, CSV or Parquet: file or folder.")]
@@ -53,7 +53,7 @@ def finetune(
         ExportDtype | None, typer.Option(help="Of the saved model.", show_default="the source's")
     ] = None,
     memory: Annotated[
-        str | None, _machine("Such as 4GiB; covers everything.", metavar="SIZE", show_default="80% of what is free")
+        str | None, _machine("Such as 4GiB; covers all ranks here.", metavar="SIZE", show_default="80% of what is free")
     ] = None,
     disk: Annotated[
         Path | None, _machine("Takes what does not fit.", metavar="DIR", show_default="a cache folder")
@@ -62,7 +62,11 @@ def finetune(
     precision: Annotated[Precision, _machine("Of weights and compute; masters are fp32.")] = Options.precision,
     state_bits: Annotated[int, _machine("Of AdamW's moments: 32 or 8.")] = Options.state_bits,
     micro_batch_size: Annotated[int | None, _machine("Sequences in one pass.", show_default="what fits")] = None,
-    batch_size: Annotated[int, _training("Sequences in one optimizer step.")] = Options.batch_size,
+    nproc: Annotated[int | None, _ranks("Ranks to start on this machine.", show_default="--tp")] = None,
+    zero: Annotated[Zero, _ranks("Shard nothing, state, gradients too, weights too.")] = Options.zero,
+    tp: Annotated[int, _ranks("Ranks that split each layer.")] = Options.tp,
+    timeout: Annotated[float | None, _ranks("Seconds to wait for another rank.", show_default="600")] = None,
+    batch_size: Annotated[int, _training("Sequences in one optimizer step, over all ranks.")] = Options.batch_size,
     steps: Annotated[int | None, _training("Optimizer steps, in place of --epochs.")] = None,
     epochs: Annotated[float | None, _training("Passes over the data.", show_default="1")] = None,
     lr: Annotated[float, _training("The highest learning rate.")] = Options.lr,
@@ -87,14 +91,7 @@ def finetune(
     """Fine-tune every weight of MODEL on DATA, within a memory budget."""
     flags = locals()
     reading = DataOptions(**_fields(DataOptions, flags))
-    options = Options(**_fields(Options, flags | {"reading": reading, "eval": _file_or_fraction(eval)}))
-    options.check_paths()
-
-    from outgrow.cli.progress import Display
-    from outgrow.finetune import run
-
-    with closing(Display()) as display:
-        run.finetune(options, display)
+    launch(Options(**_fields(Options, flags | {"reading": reading, "eval": _file_or_fraction(eval)})))
 
 
 @app.command(name="data")

@@ -8,3 +8,7 @@ def printable(text: str) -> str:
     shown = "".join(c if c.isprintable() or c in "\t\xa0" else c.encode("unicode_escape").decode() for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(message: str) -> None:
+    print(f"outgrow: {printable(' '.join(message.splitlines()))}", file=sys.stderr)

@@ -25,6 +25,7 @@ class Step:
     seconds: float
     input_tokens: int
     peak_memory_bytes: int
+    """The sum of the peaks of the job's processes on the first rank's machine."""
     eval_loss: float | None = None
     initial_eval_loss: float | None = None
 

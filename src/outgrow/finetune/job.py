@@ -1,32 +1,31 @@
 """Everything before the first step. Whatever can be refused is refused here, before a weight is read."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import outgrow as og
-from outgrow import system
 from outgrow.checkpoint import open_weights
-from outgrow.errors import BudgetError, DiskError, InputError
+from outgrow.errors import DiskError, InputError
+from outgrow.finetune import room
+from outgrow.finetune.crew import Crew
 from outgrow.finetune.data.batches import MicroBatching
 from outgrow.finetune.data.cache import TokenCache
 from outgrow.finetune.data.files import Notify
 from outgrow.finetune.data.sequences import Encoder
-from outgrow.finetune.fitting import Activations, estimate_activations
+from outgrow.finetune.fitting import estimate_activations
 from outgrow.finetune.loss import CausalLoss
 from outgrow.finetune.options import Options
 from outgrow.finetune.pretrained import empty_model, load_config, load_encoder
 from outgrow.kernels.library import isa
-from outgrow.memory import MIB, format_size, free_bytes, parse_size, spill_folder, trim_heap
+from outgrow.memory import MIB, format_size, spill_folder, trim_heap
 
-_SAFE_SHARE = 0.8
-# A process's size differs a little from run to run, and a quoted budget must work the next time too.
-_QUOTE_SLACK_BYTES = 16 * MIB
+# Where things are and how much there is may differ between machines.
+_OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "timeout")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -38,61 +37,80 @@ class Job:
     training: TokenCache
     held_out: TokenCache
     micro_batching: MicroBatching
+    mesh: og.Mesh
     memory_bytes: int
+    """For all of the job's processes on this machine."""
     export_dtype: torch.dtype
 
 
 @contextmanager
-def prepared_job(options: Options, notify: Notify) -> Iterator[Job]:
-    memory_bytes = _budget(options)
-    device, disk = _device(options), spill_folder(options.disk)
-    config = load_config(options.model)
+def prepared_job(options: Options, crew: Crew, notify: Notify) -> Iterator[Job]:
+    shared = (field.name for field in fields(options) if field.name not in _OWN_OPTIONS)
+    crew.check_same({f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in shared})
+    memory = room.share_memory(options, crew)
     with ExitStack() as resources:
-        training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
-        encoder = load_encoder(options.model, config, options.reading)
-        _tokenise(options, encoder, training, held_out, notify)
+        with crew.together():
+            options.check_paths(writes=crew.rank == 0)
+            mesh, device, disk = _mesh(options, crew), _device(options, crew), spill_folder(options.disk)
+            config = load_config(options.model)
+            training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
+            encoder = load_encoder(options.model, config, options.reading)
+            _tokenise(options, encoder, training, held_out, notify)
 
-        model = empty_model(options.model, config)
-        loss = CausalLoss(model)
-        optimizer: Any = og.optim.AdamW(
-            _parameter_groups(model, options.weight_decay), lr=options.lr, state_bits=options.state_bits
-        )
-        settings: dict[str, Any] = {
-            "precision": options.precision,
-            "device": device,
-            "memory": memory_bytes if device.type == "cpu" or options.memory else None,
-            "disk": disk,
-            "max_grad_norm": options.max_grad_norm or None,
-        }
-        trim_heap()
+            model = empty_model(options.model, config)
+            loss = CausalLoss(model)
+            optimizer: Any = og.optim.AdamW(
+                _parameter_groups(model, options.weight_decay), lr=options.lr, state_bits=options.state_bits
+            )
+            settings: dict[str, Any] = {
+                "precision": options.precision,
+                "device": device,
+                "memory": memory.rank_bytes if device.type == "cpu" or options.memory else None,
+                "disk": disk,
+                "max_grad_norm": options.max_grad_norm or None,
+                "zero": options.zero if options.zero == "auto" else int(options.zero),
+                "mesh": mesh,
+                "tensor_parallel": _tensor_parallel(options, model),
+            }
+            trim_heap()
+            plan = og.plan(model, optimizer, **settings)
+        crew.check_same({"the training data": training.summary, "the held-out data": held_out.summary})
+        if crew.size > 1:
+            # Machines differ, and the figures below must be those of the plan that all will follow.
+            settings |= {"precision": crew.gather(plan.precision)[0], "zero": max(crew.gather(plan.zero))}
+            plan = og.plan(model, optimizer, **settings)
 
-        plan = og.plan(model, optimizer, **settings)
         width = max(training.longest, held_out.longest)
         activations = estimate_activations(model, width, full_logits=not loss.chunked)
-        rows = _rows_that_fit(options, plan, activations)
-        with open_weights(options.model) as weights:
-            weights.bind(model)
-            export_dtype = _DTYPES[options.export_dtype] if options.export_dtype else weights.dtype
+        rows = room.rows_that_fit(options, crew, memory, plan, activations)
+        spill_bytes = sum(crew.gather_on_machine(room.spill_bytes(plan, activations, rows)))
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        export_bytes = parameters * export_dtype.itemsize + MIB
-        spill_bytes = _spill_bytes(plan, activations, rows)
-        _check_disks((disk, spill_bytes), (options.out, export_bytes))
+        with crew.together():
+            with open_weights(options.model) as weights:
+                weights.bind(model)
+                export_dtype = _DTYPES[options.export_dtype] if options.export_dtype else weights.dtype
+            export = [(options.out, parameters * export_dtype.itemsize + MIB)] if crew.rank == 0 else []
+            room.check_disks((disk, spill_bytes), *export)
         notify(
             f"Training {parameters:,} parameters in {plan.precision} on {device}, with {isa()} kernels and "
             f"micro-batches of {rows} x {width} tokens."
         )
+        if crew.size > 1:
+            notify(_describe_ranks(crew, mesh, plan.zero))
         if spill_bytes:
-            notify(
-                f"What does not fit in {format_size(memory_bytes)} goes to {disk}: up to {format_size(spill_bytes)}."
-            )
+            budget = format_size(memory.machine_bytes)
+            notify(f"What does not fit in {budget} goes to {disk}: up to {format_size(spill_bytes)}.")
         if not loss.chunked:
             notify(f"{type(model).__name__} does more to its logits than scale them, so they are held whole.")
 
         # The tokenizer is written first, and leaves its memory to the store.
-        _start_output(options.out, encoder.tokenizer)
+        with crew.together():
+            if crew.rank == 0:
+                _start_output(options.out, encoder.tokenizer)
         del encoder
         torch.manual_seed(options.seed)
-        model, optimizer = og.prepare(model, optimizer, weights=options.model, **settings)
+        with crew.together():
+            model, optimizer = og.prepare(model, optimizer, weights=options.model, **settings)
         yield Job(
             model=model,
             optimizer=optimizer,
@@ -100,29 +118,49 @@ def prepared_job(options: Options, notify: Notify) -> Iterator[Job]:
             training=training,
             held_out=held_out,
             micro_batching=MicroBatching(rows=rows, width=width, exact=options.micro_batch_size is not None),
-            memory_bytes=memory_bytes,
+            mesh=mesh,
+            memory_bytes=memory.machine_bytes,
             export_dtype=export_dtype,
         )
 
 
-def _budget(options: Options) -> int:
-    if options.memory is None:
-        return system.resident_bytes() + int(_SAFE_SHARE * system.available_bytes())
-    return parse_size(options.memory, "--memory")
+def _mesh(options: Options, crew: Crew) -> og.Mesh:
+    options.check_ranks(crew.size)
+    return og.Mesh({"dp": crew.size // options.tp, "tp": options.tp})
 
 
-def _device(options: Options) -> torch.device:
+def _tensor_parallel(options: Options, model: Any) -> str | None:
+    if options.tp == 1:
+        return None
+    if not model.config.get_text_config().base_model_tp_plan:
+        raise InputError(f"--tp needs the model's own plan, and {type(model).__name__} has none. Use --nproc alone.")
+    return "auto"
+
+
+def _describe_ranks(crew: Crew, mesh: og.Mesh, zero: int) -> str:
+    ways = [f"{mesh.size('dp')} data-parallel at ZeRO stage {zero}"] * (mesh.size("dp") > 1)
+    ways += [f"{mesh.size('tp')} tensor-parallel"] * (mesh.size("tp") > 1)
+    here = f"{crew.local_size} on this machine, " if crew.local_size < crew.size else ""
+    return f"{crew.size} ranks, {' x '.join(ways)}; {here}threads on each: {torch.get_num_threads()}."
+
+
+def _device(options: Options, crew: Crew) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     # A budget is kept only where the CPU computes.
-    name = options.device or ("cuda" if torch.cuda.is_available() and options.memory is None else "cpu")
+    name = options.device or ("cuda" if gpus >= crew.local_size and options.memory is None else "cpu")
     try:
         device = torch.device(name)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise InputError(f"--device is {name!r}. Pass cpu, cuda or cuda:N.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"--device is {name}, and PyTorch finds {torch.cuda.device_count()} GPUs. Pass --device cpu.")
-    return device
+    if device.type == "cuda" and (device.index or 0) >= gpus:
+        raise InputError(f"--device is {name}, and PyTorch finds {gpus} GPUs. Pass --device cpu.")
+    if name != "cuda" or crew.size == 1:
+        return device
+    if gpus < crew.local_size:
+        raise InputError(f"--device cuda needs a GPU for each of {crew.local_size} ranks, and PyTorch finds {gpus}.")
+    return og.device()
 
 
 def _tokenise(options: Options, encoder: Encoder, training: TokenCache, held_out: TokenCache, notify: Notify) -> None:
@@ -148,56 +186,6 @@ def _parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[
     for name, parameter in model.named_parameters():
         groups[parameter.ndim > 1 and not name.endswith("bias") and id(parameter) not in exempt].append(parameter)
     return [{"params": group, "weight_decay": weight_decay * decays} for decays, group in groups.items() if group]
-
-
-def _rows_that_fit(options: Options, plan: Any, activations: Activations) -> int:
-    if plan.device.type == "cuda":
-        # Nothing spills there, so saved activations stay alive too.
-        room_bytes = torch.cuda.mem_get_info(plan.device)[0] - _model_bytes(plan)
-        kept = replace(activations, live_bytes=activations.live_bytes + activations.saved_bytes)
-        return min(options.micro_batch_size or kept.rows_within(room_bytes, options.batch_size), options.batch_size)
-    room_bytes = plan.memory_bytes - plan.min_memory_bytes
-    rows = min(options.micro_batch_size or activations.rows_within(room_bytes, options.batch_size), options.batch_size)
-    needed = max(plan.min_memory_bytes + activations.memory_bytes(rows), system.peak_resident_bytes())
-    if needed > plan.memory_bytes:
-        least = needed + _QUOTE_SLACK_BYTES
-        given = (
-            f"--memory {options.memory}" if options.memory else f"The free memory, {format_size(plan.memory_bytes)},"
-        )
-        smaller = "--micro-batch-size" if rows > 1 else "--seq-len"
-        raise BudgetError(
-            f"{given} is too small: this job needs at least {format_size(least)}. "
-            f"Pass --memory {format_size(least)} or more; a smaller {smaller} needs less.",
-            least,
-        )
-    return rows
-
-
-def _model_bytes(plan: Any) -> int:
-    return sum(placement.nbytes for placement in plan.placements)
-
-
-def _spill_bytes(plan: Any, activations: Activations, rows: int) -> int:
-    """Once anything is evicted, everything may come to have a place on disk."""
-    stored = _model_bytes(plan) + rows * activations.saved_bytes
-    peak = plan.min_memory_bytes + activations.memory_bytes(rows) + stored
-    return stored if plan.memory_bytes is not None and peak > plan.memory_bytes else 0
-
-
-def _check_disks(*needs: tuple[Path, int]) -> None:
-    """Folders on one file system share its space."""
-    by_device: dict[int, list[tuple[Path, int]]] = {}
-    for folder, nbytes in needs:
-        existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        by_device.setdefault(os.stat(existing).st_dev, []).append((folder, nbytes))
-    for sharing in by_device.values():
-        needed, free = sum(nbytes for _, nbytes in sharing), free_bytes(sharing[0][0])
-        if needed > free:
-            folders = " and ".join(str(folder) for folder, nbytes in sharing if nbytes)
-            raise InputError(
-                f"The disk of {folders} is too small: this job needs at least {format_size(needed)} there, and "
-                f"{format_size(free)} is free. Free some space, or put --disk or --out on another disk."
-            )
 
 
 def _start_output(out: Path, tokenizer: Any) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from outgrow.comm.launch import MAX_LOCAL_RANKS
 from outgrow.errors import InputError
 
 METRICS_FILE = "metrics.jsonl"
@@ -14,6 +15,7 @@ METRICS_FILE = "metrics.jsonl"
 Format = Literal["text", "json", "csv", "parquet"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Schedule = Literal["constant", "linear", "cosine"]
+Zero = Literal["auto", "0", "1", "2", "3"]
 ExportDtype = Literal["fp32", "bf16", "fp16"]
 
 
@@ -58,6 +60,11 @@ class Options:
     precision: Precision = "auto"
     state_bits: int = 32
 
+    nproc: int | None = None
+    zero: Zero = "auto"
+    tp: int = 1
+    timeout: float | None = None
+
     batch_size: int = 8
     micro_batch_size: int | None = None
     steps: int | None = None
@@ -74,11 +81,17 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("micro_batch_size", "steps", "eval_every"):
             _check_range(self, name, 1)
-        for name in ("lr", "warmup", "weight_decay", "max_grad_norm", "seed", "epochs"):
+        for name in ("lr", "warmup", "weight_decay", "max_grad_norm", "seed"):
             _check_range(self, name, 0)
         _check_range(self, "batch_size", 1, 2**20)
-        if self.epochs == 0:
-            raise InputError("--epochs is 0. Pass a number above 0.")
+        for name in ("nproc", "tp"):
+            _check_range(self, name, 1, MAX_LOCAL_RANKS)
+        for name in ("epochs", "timeout"):
+            _check_range(self, name, 0)
+            if getattr(self, name) == 0:
+                raise InputError(f"--{name} is 0. Pass a number above 0.")
+        if self.tp > 1 and self.state_bits == 8:
+            raise InputError("--tp would cut through the blocks of --state-bits 8. Pass one of them.")
         if self.steps is not None and self.epochs is not None:
             raise InputError("--steps and --epochs both set the length of the run. Pass one of them.")
         if self.state_bits not in (8, 32):
@@ -88,11 +101,17 @@ class Options:
         if self.eval_every and self.eval is None:
             raise InputError("--eval-every has nothing to evaluate on. Pass --eval too.")
 
-    def check_paths(self) -> None:
+    def check_ranks(self, count: int) -> None:
+        if count % self.tp:
+            raise InputError(f"--tp {self.tp} does not divide the number of ranks, {count}. Start a multiple of it.")
+
+    def check_paths(self, *, writes: bool) -> None:
         """Refuses what needs no library to see: data that is missing, and a folder that the run would damage."""
         for path in (self.data, self.eval):
             if isinstance(path, Path) and not os.path.exists(path):
                 raise InputError(f"There is no data file or folder {str(path)!r}. Check the path.")
+        if not writes:
+            return
         out = self.out.absolute()
         existing = next(path for path in (out, *out.parents) if os.path.lexists(path))
         if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):

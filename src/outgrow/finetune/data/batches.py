@@ -1,6 +1,7 @@
 """Which sequences a step takes, and how they are grouped. Pure functions: any step can be found without replay."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,6 +50,19 @@ class MicroBatching:
     """The longest sequence of the data."""
     exact: bool = False
     """Take `rows` sequences in their order. Otherwise group by length, up to rows x width tokens with padding."""
+
+    def deal(self, batch: Sequence[Tokens], ranks: int) -> list[list[list[Tokens]]]:
+        """Each rank's micro-batches. Ranks may have to run in step, so one that is short gets empty ones."""
+        if self.exact:
+            groups = self.split(batch)
+            hands = [groups[rank::ranks] for rank in range(ranks)]
+        else:
+            # Back and forth from the longest down, which gives every rank about as many tokens.
+            seats = itertools.cycle([*range(ranks), *reversed(range(ranks))])
+            seated = list(zip(sorted(batch, key=lambda tokens: -len(tokens.input_ids)), seats, strict=False))
+            hands = [self.split([tokens for tokens, seat in seated if seat == rank]) for rank in range(ranks)]
+        most = max(map(len, hands))
+        return [hand + [[]] * (most - len(hand)) for hand in hands]
 
     def split(self, batch: Sequence[Tokens]) -> list[list[Tokens]]:
         if self.exact:

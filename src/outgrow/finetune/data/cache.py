@@ -2,6 +2,7 @@
 
 import struct
 import tempfile
+import zlib
 from array import array
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ class TokenCache:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._count = self._nbytes = self.longest = self.targets = 0
+        self._count = self._nbytes = self._checksum = self.longest = self.targets = 0
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with ExitStack() as files:
@@ -34,6 +35,11 @@ class TokenCache:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def summary(self) -> str:
+        """Equal for equal contents."""
+        return f"{self._count:,} sequences with checksum {self._checksum:08x}"
+
     def append(self, tokens: Tokens) -> None:
         """All sequences are appended, and then flushed, before any is read."""
         pairs = zip(tokens.input_ids, tokens.labels, strict=True)
@@ -43,6 +49,7 @@ class TokenCache:
             self._spans.write(_SPAN.pack(self._nbytes, len(data)))
         except OSError as error:
             raise self._failure(error) from error
+        self._checksum = zlib.crc32(_SPAN.pack(self._nbytes, len(data)) + data, self._checksum)
         self._count += 1
         self._nbytes += len(data)
         self.longest = max(self.longest, len(tokens.input_ids))

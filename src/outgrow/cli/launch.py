@@ -1,0 +1,105 @@
+"""Runs a job in this process, on ranks that it starts, or as one rank that another launcher started.
+
+A launcher's memory counts against `--memory`, so ours never imports PyTorch.
+"""
+
+import os
+import signal
+import sys
+import time
+import warnings
+from contextlib import closing
+
+import psutil
+
+from outgrow.cli.text import say
+from outgrow.comm import RankError, Ranks
+from outgrow.errors import InputError, OutgrowError
+from outgrow.finetune.options import Options
+
+# A launcher grows a little while it waits and reports.
+_LAUNCHER_SLACK_BYTES = 4 << 20
+_FIRST_WORD_SECONDS = 5
+
+
+def launch(options: Options) -> None:
+    if os.environ.get("WORLD_SIZE", "").strip() not in ("", "1") or _under_torchrun():
+        if options.nproc not in (None, 1):
+            raise InputError("--nproc starts ranks, and a launcher has started these. Use torchrun's --nproc-per-node.")
+        _run_as_rank(options)
+        return
+    options.check_paths(writes=True)
+    options.check_ranks(count := options.nproc or options.tp)
+    if count == 1:
+        _run(options)
+        return
+    try:
+        # PyTorch's own log of a lost connection would come on top of our message.
+        quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
+        with Ranks(count, quiet, light=True) as ranks:
+            ranks.run(_run_as_own_rank, options)
+    except RankError as error:
+        raise _reported(error) from None
+
+
+def show_warning(message: object, *_: object, **__: object) -> None:
+    if _first_on_machine():
+        say(f"warning: {message}")
+
+
+def let_first_rank_speak() -> None:
+    """A machine's first rank usually has the same to say. When it has said it and exited, torchrun ends this one."""
+    if _under_torchrun() and not _first_on_machine():
+        time.sleep(_FIRST_WORD_SECONDS)
+
+
+def _first_on_machine() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _run(options: Options, launcher_bytes: int = 0) -> None:
+    from outgrow.cli.progress import Display
+    from outgrow.finetune import run
+
+    with closing(Display()) as display:
+        run.finetune(options, display, launcher_bytes)
+
+
+def _run_as_own_rank(options: Options) -> None:
+    warnings.showwarning = show_warning
+    _unwind_on_sigterm()
+    _run(options, _parent_bytes())
+
+
+def _run_as_rank(options: Options) -> None:
+    _unwind_on_sigterm()
+    try:
+        _run(options, _parent_bytes() if _under_torchrun() else 0)
+    except (OutgrowError, KeyboardInterrupt) as error:
+        from outgrow.comm.world import leave
+
+        # The command prints these and exits in good order, so the other ranks would not learn the cause.
+        leave(error.__cause__ or error)
+        raise
+
+
+def _unwind_on_sigterm() -> None:
+    """Launchers end ranks by this signal. Unwinding gives the terminal back and removes a half-written export."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _parent_bytes() -> int:
+    return int(psutil.Process(os.getppid()).memory_info().rss) + _LAUNCHER_SLACK_BYTES
+
+
+def _reported(error: RankError) -> BaseException:
+    """What the command would have raised in one process."""
+    if isinstance(error.__cause__, OutgrowError):
+        return error.__cause__
+    if isinstance(error.__cause__, SystemExit):
+        return RankError(f"rank {error.rank} was stopped by SIGTERM.", error.rank)
+    return RuntimeError(str(error)) if "Traceback" in str(error) else error

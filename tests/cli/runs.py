@@ -1,0 +1,62 @@
+"""Data for the command, ways to run it, and the plain PyTorch loop that it must match."""
+
+import gc
+import json
+import random
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from outgrow.cli import main
+from tests.finetune import tiny
+
+PLAIN = "--precision fp32 --device cpu --no-shuffle --schedule constant --warmup 0 --lr 1e-3 --weight-decay 20"
+
+
+def write_rows(path, lengths, vocab=tiny.VOCAB):
+    """The first half of each row is a prompt."""
+    generator, rows = random.Random(0), []
+    for length in lengths:
+        ids = [generator.randrange(vocab) for _ in range(length)]
+        rows.append({"input_ids": ids, "labels": [-100] * (length // 2) + ids[length // 2 :]})
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return rows
+
+
+def plain_loss(model, rows):
+    def padded(values, filler):
+        return pad_sequence([torch.tensor(value) for value in values], batch_first=True, padding_value=filler)
+
+    ids, labels = padded([row["input_ids"] for row in rows], 0), padded([row["labels"] for row in rows], -100)
+    mask = padded([[1] * len(row["input_ids"]) for row in rows], 0)
+    return model(input_ids=ids, labels=labels, attention_mask=mask).loss
+
+
+def plain_run(folder, rows, batch_size):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+    decayed, spared = ([p for p in model.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False))
+    optimizer = torch.optim.AdamW([{"params": decayed}, {"params": spared, "weight_decay": 0}], 1e-3, weight_decay=20)
+    history = []
+    for start in range(0, len(rows), batch_size):
+        loss = plain_loss(model, rows[start : start + batch_size])
+        loss.backward()
+        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, history
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def arguments(folder, flags, out="out"):
+    return ["finetune", f"{folder}/model", f"{folder}/data.jsonl", "--out", f"{folder}/{out}", *flags.split()]
+
+
+def finetune(folder, flags, out="out"):
+    status = main(arguments(folder, flags, out))
+    gc.collect()  # A process has one budget for as long as a model lives.
+    assert status == 0
+    return metrics(folder / out)
