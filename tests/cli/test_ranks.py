@@ -140,6 +140,26 @@ def test_a_failed_export_is_no_refusal_on_any_rank(tmp_path):
     assert not refused and message.startswith("rank 0: ") and "No space left" in message and other == (refused, message)
 
 
+@contextlib.contextmanager
+def endless_job(folder, launcher_words, flags):
+    """Yields the launcher, its ranks and the output up to the second step."""
+    inputs(folder)
+    words = ["-m", "outgrow", *arguments(folder, f"{FLAGS} --steps 1000000 {flags}")]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *launcher_words, *words], start_new_session=True, **pipes) as launcher:
+        lines, ranks = [], []
+        try:
+            while not lines or not lines[-1].startswith("step 2/"):
+                lines.append(launcher.stdout.readline())
+                assert lines[-1], launcher.stderr.read()
+            ranks += sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.environ()["RANK"])
+            yield launcher, ranks, lines
+        finally:
+            for process in (launcher, *ranks):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the launcher's memory map")
 @pytest.mark.parametrize(
     ("event", "line"),
@@ -150,25 +170,22 @@ def test_a_failed_export_is_no_refusal_on_any_rank(tmp_path):
     ids=["Ctrl-C", "a rank is killed"],
 )
 def test_a_job_that_is_stopped_says_one_line_and_leaves_no_process(tmp_path, event, line):
-    inputs(tmp_path)
-    command = [sys.executable, "-m", "outgrow", *arguments(tmp_path, f"{FLAGS} --nproc 2 --steps 1000000")]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as launcher:
-        try:
-            lines = []
-            while not lines or not lines[-1].startswith("step 2/"):
-                lines.append(launcher.stdout.readline())
-                assert lines[-1], launcher.stderr.read()
-            ranks = sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.environ()["RANK"])
-            assert not any("libtorch" in part.path for part in psutil.Process(launcher.pid).memory_maps())
-            event(launcher, ranks)
-            errors = launcher.communicate(timeout=30)[1]
-        finally:
-            launcher.kill()
+    with endless_job(tmp_path, [], "--nproc 2") as (launcher, ranks, lines):
+        assert not any("libtorch" in part.path for part in psutil.Process(launcher.pid).memory_maps())
+        event(launcher, ranks)
+        errors = launcher.communicate(timeout=30)[1]
+        assert [rank.is_running() for rank in ranks] == [False, False]
     threads = os.environ.get("OMP_NUM_THREADS", max(system.usable_cores() // 2, 1))
     assert len(set(lines)) == len(lines) and f"threads on each: {threads}." in "".join(lines)
     assert launcher.returncode == 1 and errors.startswith(line) and errors.count("\n") == 1, errors
-    assert [rank.is_running() for rank in ranks] == [False, False]
+
+
+def test_ranks_end_when_torchrun_is_killed(tmp_path):
+    torchrun = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    with endless_job(tmp_path, torchrun.split(), "") as (launcher, (rank,), _):
+        launcher.kill()
+        launcher.communicate(timeout=30)  # returns when the rank, which shares the pipes, is gone too
+        assert not psutil.wait_procs([rank], timeout=1)[1] or rank.status() == psutil.STATUS_ZOMBIE
 
 
 def test_two_hosts_under_torchrun(tmp_path):

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from outgrow.cli.launch import let_first_rank_speak, show_warning
+from outgrow.cli.launch import first_on_machine, let_first_rank_speak, show_warning
 from outgrow.cli.text import say
 from outgrow.errors import InputError, OutgrowError
 
@@ -42,7 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail("The system ran out of memory. Pass a smaller --memory.", 1)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
-    return _fail("Interrupted.", 1) if status == 130 else status or 0
+    if status == 130:
+        return _fail("Interrupted.", 1) if first_on_machine() else 1
+    return status or 0
 
 
 def _fail(message: str, status: int) -> int:

@@ -6,6 +6,7 @@ A launcher's memory counts against `--memory`, so ours never imports PyTorch.
 import os
 import signal
 import sys
+import threading
 import time
 import warnings
 from contextlib import closing
@@ -43,17 +44,17 @@ def launch(options: Options) -> None:
 
 
 def show_warning(message: object, *_: object, **__: object) -> None:
-    if _first_on_machine():
+    if first_on_machine():
         say(f"warning: {message}")
 
 
 def let_first_rank_speak() -> None:
     """A machine's first rank usually has the same to say. When it has said it and exited, torchrun ends this one."""
-    if _under_torchrun() and not _first_on_machine():
+    if _under_torchrun() and not first_on_machine():
         time.sleep(_FIRST_WORD_SECONDS)
 
 
-def _first_on_machine() -> bool:
+def first_on_machine() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
@@ -77,6 +78,8 @@ def _run_as_own_rank(options: Options) -> None:
 
 def _run_as_rank(options: Options) -> None:
     _unwind_on_sigterm()
+    if _under_torchrun():
+        threading.Thread(target=_die_with, args=(os.getppid(),), name="outgrow-lifeline", daemon=True).start()
     try:
         _run(options, _parent_bytes() if _under_torchrun() else 0)
     except (OutgrowError, KeyboardInterrupt) as error:
@@ -90,6 +93,13 @@ def _run_as_rank(options: Options) -> None:
 def _unwind_on_sigterm() -> None:
     """Launchers end ranks by this signal. Unwinding gives the terminal back and removes a half-written export."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _die_with(parent: int) -> None:
+    """A torchrun that is killed leaves its ranks running."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
 
 
 def _parent_bytes() -> int:

@@ -56,7 +56,7 @@ def rows_that_fit(options: Options, crew: Crew, memory: Memory, plan: Any, activ
             given = f"The free memory, {format_size(memory.machine_bytes)},"
             given = f"--memory {options.memory}" if options.memory else given
             smaller = "--micro-batch-size" if rows > 1 else "--seq-len"
-            fewer = f", as do fewer than {crew.local_size} ranks on the machine" if crew.local_size > 1 else ""
+            fewer = ", and so do fewer ranks" if crew.local_size > 1 else ""
             raise BudgetError(
                 f"{given} is too small: this job needs at least {format_size(least)}. "
                 f"Pass --memory {format_size(least)} or more; a smaller {smaller} needs less{fewer}.",
