@@ -15,6 +15,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -22,6 +23,7 @@ LINUX = sys.platform == "linux"
 _RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs"})
 _HUGE_PAGE_BYTES = 2 << 20
 _M_MMAP_THRESHOLD = -3
+_MADV_PAGEOUT, _MADV_POPULATE_WRITE = 21, 23
 
 
 @functools.cache
@@ -94,6 +96,27 @@ def map_pages(nbytes: int) -> mmap.mmap:
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
+
+
+def populate(pages: Any) -> None:
+    """Faults a mapping in with one call, which is cheaper than page by page."""
+    if LINUX:
+        with contextlib.suppress(OSError):  # before Linux 5.14
+            pages.madvise(_MADV_POPULATE_WRITE)
+
+
+def file_mappings() -> list[range]:
+    """The addresses at which files are mapped, as far as that can be known."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines() if LINUX else []
+    fields = (line.split() for line in lines)
+    return [range(*(int(edge, 16) for edge in each[0].split("-"))) for each in fields if each[4] != "0"]
+
+
+def page_out(address: int, nbytes: int) -> None:
+    """Drops pages of a mapped file from resident memory. They come back when they are next read."""
+    if LINUX:
+        start = address - address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_PAGEOUT)
 
 
 def is_ram_backed(path: Path) -> bool:

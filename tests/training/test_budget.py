@@ -103,3 +103,28 @@ def test_activations_spill_as_batches_grow_and_an_impossible_one_is_named(tmp_pa
     plain = built(_deep)
     assert peak <= memory  # the last batch saves 350 MiB
     assert losses == pytest.approx(_train_deep(plain, torch.optim.SGD(plain.parameters(), lr=0.01)), rel=1e-4)
+
+
+def _mapped_job(folder):
+    with og.empty():
+        model = Huge(400_000)
+    memory = _ceiling(150)
+    model.load_state_dict(safetensors.torch.load_file(folder / "in.safetensors"), assign=True)
+    model, _ = og.prepare(model, None, memory=memory, disk=folder)
+    with torch.no_grad():
+        out, peak = model(ids(0, 400_000, 8)), system.peak_resident_bytes()
+        with pytest.raises(BudgetError, match="abs"):
+            model.embed.weight.abs()
+        torch.ones(memory // 4)
+        with pytest.raises(BudgetError, match="has just run"):
+            model(ids(0, 400_000, 8))
+    return out.tolist(), peak <= memory
+
+
+@pytest.mark.skipif(not system.LINUX, reason="only Linux can drop a mapped file's pages")
+def test_weights_in_a_mapped_file_fit_and_a_broken_ceiling_is_reported(tmp_path):
+    plain = built(lambda: Huge(400_000))
+    safetensors.torch.save_file(plain.state_dict(), tmp_path / "in.safetensors")
+    out, held = _fresh(_mapped_job, tmp_path)
+    (tmp_path / "in.safetensors").unlink()
+    assert held and torch.tensor(out).allclose(plain(ids(0, 400_000, 8)), atol=1e-6)

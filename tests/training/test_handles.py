@@ -267,3 +267,10 @@ def test_bad_input_raises_as_in_pytorch():
             model(torch.tensor(tokens))
     with pytest.raises(RuntimeError):
         F.linear(torch.zeros(2, 5), model.mix.weight)
+
+
+def test_calls_that_need_memory_of_its_own_are_refused(twins):
+    for call in (twins.model.share_memory, lambda: torch.from_dlpack(twins.model[0].weight.detach())):
+        with pytest.raises(og.OutgrowError, match=r"\.clone\(\)"):
+            call()
+    assert str(twins.model[3].bias.detach().clone()) in repr(twins.model[3].bias)

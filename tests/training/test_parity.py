@@ -300,3 +300,13 @@ def _disk_bytes_per_parameter(state_bits):
 def test_8_bit_state_cuts_a_spilled_steps_traffic_by_a_third(monkeypatch):
     monkeypatch.setattr(planner, "SLAB_NUMEL", 1 << 18)
     assert [_disk_bytes_per_parameter(bits) for bits in (32, 8)] == pytest.approx([36, 24], rel=0.03)
+
+
+def test_a_batch_that_the_model_discards_loses_its_weight_too():
+    twins = Twins(zoo.mlp, torch.optim.RMSprop, max_grad_norm=0.01)
+    twins.optimizer.backward(zoo.vector_loss(twins.model, 0), weight=5)
+    twins.model.zero_grad()
+    twins.optimizer.backward(zoo.vector_loss(twins.model, 1), weight=3)
+    zoo.vector_loss(twins.plain, 1).backward()
+    twins.optimizer.step()
+    twins.check_gradients()  # and the step has left them unclipped

@@ -247,3 +247,40 @@ def test_a_frozen_model_has_no_masters_and_auto_picks_a_real_precision():
 def test_a_bad_scaler_is_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         og.LossScaler(**bad)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_what_forward_writes_to_its_arguments_reaches_the_caller(mode):
+    class Writes(nn.Linear):
+        def forward(self, x, state, history, cache):
+            state["h"], cache[0] = state["h"] + 1, 7
+            history.append(x)
+
+    model, _ = og.prepare(Writes(2, 2), None, precision="bf16")
+    x, kept = data(0, 2), data(1, 2)
+    state, history, cache = {"h": torch.zeros(2), "kept": kept}, [kept], torch.zeros(2)
+    with mode():
+        model(x, state, history, cache)
+    assert state["h"].tolist() == [1, 1] and cache.tolist() == [7, 0]
+    assert state["kept"] is history[0] is kept and history[1] is x
+
+
+def test_a_weight_used_outside_forward():
+    twins = Twins(zoo.mlp, precision="bf16")
+    twins.tolerance = {"rtol": 0.02, "atol": 0.01}
+    twins.train(lambda model, step: (model(data(step, 5, 16)) @ model[0].weight.T).float().square().mean())
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_masters_and_the_scale_survive_state_dicts_and_a_backup(precision, tmp_path):
+    first, second = (Twins(zoo.mlp, adamw, precision=precision, host_cache=0) for _ in range(2))
+    for finite in (False, False, False, True):
+        _attempt(first, finite)
+    want = og.state_dict(first.model)
+    for parameter in first.model.parameters():
+        parameter.data.copy_(parameter.data.clone())
+    torch.save([first.model.state_dict(), first.optimizer.state_dict()], tmp_path / "saved.pt")
+    for target, saved in zip((second.model, second.optimizer), torch.load(tmp_path / "saved.pt"), strict=True):
+        target.load_state_dict(saved)
+    assert_close(og.state_dict(second.model), want, rtol=0, atol=0)
+    assert second.optimizer.loss_scale == first.optimizer.loss_scale

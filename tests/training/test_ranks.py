@@ -399,3 +399,17 @@ def _auto():
 
 def test_auto_takes_the_fastest_stage_that_fits():
     assert run(2, _auto)[0] == [1, 1, 2, 3, 3, 0, 0]
+
+
+def _drifts():
+    team, extra = Team(zoo.mlp), nn.Parameter(torch.tensor(1.0 + og.rank()))
+    team.optimizer.add_param_group({"params": [extra]})
+    assert extra.item() == 1
+    team.accumulate(zoo.vector_loss, 0)
+    team.optimizer.param_groups[0]["lr"] *= 1 + og.rank()
+    with pytest.raises(og.RankError, match=r"Rank 1 has .*lr=0\.1,"):
+        team.optimizer.step()
+
+
+def test_new_groups_start_alike_and_rates_that_drift_apart_raise():
+    on(2, _drifts)

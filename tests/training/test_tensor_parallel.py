@@ -156,3 +156,15 @@ def _adapters(folder):
 
 def test_adapters_trained_at_stage_3_are_exported_whole(tmp_path):
     on(2, _adapters, tmp_path)
+
+
+def _slips():
+    team = Team(_mlp, mesh=_mesh(2), tensor_parallel=SPLIT)
+    team.accumulate(zoo.vector_loss, 0)
+    assert_close(copy.deepcopy(team.model)(data(0, 16)), team.plain(data(0, 16)))
+    with pytest.raises(og.RankError, match=r"mesh\.rank\('dp'\)"):
+        team.model(data(og.rank(), 16))
+
+
+def test_a_copy_works_and_different_batches_along_tp_raise():
+    on(2, _slips)

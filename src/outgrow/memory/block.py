@@ -47,6 +47,7 @@ class Block:
     dirty: bool = False  # the buffer is newer than the disk
     offset: int | None = None  # of its extent on disk
     transfer: Future[None] | None = None
+    partner: Hashable = None  # the key of the block whose next use brings this one's about; its owner may set it
     numel: int = field(init=False)
     nbytes: int = field(init=False)
     page_bytes: int = field(init=False)

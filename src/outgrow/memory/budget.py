@@ -95,7 +95,6 @@ class Budget:
         self._rest_bytes = self._outside_now()
         self._outside_bytes = max(self._outside_bytes, self._rest_bytes)
         self._growth, self._survey = growth, threading.Event()
-        self._process_peak_bytes = system.peak_resident_bytes()
         self._pool.peak_bytes = self._pool.nbytes
         threading.Thread(
             target=self._sample, args=(weakref.ref(self), self._survey), name="outgrow-survey", daemon=True
@@ -105,7 +104,7 @@ class Budget:
         if self._survey is not None:
             self._survey.set()
             self._survey = None
-            self.check_peak()
+        self.check_peak()
 
     def check_peak(self) -> None:
         """Learns from the system's own record of the peak, which misses nothing, and raises if it broke the ceiling."""
@@ -114,7 +113,7 @@ class Budget:
         if peak > before:
             self._outside_bytes = max(self._outside_bytes, peak - self._pool.peak_bytes)
             if peak > self.limit_bytes:
-                raise self.refusal("The last call", peak)
+                raise self.refusal("What has just run", peak)
 
     def refusal(self, what: str, needed_bytes: int) -> BudgetError:
         least = needed_bytes + 2 * MARGIN_BYTES

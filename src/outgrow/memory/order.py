@@ -47,15 +47,15 @@ class Order:
             seen.add(phase)
             phase = self._successors.get(phase, phase)
 
-    def note(self, key: Hashable, nbytes: int) -> None:
-        """Records a use, and moves `now` past the nearest use of `key` that this phase expects."""
+    def note(self, key: Hashable, nbytes: int, *, locates: bool) -> None:
+        """Records a use. If it `locates` us, moves `now` past the nearest use of `key` that this phase expects."""
         self._uses += 1
         if len(self._recording) < _LONGEST_TRACE:
             self._recording.append((key, nbytes))
         times = self._times.get(key, ())
         at = bisect.bisect_left(times, self.now)
         near = [time for time in times[max(at - 1, 0) : at + 1] if time < self._phase_end]
-        if near:
+        if near and locates:
             self.now = min(near, key=lambda time: abs(time - self.now)) + 1
 
     def next_use(self, key: Hashable) -> int:

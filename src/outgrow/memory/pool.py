@@ -31,6 +31,7 @@ class Buffer:
         with torch.inference_mode(False):
             if device.type == "cpu":
                 self.pages = memoryview(system.map_pages(nbytes))
+                system.populate(self.pages.obj)
                 self._bytes = torch.frombuffer(self.pages, dtype=torch.uint8)
             else:
                 self._bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)

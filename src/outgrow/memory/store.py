@@ -20,10 +20,13 @@ from outgrow.memory.order import NEVER, Order, Queue
 from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB
 
-_LONGEST_PREFETCH_BYTES = 512 * MIB
-_LARGEST_RESERVE_BYTES = 256 * MIB
 _IDLE_BUFFER_BYTES = 64 * MIB
 _IN_USE = "What is in use at once"
+
+
+def _working_bytes(capacity_bytes: int) -> int:
+    """How far to read ahead and write behind. What goes to that is lost to the cache, so it is kept small."""
+    return min(max(capacity_bytes // 12, 64 * MIB), 512 * MIB)
 
 
 class Store:
@@ -53,6 +56,7 @@ class Store:
         self._held_bytes = 0  # of the buffers that blocks own
         self._most_held_bytes = 0
         self._evicting_bytes = 0
+        self._bytes_since_work = 0
         self._released: deque[Block] = deque()
         self._lock = threading.RLock()
 
@@ -80,8 +84,10 @@ class Store:
                 flat.fill_(block.fill)
             block.dirty |= blank or access is not Access.READ
             if self.disk is not None:
-                self._order.note(block.key, block.page_bytes)
-                self._resident.put(block, self._order.next_use(block.key))
+                self._order.note(block.key, block.page_bytes, locates=block.partner is None)
+                block.partner = None
+                self._resident.put(block, self._next_use(block))
+                self._bytes_since_work += block.page_bytes
                 self._work_ahead()
             return flat
 
@@ -96,7 +102,7 @@ class Store:
             self._order.begin(phase)
             for queue in (self._resident, self._spilled):
                 for _, block in list(queue.latest_first()):
-                    queue.put(block, self._order.next_use(block.key))
+                    queue.put(block, self._next_use(block))
             self.settle()
 
     def settle(self) -> None:
@@ -129,6 +135,9 @@ class Store:
         cache = NEVER if self.cache_bytes is None else self.cache_bytes
         return cache if self.budget is None else min(cache, self.budget.store_bytes)
 
+    def _next_use(self, block: Block) -> int:
+        return self._order.next_use(block.key if block.partner is None else block.partner)
+
     def _pool_limit(self) -> int:
         limit = self._most_held_bytes + self._most_held_bytes // 8 + _IDLE_BUFFER_BYTES
         return limit if self.budget is None else min(limit, max(self.budget.store_bytes, self._held_bytes))
@@ -156,11 +165,16 @@ class Store:
         if not self.has_evicted:
             return
         capacity, now = self.capacity_bytes, self._order.now
+        ahead = min(capacity // 2, _working_bytes(capacity))
+        # In bursts: each transfer that starts or ends alone stalls all of PyTorch's threads.
+        if self._bytes_since_work < ahead // 3:
+            return
+        self._bytes_since_work = 0
         for queue in (self._resident, self._spilled):
             while queue and (first := queue.soonest())[0] < now:  # expected, and passed over
-                queue.put(first[1], self._order.next_use(first[1].key))
-        horizon = now + min(capacity // 2, _LONGEST_PREFETCH_BYTES)
-        reserve = min(capacity // 3, _LARGEST_RESERVE_BYTES)
+                queue.put(first[1], self._next_use(first[1]))
+        horizon = now + ahead
+        reserve = min(capacity // 3, _working_bytes(capacity))
         self._evict_down_to(capacity - reserve, after=horizon)
         while self._spilled and (first := self._spilled.soonest())[0] < horizon:
             if self._held_bytes + first[1].page_bytes > capacity - reserve // 4:
@@ -212,7 +226,7 @@ class Store:
         block.buffer, block.residency = None, residency
         self._resident.discard(block)
         if residency is Residency.SPILLED:
-            self._spilled.put(block, self._order.next_use(block.key))
+            self._spilled.put(block, self._next_use(block))
         self._count(block, "disk" if residency is Residency.SPILLED else None)
 
     def _finish(self, block: Block, *, keep: bool = False) -> None:
@@ -233,7 +247,7 @@ class Store:
             self._detach(block, Residency.SPILLED)
         else:
             block.residency = Residency.RESIDENT
-            self._resident.put(block, self._order.next_use(block.key))
+            self._resident.put(block, self._next_use(block))
         if error is not None:
             raise error
 

@@ -11,11 +11,16 @@ import torch
 
 from outgrow.memory import KIB, MIB, Access, Store, storage_users
 from outgrow.tensor.dtensor import DTensor, taken_apart
-from outgrow.training.handles import Geometry, Stored, span
+from outgrow.training.handles import Geometry, Handle, Stored, span
+from outgrow.training.recipes import Recipe, origin
 
 _SLAB_BYTES = 16 * MIB
 _SMALLEST_BYTES = 16 * KIB
 _ALIGNMENT_BYTES = 64
+_LARGEST_COPIED_OPERAND_BYTES = 64 * KIB
+_DEEPEST_RECIPE = 2
+# For how many saves a tensor waits for the operands of its recipe to go out of use.
+_PATIENCE = 24
 
 
 class _Kept:
@@ -25,12 +30,34 @@ class _Kept:
     after the save that bump no version counter, as some operators make to their own workspace.
     """
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.data: torch.UntypedStorage | Stored = storage
+    def __init__(
+        self, storage: torch.UntypedStorage, origin: tuple[Callable[..., torch.Tensor], list[Any]] | None
+    ) -> None:
+        self.data: torch.UntypedStorage | Stored | Recipe = storage
+        self.origin = origin
+        self.patience = _PATIENCE
         self.first, self.end = storage.nbytes(), 0
 
     def cover(self, first: int, end: int) -> None:
         self.first, self.end = min(self.first, first - first % _ALIGNMENT_BYTES), max(self.end, end)
+
+    def awaits_operands(self) -> bool:
+        """An operand that is still in use could yet change, and the recipe with it."""
+        self.patience -= 1
+        operands = self.origin[1] if self.origin and self.patience > 0 else ()
+        return any(isinstance(saved, _Saved) and saved.in_use and not saved.is_small for saved in operands)
+
+    def find_recipe(self) -> bool:
+        assert isinstance(self.data, torch.UntypedStorage)
+        (operator, packed), self.origin = self.origin or (None, []), None
+        if operator is None or not all(type(s) is _Saved and s.unchanged and (s.is_small or s.is_away) for s in packed):
+            return False
+        depth = 1 + max(s.kept.data.depth if s.kept and isinstance(s.kept.data, Recipe) else 0 for s in packed)
+        recipe = Recipe(operator, tuple(s.unpack if s.is_away else s.copy().detach for s in packed), depth)
+        if depth > _DEEPEST_RECIPE or not recipe.gives(self.data):
+            return False
+        self.data = recipe
+        return True
 
     def move_to(self, store: Store, key: object) -> None:
         assert isinstance(self.data, torch.UntypedStorage)
@@ -44,6 +71,8 @@ class _Kept:
         """The bytes, and how many of the original storage's come before them."""
         if isinstance(self.data, torch.UntypedStorage):
             return self.data, 0
+        if isinstance(self.data, Recipe):
+            return self.data.make(), 0
         with self.data.joined(range(len(self.data.geometry)), Access.READ) as flat:
             return flat.untyped_storage(), self.first
 
@@ -60,8 +89,31 @@ class _Saved:
             # The alias goes on sharing the tensor's version counter, but no longer its memory.
             self.alias.data = tensor.new_empty(0)
 
+    @property
+    def unchanged(self) -> bool:
+        return self.alias._version == self.version
+
+    @property
+    def in_use(self) -> bool:
+        return self.kept is not None and isinstance(self.kept.data, torch.UntypedStorage)
+
+    @property
+    def is_away(self) -> bool:
+        return self.kept is not None and not self.in_use
+
+    @property
+    def is_small(self) -> bool:
+        """And this rank's to read when it likes."""
+        if isinstance(self.alias, DTensor) or (isinstance(self.alias, Handle) and self.alias.source.collective):
+            return False
+        numel = self.layout[1].numel() if self.layout else self.alias.numel()
+        return numel * self.alias.dtype.itemsize <= _LARGEST_COPIED_OPERAND_BYTES
+
+    def copy(self) -> torch.Tensor:
+        return self.unpack().clone()
+
     def unpack(self) -> torch.Tensor:
-        if self.alias._version != self.version:
+        if not self.unchanged:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
                 f"{self.alias.dtype} tensor is at version {self.alias._version}; expected version {self.version}. "
@@ -104,7 +156,7 @@ class Activations:
             self._count = 0
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.unpack()):
             yield
-        self._sweep()
+        self._sweep(last=True)
         self.most_bytes = max(self.most_bytes, self._store.usage("host", "activations"))
 
     def _pack(self, tensor: torch.Tensor) -> _Saved:
@@ -126,13 +178,15 @@ class Activations:
             return _Saved(tensor, None)
         storage = tensor.untyped_storage()
         if (kept := self._waiting.get(storage._cdata)) is None:
-            kept = self._waiting[storage._cdata] = _Kept(storage)
+            kept = self._waiting[storage._cdata] = _Kept(storage, origin(tensor) if self._store.has_evicted else None)
         kept.cover(*(edge * tensor.dtype.itemsize for edge in span(tensor)))
         return _Saved(tensor, kept)
 
-    def _sweep(self) -> None:
+    def _sweep(self, *, last: bool = False) -> None:
         for address, kept in list(self._waiting.items()):
-            if isinstance(kept.data, torch.UntypedStorage) and not storage_users(kept.data):
+            unused = isinstance(kept.data, torch.UntypedStorage) and not storage_users(kept.data)
+            if unused and (last or not kept.awaits_operands()):
                 self._count += 1
                 del self._waiting[address]
-                kept.move_to(self._store, (id(self), self._count))
+                if not kept.find_recipe():
+                    kept.move_to(self._store, (id(self), self._count))

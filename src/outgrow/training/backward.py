@@ -43,6 +43,8 @@ class Accumulation:
         self.applied = self.scale  # another optimizer's, if the last pass was that one's
 
     def backward(self, loss: torch.Tensor, weight: float | None, retain_graph: bool) -> None:
+        for accumulation in (self,) if weight is None else list(_accumulations):
+            accumulation._notice_zero_grad()
         if (self.total_weight is not None) if weight is None else self.has_unweighted:
             raise InputError("optimizer.backward(): pass weight= to all of a step's calls, or to none.")
         self.has_unweighted = weight is None
@@ -56,6 +58,11 @@ class Accumulation:
             _running.append(self.scale)
             stack.callback(_running.pop)
             (loss if multiplier == 1 else loss.to(_wide(loss)) * multiplier).backward(retain_graph=retain_graph)
+
+    def _notice_zero_grad(self) -> None:
+        """`model.zero_grad()` does not tell the optimizer."""
+        if (self.total_weight or self.has_unweighted) and all(p.grad is None for p in self.parameters()):
+            self.reset()
 
     def _share(self, weight: float | None) -> float:
         if weight is None or self._shared or not weight:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
+from outgrow import system
 from outgrow.checkpoint import Reader
 from outgrow.errors import InputError
 from outgrow.layout import Box
 from outgrow.memory import Access, Store
 from outgrow.tensor import distribute, from_local
-from outgrow.training.handles import HALF, Geometry, Handle, Slabs, Stored, make_trainable
+from outgrow.training.handles import HALF, Geometry, Handle, Slabs, Stored, make_trainable, span
 from outgrow.training.parallel.replicas import Replicas
 from outgrow.training.parallel.shared import Replicated, Sharded
 from outgrow.training.parallel.split import Split
@@ -65,12 +66,22 @@ def has_16_bit_weights(model: nn.Module) -> bool:
     return any(parameter.dtype in HALF for parameter in model.parameters())
 
 
+def page_out_if_mapped(tensor: torch.Tensor, files: Sequence[range]) -> bool:
+    """Drops the tensor's pages from resident memory if they belong to one of the mapped `files`."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or not any(tensor.data_ptr() in file for file in files):
+        return False
+    first, end = span(tensor)
+    system.page_out(tensor.data_ptr(), (end - first) * tensor.dtype.itemsize)
+    return True
+
+
 class Converter:
     def __init__(
         self, plan: Plan, store: Store, readers: Mapping[str, Reader], replicas: Replicas | None, rank: int
     ) -> None:
         self._plan, self._store, self._readers, self._replicas, self._rank = plan, store, readers, replicas, rank
         self._loads = [0] * plan.dp_size
+        self._files = system.file_mappings() if plan.memory_bytes else []
 
     @torch.no_grad()
     def convert(self, model: nn.Module) -> None:
@@ -123,7 +134,8 @@ class Converter:
                     if flat.numel() and reader is not None:
                         _read(reader, box, kept.geometry.shaped(index, flat))
                     elif flat.numel():
-                        kept.geometry.shaped(index, flat).copy_(parameter[box.slices()])
+                        kept.geometry.shaped(index, flat).copy_(values := parameter[box.slices()])
+                        page_out_if_mapped(values, self._files)
         return source
 
 

@@ -47,6 +47,8 @@ class _Update:
                 earlier()
         for slabs in self._touched:
             slabs.due[self.index] = self
+        for slabs in self._touched[1:]:
+            slabs.blocks[self.index].partner = self.weight.blocks[self.index].key
 
     def __call__(self) -> None:
         for slabs in self._touched:

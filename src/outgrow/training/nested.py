@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,42 @@ import torch
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """`value` with its tensors changed. A container is copied only if something in it changes, and never modified."""
     return _visit(change, {}, value)
+
+
+@contextlib.contextmanager
+def lent(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Iterator[Any]:
+    """`map_tensors`, for a callee that may write to its arguments. What it writes to a copy reaches the original."""
+    seen: dict[int, tuple[Any, Any]] = {}
+    # An inference tensor has no version counter to tell of a write.
+    tracking = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+        mapped = _visit(change, seen, value)
+    pairs = [(old, new) for old, new in seen.values() if new is not old]
+    before = [_contents(new) for _, new in pairs]
+    yield mapped
+    originals = {id(new): old for old, new in pairs}
+    for (old, new), earlier in zip(pairs, before, strict=True):
+        now = _contents(new)
+        if isinstance(new, torch.Tensor):
+            if now != earlier:
+                old.copy_(new)
+        elif now.keys() != earlier.keys() or any(now[key] is not earlier[key] for key in now):
+            restored = {key: originals.get(id(item), item) for key, item in now.items()}
+            if isinstance(old, list):
+                old[:] = restored.values()
+            else:
+                target = old if isinstance(old, MutableMapping) else vars(old)
+                for key in target.keys() - restored.keys():
+                    del target[key]
+                target.update(restored)
+
+
+def _contents(item: Any) -> dict[Any, Any]:
+    if isinstance(item, torch.Tensor):
+        return {"version": item._version}
+    if isinstance(item, list | tuple):
+        return dict(enumerate(item))
+    return dict(item if isinstance(item, MutableMapping) else getattr(item, "__dict__", {}))
 
 
 def _visit(change: Callable[[torch.Tensor], torch.Tensor], seen: dict[int, tuple[Any, Any]], item: Any) -> Any:

@@ -17,8 +17,10 @@ from outgrow.training.backward import Accumulation, scale_gradients
 from outgrow.training.foreign import ForeignRule
 from outgrow.training.handles import HALF, Gradient, Handle, Stored, whole_source
 from outgrow.training.native import NativeRule
+from outgrow.training.parallel.joined import exact_source
 from outgrow.training.parallel.layouts import local_part
 from outgrow.training.plans import Plan
+from outgrow.training.precision import refine
 from outgrow.training.scaler import Scale
 from outgrow.training.scope import Scope
 
@@ -49,7 +51,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
     ) -> None:
         self._inner, self._scope, self._scale, self._max_grad_norm = inner, scope, scale, max_grad_norm
         self._names = {parameter: name for name, parameter in model.named_parameters()}
-        self._hopeless_skips = 0
+        self._hopeless_skips, self._clip = 0, 1.0
         self.plan = plan
         self.grad_norm: float | None = None
         self.skipped = False
@@ -113,7 +115,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
                     loss = closure()
                 if reducer is not None and loss is not None:
                     loss = reducer.average_loss(loss)
-            multiplier = self._check_gradients()
+            self._clip = multiplier = self._check_gradients()
             if isinstance(self._rule, NativeRule):
                 self._rule.update(multiplier)
             elif multiplier != 1:
@@ -129,6 +131,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 else:
                     evaluate()
                     self._rule.step(None)
+                    if self._clip != 1:  # `.grad` stays unclipped, as it does for the native kernels
+                        scale_gradients(parameters_of(self._inner), 1 / self._clip)
         except _Skipped:
             self._after_overflow()
         else:
@@ -145,7 +149,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
     def _check_gradients(self) -> float:
         """Sets `grad_norm`, and returns the factor that clips."""
         if self._reducer is not None:
-            self._reducer.show_average()
+            self._reducer.show_average(hyperparameters(self._inner))
         sum_squares = self._reducer.sum_squares if self._reducer else _sum_squares
         self._squares = squares = sum_squares(parameters_of(self._inner))
         self.grad_norm = math.sqrt(sum(total for _, total in squares))
@@ -180,7 +184,10 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 param.grad = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        known = {*self._names, *parameters_of(self._inner)}
         self._inner.add_param_group(param_group)
+        if self._team is not None:
+            self._team.take_first_ranks((p for p in parameters_of(self._inner) if p not in known), "a new group")
         self._enrol()
         for param in self.param_groups[-1]["params"]:
             if (weight := whole_source(local_part(param))) is not None and weight.exact is weight:
@@ -193,10 +200,42 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In the form that the user's optimizer saves. Stored tensors are handles, which pickle as plain ones."""
-        return self._rule.state_dict()
+        saved, parameters = self._rule.state_dict(), parameters_of(self._inner)
+        masters = {at: exact_source(param) for at, param in enumerate(parameters) if param.dtype in HALF}
+        if any(masters.values()):
+            saved["masters"] = {at: Handle(master) for at, master in masters.items() if master is not None}
+        if self._scale.rules.dynamic:
+            saved["loss_scale"] = [self._scale.value, self._scale.good_steps, self._scale.overflows]
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._rule.load_state_dict(state_dict)
+        """Load the model first: a saved master counts only where it still rounds to the weight."""
+        self._rule.load_state_dict({key: state_dict[key] for key in state_dict.keys() - {"masters", "loss_scale"}})
+        for at, param in enumerate(parameters_of(self._inner)):
+            saved = state_dict.get("masters", {}).get(at, state_dict["state"].get(at, {}).get("master"))
+            if saved is not None and param.dtype in HALF and (master := exact_source(param)) is not None:
+                refine(master, saved, param.dtype)
+        if "loss_scale" in state_dict and self._scale.rules.dynamic:
+            self._scale.value, self._scale.good_steps, self._scale.overflows = state_dict["loss_scale"]
+
+
+def hyperparameters(optimizer: torch.optim.Optimizer | None) -> str:
+    """In a form that ranks can compare."""
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [shown(item) for item in value]
+        return (
+            f"{float(value):.9g}"
+            if isinstance(value, float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+            else value
+            if isinstance(value, int)
+            else None
+        )
+
+    groups = optimizer.param_groups if optimizer else []
+    kept = ({k: len(v) if k == "params" else shown(v) for k, v in g.items() if k != "param_names"} for g in groups)
+    return "; ".join(", ".join(f"{k}={v}" for k, v in group.items() if v is not None) for group in kept)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:

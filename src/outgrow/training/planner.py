@@ -12,7 +12,7 @@ import torch
 from outgrow.errors import InputError
 from outgrow.memory import KIB, MARGIN_BYTES, MIB
 from outgrow.optim import pieces
-from outgrow.training.handles import Geometry, gradient_dtype
+from outgrow.training.handles import HALF, Geometry, gradient_dtype
 from outgrow.training.inventory import Entry
 from outgrow.training.options import DTYPES, Options
 from outgrow.training.parallel.replicas import BUCKET_BYTES
@@ -53,6 +53,12 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, n
         if not any(matches(name, pattern) for entry in entries for name in entry.names):
             example = f", such as {entries[0].names[0]!r}" if entries else ""
             raise InputError(f"og.prepare(): keep_fp32 pattern {pattern!r} matches no parameter's name{example}.")
+    for entry in entries:
+        if entry.obstacle is not None and entry.dtype in HALF and entry.dtype != DTYPES[options.precision]:
+            raise InputError(
+                f"og.prepare(): {entry.names[0]} is {entry.dtype} and cannot be converted: it {entry.obstacle}. "
+                "Build the model in fp32, or pass the precision that it has."
+            )
     overhead = machine.process_bytes + _WARM_UP_BYTES + 2 * MARGIN_BYTES
     overhead += SCRATCH_BYTES * (options.precision != "fp32") + _EXCHANGE_BYTES * (not machine.alone)
     room = math.inf if options.memory is None else max(0, options.memory - overhead)

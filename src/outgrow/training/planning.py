@@ -15,7 +15,7 @@ from outgrow.errors import InputError
 from outgrow.memory import Store, format_size, free_bytes, spill_folder, trim_heap
 from outgrow.optim import pieces
 from outgrow.tensor import DTensor
-from outgrow.training.handles import Handle
+from outgrow.training.convert import page_out_if_mapped
 from outgrow.training.inventory import Entry, check_kinds, take_inventory
 from outgrow.training.options import Options
 from outgrow.training.parallel.layouts import choose_layouts
@@ -77,8 +77,12 @@ def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: O
     disk, neighbours = spill_folder(options.disk) if spills else None, comm.local_world_size()
     if options.memory is not None:
         trim_heap()
-    plain = (p for p in model.parameters() if p.is_cpu and p.layout == torch.strided and not isinstance(p, Handle))
-    own = sum([parameter.nbytes for parameter in plain])
+    plain = (p for p in model.parameters() if p.is_cpu and p.layout == torch.strided and type(p) is nn.Parameter)
+    own, files = 0, system.file_mappings()
+    for parameter in plain:
+        # `from_pretrained` leaves weights in a mapped file, where they are resident only once they have been read.
+        if not page_out_if_mapped(parameter, files if options.memory else []):
+            own += parameter.nbytes
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else system.available_bytes() // neighbours
     machine = Machine(
         device=device,

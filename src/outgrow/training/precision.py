@@ -13,13 +13,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from outgrow.training.handles import HALF, Handle
+from outgrow.training.handles import HALF, Handle, Slabs
 from outgrow.training.nested import map_tensors, tensors_in
 
 
-def cast(value: Any, dtype: torch.dtype | None, device: torch.device | None = None) -> Any:
-    """`value` with its floating tensors in `dtype`, and all of its tensors on `device`."""
-    return map_tensors(lambda t: t.to(device=device, dtype=dtype if t.is_floating_point() else None), value)
+def converter(dtype: torch.dtype | None, device: torch.device | None = None) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Puts a floating tensor in `dtype`, and any tensor on `device`."""
+    return lambda tensor: tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(converter(dtype), value)
+
+
+@torch.no_grad()
+def refine(master: Slabs, values: torch.Tensor, dtype: torch.dtype) -> None:
+    """Takes `values` into `master` wherever the two differ by no more than rounding to `dtype` does."""
+    limits = torch.finfo(dtype)
+    for index, box in enumerate(master.geometry.boxes):
+        given = values[box.slices()].to(master.store.pool.device, torch.float32, copy=True)
+        with master.edit(index) as flat:
+            now = master.geometry.shaped(index, flat)
+            now.copy_(given.where(given.isclose(now, limits.eps, limits.eps * limits.tiny), now))
 
 
 def _norm(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +55,7 @@ def _layer(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Narrows to the weights' dtype, as for a hidden state that `forward` makes with `torch.zeros`."""
     tensors = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
     dtype = next((t.dtype for t in tensors if isinstance(t, Handle) and t.dtype in HALF), None)
-    if dtype is None:
+    if dtype is None or all(tensor.dtype == dtype for tensor in tensors):
         return NotImplemented
     with torch.autocast(tensors[0].device.type, enabled=False):
         return func(*cast(args, dtype), **cast(kwargs, dtype))
@@ -48,6 +63,17 @@ def _layer(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 _NORMS = (F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm, F.instance_norm)
 _CELLS = (torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell)
-_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, *_CELLS, torch.bilinear, F.embedding_bag)
+_LAYERS: tuple[Callable[..., Any], ...] = (
+    torch.lstm,
+    torch.gru,
+    torch.rnn_tanh,
+    torch.rnn_relu,
+    *_CELLS,
+    torch.bilinear,
+    F.embedding_bag,
+)
 Handle.functions.update({func: functools.partial(_norm, func) for func in _NORMS})
+# Autocast is off in a method that is not `forward`, and in the user's own code around the model.
+_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.mm, torch.addmm, torch.einsum)
+_LAYERS += (*_PRODUCTS, torch.conv1d, torch.conv2d, torch.conv3d)
 Handle.functions.update({func: functools.partial(_layer, func) for func in _LAYERS})

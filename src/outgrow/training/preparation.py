@@ -16,7 +16,7 @@ from outgrow.memory import MARGIN_BYTES, Budget, Store, trim_heap
 from outgrow.optim.optimizer import NativeOptimizer
 from outgrow.training import planning
 from outgrow.training.convert import Converter, check_values_exist, has_16_bit_weights
-from outgrow.training.optimizer import PreparedOptimizer, parameters_of
+from outgrow.training.optimizer import PreparedOptimizer, hyperparameters, parameters_of
 from outgrow.training.options import DTYPES, Options
 from outgrow.training.parallel.layouts import made_whole
 from outgrow.training.parallel.reducer import Reducer
@@ -46,7 +46,10 @@ def prepare(
         with together("og.prepare()"):
             checked = Options.parse(options)
             if model in planning.stores or isinstance(optimizer, PreparedOptimizer):
-                raise InputError("og.prepare(): this model or optimizer is prepared already. Prepare each once.")
+                raise InputError(
+                    "og.prepare(): this model or optimizer is prepared already. Prepare each once, with one "
+                    "optimizer that covers all parameters."
+                )
             situation = planning.survey(model, optimizer, checked)
             plan = situation.plan()
             readers = {} if checked.weights is None else stack.enter_context(open_weights(checked.weights)).bind(model)
@@ -89,14 +92,10 @@ def prepare(
 def _description(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> dict[str, str]:
     """What the ranks must have in common. Budgets and folders are each rank's own."""
     shared = ("precision", "keep_fp32", "scaler", "max_grad_norm", "zero", "mesh", "tensor_parallel")
-    groups = [{**group, "params": len(group["params"])} for group in optimizer.param_groups] if optimizer else []
-    numbers = [
-        {key: value for key, value in group.items() if isinstance(value, int | float | tuple)} for group in groups
-    ]
     return {
         **{f"the option {name}": repr(getattr(options, name)) for name in shared},
         "whether weights= is given": repr(options.weights is not None),
-        "the optimizer": f"{type(optimizer).__name__} with {numbers}",
+        "the optimizer": f"{type(optimizer).__name__} with {hyperparameters(optimizer)}",
         **{
             f"the tensor {name}": f"{tensor.dtype} {tuple(tensor.shape)}{' trainable' * tensor.requires_grad}"
             for name, tensor in (*model.named_parameters(), *model.named_buffers())

@@ -3,62 +3,103 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-_REPEATABLE = (torch.Tensor, int, float, bool, str, type(None))
 
-
-def choose_blocks(model: nn.Module) -> set[nn.Module]:
-    """The outermost members of lists and sequences that are more than one layer.
-
-    A Hugging Face model is asked to recompute by itself, since it must also keep its attention cache out of that.
-    """
-    if getattr(model, "supports_gradient_checkpointing", False):
-        enable: Any = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable()
-        return set()
-    return set(_blocks(model))
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def choose_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of lists and sequences that are more than one layer, and leave their input alone."""
     listed = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
-        if listed and not isinstance(child, nn.ModuleList) and next(child.children(), None) is not None:
+        layers = [layer for layer in child.modules() if layer is not child and next(layer.children(), None) is None]
+        if listed and layers and not isinstance(child, nn.ModuleList) and not getattr(layers[0], "inplace", False):
             yield child
         else:
-            yield from _blocks(child)
+            yield from choose_blocks(child)
 
 
 def recomputed(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # Any other argument may be something that the block changes, such as a cache, and a second run would do so twice.
-    if not torch.is_grad_enabled() or not all(isinstance(leaf, _REPEATABLE) for leaf in tree_leaves((args, kwargs))):
+    """The second run gets the arguments and the block as the first found them, and what it changes in them is lost.
+
+    So a list that grows, an attention cache, batch statistics and a tensor kept on `self` all behave as without it.
+    """
+    if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    before = [(m._buffers, name, b.clone()) for m in block.modules() for name, b in m._buffers.items() if b is not None]
-    return checkpoint(
-        lambda *inputs: forward(*inputs, **kwargs),
-        *args,
-        use_reentrant=False,
-        context_fn=lambda: (contextlib.nullcontext(), _EarlierBuffers(before)),
-    )
+    try:
+        arguments = _Snapshot((args, kwargs))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return forward(*args, **kwargs)
+    earlier = [_with_own_buffers(vars(module)) for module in block.modules()]
+    first, tensors = [(args, kwargs)], arguments.take_tensors()
+
+    def run(*saved: torch.Tensor) -> Any:
+        with contextlib.nullcontext() if first else _rewound(block, earlier):
+            positional, named = first.pop() if first else arguments.restore(saved)
+            return forward(*positional, **named)
+
+    return checkpoint(run, *tensors, use_reentrant=False)
 
 
-class _EarlierBuffers:
-    """The second run sees the buffers as the first did, and its changes to them, such as batch statistics, are lost."""
+class _Snapshot:
+    """A copy of the objects around some tensors. Tensors, modules and functions are left out, not copied."""
 
-    def __init__(self, earlier: list[tuple[dict[str, Any], str, torch.Tensor]]) -> None:
-        self._earlier = earlier
+    def __init__(self, value: Any) -> None:
+        pickler = _Pickler(data := io.BytesIO())
+        pickler.dump(value)
+        self._data, self._tensors, self._others = data.getvalue(), list(pickler.tensors), pickler.others[::-1]
+        pickler.tensors.clear()
 
-    def __enter__(self) -> None:
-        self._current = [buffers[name] for buffers, name, _ in self._earlier]
-        for buffers, name, value in self._earlier:
-            buffers[name] = value.clone()
+    def take_tensors(self) -> list[torch.Tensor]:
+        tensors, self._tensors = self._tensors, []
+        return tensors
 
-    def __exit__(self, *exception: object) -> None:
-        for (buffers, name, _), value in zip(self._earlier, self._current, strict=True):
-            buffers[name] = value
+    def restore(self, tensors: tuple[torch.Tensor, ...]) -> Any:
+        return _Unpickler(self._data, [*tensors, *self._others]).load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[torch.Tensor, int] = {}
+        self.others: list[Any] = []
+
+    def persistent_id(self, item: Any) -> int | None:
+        if isinstance(item, torch.Tensor):
+            return self.tensors.setdefault(item, len(self.tensors))
+        if callable(item) and not isinstance(item, type):
+            self.others.append(item)
+            return -len(self.others)
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, left_out: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._left_out = left_out
+
+    def persistent_load(self, index: int) -> Any:
+        return self._left_out[index]
+
+
+def _with_own_buffers(attributes: dict[str, Any]) -> dict[str, Any]:
+    buffers = {name: None if buffer is None else buffer.clone() for name, buffer in attributes["_buffers"].items()}
+    return {**attributes, "_buffers": buffers}
+
+
+@contextlib.contextmanager
+def _rewound(block: nn.Module, earlier: list[dict[str, Any]]) -> Iterator[None]:
+    modules = list(block.modules())
+    current = [vars(module) for module in modules]
+    for module, attributes in zip(modules, earlier, strict=True):
+        object.__setattr__(module, "__dict__", _with_own_buffers(attributes))
+    try:
+        yield
+    finally:
+        for module, attributes in zip(modules, current, strict=True):
+            object.__setattr__(module, "__dict__", attributes)

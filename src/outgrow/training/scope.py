@@ -21,9 +21,9 @@ from outgrow.memory import MIB, Store, reuse_tensor_memory
 from outgrow.training import recompute
 from outgrow.training.activations import Activations
 from outgrow.training.handles import HALF, new_key
-from outgrow.training.nested import tensors_in
+from outgrow.training.nested import lent, tensors_in
 from outgrow.training.parallel.team import Team
-from outgrow.training.precision import cast
+from outgrow.training.precision import cast, converter
 from outgrow.training.widen import widen_slow_kernels
 
 _ROOMY_BYTES = 64 * MIB
@@ -52,7 +52,7 @@ class Scope:
     def install(self, model: nn.Module) -> None:
         if self.activations == "keep" and not any((self.store.disk, self.dtype, self.device, self.team)):
             return
-        blocks = recompute.choose_blocks(model) if self.activations == "recompute" else set()
+        blocks = set(recompute.choose_blocks(model)) if self.activations == "recompute" else set()
         for module in model.modules():
             if type(module).forward is not nn.Module.forward and not isinstance(module, torch.jit.ScriptModule):
                 weights = [p.dtype for p in module.parameters() if p.is_floating_point()]
@@ -67,10 +67,12 @@ class Scope:
                 if torch.is_grad_enabled() and self._should_store_activations():
                     stack.enter_context(self._saved.storing())
             if self.dtype is not None or self.device is not None:
-                args, kwargs = cast((args, kwargs), torch.float32 if entry.in_fp32 else self.dtype, self.device)
+                convert = converter(torch.float32 if entry.in_fp32 else self.dtype, self.device)
+                args, kwargs = stack.enter_context(lent(convert, (args, kwargs)))
             if self.dtype in HALF:
                 stack.enter_context(torch.autocast(self.store.pool.device.type, self.dtype))
             if self.team is not None:
+                self.team.check_same_batch((args, kwargs))
                 stack.enter_context(self.team.random_stream(self.store.pool.device))
             self.inside.value = True
             try:
@@ -78,6 +80,8 @@ class Scope:
             finally:
                 self.inside.value = False
             result = cast(result, torch.float32) if self.dtype in HALF else result
+            if self.store.budget is not None:
+                self.store.budget.check_peak()
             return result if self.team is None else self.team.hand_out(result)
 
     def _announce(self, key: int, inputs: Any) -> None:
@@ -141,7 +145,7 @@ class _Forward:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with contextlib.ExitStack() as stack:
             if self.in_fp32:
-                args, kwargs = cast((args, kwargs), torch.float32)
+                args, kwargs = stack.enter_context(lent(converter(torch.float32), (args, kwargs)))
                 stack.enter_context(torch.autocast(self.scope.store.pool.device.type, enabled=False))
             budget = self.scope.store.budget
             if budget is not None and budget.surveying:

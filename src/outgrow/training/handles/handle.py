@@ -141,8 +141,17 @@ class Handle(torch.Tensor):
             "save the model use og.export(); for plain tensors use og.state_dict() or .clone()."
         )
 
+    def share_memory_(self) -> NoReturn:
+        self.storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.storage()
+
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return f"Handle(shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"
+        # Printing never communicates, so one rank alone may do it, and never joins slabs.
+        cheap = not self.source.collective and len(self.slab_indices()) == 1
+        values = f"{self.fetched()}, " if cheap else ""
+        return f"Handle({values}shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)

@@ -136,6 +136,9 @@ def _in_slabs(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         or any(tensor.shape != geometry.shape for tensor in written)
         or torch.broadcast_shapes(*(tensor.shape for tensor in tensors)) != geometry.shape
     ):
+        if not written:
+            copies = 1 if len(geometry) == 1 else 1 + len(sources)
+            lead.store.make_room(copies * geometry.numel * lead.dtype.itemsize, f"{func} on shape {geometry.shape}")
         return _whole(func, args, kwargs)
     target = written[0] if written else None
     exact = target is not None and _has_master(target)
@@ -220,10 +223,25 @@ def _zero(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return args[0]
 
 
+def _copy(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """16-bit values that a weight has already, such as its own from a moment ago, leave its master as it is."""
+    source, values = whole_source(args[0]), args[1]
+    if source is None or not _has_master(args[0]) or type(values) is not torch.Tensor or values.dtype != source.dtype:
+        return _in_slabs(func, args, kwargs)
+    values = values.expand(source.geometry.shape)
+    for index, box in enumerate(source.geometry.boxes):
+        given = values[box.slices()].to(source.store.pool.device)
+        changed = given != source.geometry.shaped(index, source.read(index))
+        with source.exact.edit(index) as flat:
+            master = source.geometry.shaped(index, flat)
+            master.copy_(given.where(changed, master))
+    return args[0]
+
+
 @functools.cache
 def _rule(func: OpOverload) -> Callable[[OpOverload, Args, Kwargs], Any]:
     special = {aten.add.Tensor: _add, aten.add_.Tensor: _accumulate, aten.zero_.default: _zero}
-    special[aten.linalg_vector_norm.default] = _norm
+    special |= {aten.copy_.default: _copy, aten.linalg_vector_norm.default: _norm}
     if func in special:
         return special[func]
     if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):

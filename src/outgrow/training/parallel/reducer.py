@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import torch
 
-from outgrow.comm import Communicator
+from outgrow.comm import Communicator, RankError
 from outgrow.errors import InputError
 from outgrow.memory import Store
 from outgrow.training.handles import Geometry, Gradient, Handle, Slabs, Stored, stored_gradient, whole_source
@@ -116,7 +116,7 @@ class Reducer:
         return {member: self._unreduced(member) for member in self._order if member.param.grad is not None}
 
     @torch.no_grad()
-    def show_average(self) -> None:
+    def show_average(self, hyperparameters: str = "") -> None:
         """Completes the sum, and puts the average in each `.grad` until `hide_average`."""
         weight, unweighted = self.weights.total_weight, self.weights.has_unweighted
         self._replicas.drop_prefetched()
@@ -124,8 +124,21 @@ class Reducer:
         while following := self._vote([m in present and present[m].local is not None for m in self._order]):
             following.finish()
         used = [member.position for member, gradient in present.items() if gradient.used]
-        report = {"weight": weight, "unweighted": unweighted, "calls": self._calls, "used": used}
+        report = {
+            "weight": weight,
+            "unweighted": unweighted,
+            "calls": self._calls,
+            "used": used,
+            "settings": hyperparameters,
+        }
         reports = self._replicas.communicator.gather_objects(report | {"order": list(self._arrivals)}, tag="the step")
+        for rank, other in zip(self._replicas.communicator.ranks, reports, strict=True):
+            if other["settings"] != reports[0]["settings"]:
+                raise RankError(
+                    f"The optimizer's settings have diverged. Rank {rank} has {other['settings']}, and the first has "
+                    f"{reports[0]['settings']}. Feed a scheduler the same values on every rank.",
+                    rank,
+                )
         weights = [report["weight"] for report in reports if report["weight"] is not None]
         if weights and any(report["unweighted"] for report in reports):
             raise InputError("optimizer.backward(): pass weight= to all of a step's calls on all ranks, or to none.")

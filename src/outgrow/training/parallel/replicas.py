@@ -23,6 +23,21 @@ class Gathering:
     pending: Pending
 
 
+def alike(communicator: Communicator, tensors: Iterable[torch.Tensor], tag: str) -> bool:
+    """Whether all ranks hold the same values, as far as three sums can tell. Machines may round differently."""
+    if communicator.size == 1:
+        return True
+    marks = torch.zeros(3, dtype=torch.float64, device="cpu")
+    for tensor in tensors:
+        values = tensor.detach().to_dense().flatten()
+        values = values.abs() if values.is_complex() else values
+        values = values.to(torch.promote_types(values.dtype, torch.float32)).nan_to_num(0, 0, 0)
+        marks += torch.stack([values.abs().sum(), values.clamp(min=0).sum(), values[::3].abs().sum()]).cpu()
+    extremes = torch.cat([marks, -marks])
+    communicator.all_reduce(extremes, "max", tag=tag)
+    return not ((extremes[:3] + extremes[3:]) > 1e-6 * extremes[0]).any()
+
+
 class Replicas:
     """`overlaps` says whether collectives can run behind compute. On shared memory they are the compute."""
 
@@ -68,13 +83,7 @@ class Replicas:
 
     def check_alike(self, name: str, written: torch.Tensor) -> None:
         """Raises on every rank unless all have written the same values, since they hold one tensor between them."""
-        if self._trusted or self.communicator.size == 1:
-            return
-        values = written.to(torch.promote_types(written.dtype, torch.float32))
-        marks = torch.stack([values.abs().sum(), values.clamp(min=0).sum(), values[::3].abs().sum()]).double().cpu()
-        extremes = torch.cat([marks, -marks])
-        self.communicator.all_reduce(extremes, "max", tag=f"writing to {name}")
-        if ((extremes[:3] + extremes[3:]) > 1e-6 * extremes[0]).any():
+        if not self._trusted and not alike(self.communicator, [written], f"writing to {name}"):
             raise RankError(
                 f"The ranks wrote different values to {name}, which they share. Make the same edit on every rank "
                 "(seed a random one alike), or make it before og.prepare(), which keeps rank 0's weights."

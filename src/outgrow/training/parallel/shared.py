@@ -123,7 +123,10 @@ class _Part(Stored):
     def __init__(self, whole: Replicated, split: Split) -> None:
         Slabs.__init__(self, whole.store, split.shard, whole.dtype, (whole.key, "part"))
         self.kind, self.due, self.master, self.pinned = "other", whole.due, whole.master, whole.pinned
-        self._whole, self._split = whole, split
+        self.blocks, self._whole, self._split = whole.blocks, whole, split
+
+    def __del__(self) -> None:
+        """The blocks are not its to release."""
 
     def fetch(self, index: int, access: Access) -> torch.Tensor:
         return self._split.mine(index, self._whole.fetch(index, access if access is Access.READ else Access.UPDATE))
@@ -132,7 +135,7 @@ class _Part(Stored):
 class _ReplicatedMaster(Master):
     def __init__(self, weight: Replicated, rest: Stored) -> None:
         super().__init__(weight, rest)
-        self._whole = weight
+        self._whole, self.collective = weight, weight.split is not None
 
     def read(self, index: int) -> torch.Tensor:
         whole = self._whole

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from outgrow.comm import Mesh, communicator, rank
+from outgrow.comm import Mesh, RankError, communicator, rank
 from outgrow.errors import InputError
 from outgrow.training.nested import tensors_in
 from outgrow.training.parallel.layouts import made_whole
 from outgrow.training.parallel.reducer import Reducer
-from outgrow.training.parallel.replicas import Replicas
+from outgrow.training.parallel.replicas import Replicas, alike
 
 _teams: weakref.WeakKeyDictionary[nn.Module, Team] = weakref.WeakKeyDictionary()
 
@@ -72,6 +72,16 @@ class Team:
             if buffer is not None and name not in module._non_persistent_buffers_set
         )
         self.take_first_ranks(dict.fromkeys(saved), "the model's buffers")
+
+    def check_same_batch(self, inputs: Any) -> None:
+        """Tensor-parallel ranks compute parts of one result, which is nobody's if their inputs differ."""
+        if self.tp.size > 1:
+            plain = [tensor for tensor in tensors_in(inputs) if type(tensor) is torch.Tensor]
+            if not alike(self.tp, plain, "the model's inputs"):
+                raise RankError(
+                    f"The tensor-parallel ranks {self.tp.ranks} passed different inputs to the model. Choose each "
+                    "batch by mesh.rank('dp'), not by og.rank()."
+                )
 
     @contextlib.contextmanager
     def random_stream(self, device: torch.device) -> Iterator[None]:

@@ -1,0 +1,83 @@
+"""Activations that are computed again, block by block or operator by operator, give the same gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from tests.finetune import tiny
+from tests.training import zoo
+from tests.training.twins import Twins, data, ids
+
+
+class Remembers(nn.Module):
+    """Takes a list that its caller goes on filling, and keeps a tensor from one call to the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.last = nn.Linear(16, 16), torch.ones(16)
+
+    def forward(self, features, log):
+        log["calls"] += 1
+        out = self.layer(sum(features) * self.last).tanh() * log["calls"]
+        self.last = out.detach().mean(0)
+        return out
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Remembers(), Remembers()])
+        self.tail = nn.Sequential(nn.Linear(16, 16), nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(16, 16)))
+
+    def forward(self, x):
+        features, log = [x], {"calls": 0}
+        for block in self.blocks:
+            features.append(block(features, log))
+        return self.tail(sum(features))
+
+
+def test_blocks_that_change_their_arguments_and_themselves():
+    Twins(Dense, activations="recompute").train(zoo.vector_loss)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("training", [True, False])
+def test_an_attention_cache_is_used_and_filled_once(family, training):
+    twins, calls = Twins(lambda: tiny.model(family).train(training), activations="recompute"), []
+    next(m for name, m in twins.model.named_modules() if name.endswith("mlp")).register_forward_pre_hook(
+        lambda *_: calls.append(1)
+    )
+
+    def loss_of(model, step):
+        cache = model(ids(step, 90, 2, 4), use_cache=True).past_key_values
+        loss = model(ids(step + 1, 90, 2, 5), past_key_values=cache, labels=ids(step, 90, 2, 5)).loss
+        assert cache.get_seq_length() == 9
+        return loss
+
+    twins.train(loss_of, steps=1)
+    assert len(calls) == 4
+    assert_close(*twins.both(lambda model: model.generate(ids(0, 90, 1, 4), max_new_tokens=3, do_sample=False)))
+
+
+class Gated(nn.Module):
+    def __init__(self, edit):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(16, 64), nn.Linear(16, 64), nn.Linear(64, 16)
+        self.edit = edit
+
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        if self.edit:
+            hidden.data.sign_()  # a straight-through estimator, which the graph knows nothing of
+        return self.down(hidden)
+
+
+@pytest.mark.parametrize(("edit", "stored"), [(False, 2), (True, 3)])
+def test_cheap_activations_are_not_stored_unless_they_were_edited(edit, stored):
+    twins = Twins(lambda: Gated(edit), host_cache=0)
+    out, store = twins.model(data(0, 400, 16)), twins.model.up.weight.source.store
+    store.settle()
+    assert out.requires_grad and store.usage("disk", "activations") // (400 * 64 * 4) == stored
+    twins.train(lambda model, step: model(data(step, 400, 16)).square().mean() / 8)
