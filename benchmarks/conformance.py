@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from benchmarks.operator_samples import IGNORES_OUT, Verdict, judge, names
+from benchmarks.operator_samples import Verdict, judge, names
 from outgrow.comm import Ranks
 
 GOAL = 0.99
@@ -63,8 +63,6 @@ def main() -> int:
                 print(f"{kind} {verdict.name}, {len(lines)} of {verdict.cases} cases: {lines[0][:500]}", flush=True)
         if verdict.excluded:
             print(f"excluded {verdict.name}: {verdict.excluded}", flush=True)
-    for name in sorted(IGNORES_OUT & {verdict.name for verdict in verdicts}):
-        print(f"excluded out= of {name}: PyTorch does not write it for any tensor subclass")
     tried = [verdict for verdict in verdicts if not verdict.excluded]
     if not tried:
         parser.error("no operator matches")

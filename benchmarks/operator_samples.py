@@ -17,9 +17,6 @@ from outgrow import comm
 DTYPES = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.bool)
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
-# Given any tensor subclass, PyTorch never writes the `out` of these, and the subclass is not asked.
-IGNORES_OUT = {"linalg.matrix_rank"}
-
 
 @dataclass
 class Verdict:
@@ -181,7 +178,7 @@ def judge(name: str, limit: int | None = None) -> Verdict:
             calls.append(("with gradients", op.op, True))
         if op.inplace_variant is not None and not sample.broadcasts_input:
             calls.append(("in place", op.inplace_variant, False))
-        if op.supports_out and index < 3 and op.name not in IGNORES_OUT:
+        if op.supports_out and index < 3:
             calls.append(("out=", functools.partial(into_buffers, op.op), False))
         for (kind, function, grad), dim in itertools.product(calls, (0, -1)):
             if dim == 0:

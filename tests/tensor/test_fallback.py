@@ -106,8 +106,8 @@ def _reports():
     ]
     with pytest.raises(og.OutgrowError, match=r"linalg_matrix_exp.*register_rule"), og.strict():
         torch.linalg.matrix_exp(x)
-    with pytest.raises(og.OutgrowError, match="cumsum"), og.strict():
-        split(data(4)).cumsum(0)  # has a rule, but none that could do better than gather
+    with pytest.raises(og.OutgrowError, match="cummax"), og.strict():
+        split(data(4)).cummax(0)  # has a rule, but none that could do better than gather
     torch.linalg.matrix_exp(x)
     with og.strict(), og.trace() as t:
         torch.linalg.matrix_exp(split(data(4, 4), None))  # has nothing to gather

@@ -99,3 +99,14 @@ def _programs(sizes, seeds):
 @pytest.mark.parametrize("sizes", [{"a": 2, "b": 2}, {"a": 1, "b": 4}], ids=str)
 def test_random_programs(sizes):
     run(4, _programs, sizes, range(25))
+
+
+def _in_order():
+    plain = data(7, 2)
+    x = og.distribute(plain, og.Layout(og.Mesh({"a": 2, "b": 2}), {0: ("b", "a")}))
+    with og.strict():
+        assert_close(*(whole([y.cumsum(0), y.cumprod(0), y.flip(0), y.argmax(0)]) for y in (x, plain)))
+
+
+def test_order_matters_on_a_dim_split_against_the_order_of_the_mesh():
+    run(4, _in_order)

@@ -4,6 +4,8 @@ Each case gives the bytes that two ranks send in all, forward and backward. On f
 small tensors are uneven or empty, the values are checked alone.
 """
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,6 +45,14 @@ def batch_norm(training):
     return fn
 
 
+def in_use(build, call):
+    """Without gradients and in eval mode, PyTorch's layers run as one fused operator."""
+    return torch.no_grad()(lambda x: call(build().eval(), x))
+
+
+ATTENTION = functools.partial(torch.nn.MultiheadAttention, 4, 2, batch_first=True)
+ENCODER = functools.partial(torch.nn.TransformerEncoderLayer, 4, 2, 8, batch_first=True)
+PADDING = torch.arange(5) >= torch.tensor([[5], [3], [2]])
 HEADS, GROUPS = data(2, 6, 5, 4), data(2, 3, 5, 4, seed=1)
 
 POINTWISE = {
@@ -80,6 +90,8 @@ REDUCTIONS = {
     "deviation": (lambda a: a.std(), [X], [1], (reduced(2), reduced(1))),
     "logsumexp": (lambda a: a.logsumexp(1), [X], [1], (reduced(5), 0)),
     "prod": (lambda a: a.detach().prod(0), [X], [0], (reduced(6), 0)),
+    "prod and its gradient": (lambda a: [a.prod(), a.relu().prod(0)], [data(3, 2)], [0], None),
+    "distance": (torch.dist, [X, X.flip(0)], [0, 0], (reduced(1), 0)),
     "any and all": (lambda a: [(a > 1).any(), (a > -1).all(0)], [X], [0], (2 + 2 * 6, 0)),
     "softmax over rows": (lambda a: a.softmax(1), [X], [0], FREE),
     "softmax": (lambda a: a.softmax(1), [X], [1], (reduced(10), reduced(5))),
@@ -103,6 +115,9 @@ PRODUCTS = {
     "vector": (torch.mv, [X, data(6)], [1, 0], FREE),
     "dot": (torch.dot, [data(5), data(5, seed=1)], [0, 0], FREE),
     "outer": (torch.outer, [data(5), data(3)], [0, PLAIN], (0, reduced(3))),
+    "bilinear": (F.bilinear, [X, data(5, 3), data(2, 6, 3)], [0, 0, PLAIN], (0, reduced(36))),
+    "attention module in use": (in_use(ATTENTION, lambda m, x: m(x, x, x, PADDING)), [CUBE], [0], FREE),
+    "encoder layer in use": (in_use(ENCODER, lambda m, x: m(x, None, PADDING)), [CUBE], [0], FREE),
     "embedding of rows": (F.embedding, [IDS, data(7, 4)], [PLAIN, 0], FREE),
     "embedding of columns": (lambda i, w: F.embedding(i, w, padding_idx=3), [IDS, data(7, 4)], [PLAIN, 1], FREE),
     "embedding of a batch": (F.embedding, [IDS, data(7, 4)], [0, PLAIN], (0, reduced(28))),
@@ -140,7 +155,11 @@ SHAPES = {
     "stack": (lambda a, b: torch.stack([a, b], 1), [X, X], [1, 1], FREE),
     "broadcast": (torch.broadcast_tensors, [X, data(1, 6)], [0, 0], (moved(6), 0)),
     "along a whole dim": (lambda a: [a.cumsum(1), a.flip(1), a.sort(1)[0], F.pad(a, (1, 2))], [X], [0], FREE),
-    "along the split dim": (lambda a: a.cumsum(0), [data(4, 6)], [0], (moved(12), moved(12))),
+    "along the split dim": (lambda a: a.cumsum(0), [data(4, 6)], [0], (reduced(6), reduced(6) + moved(48))),
+    "scan of a vector": (lambda a: [a.cumsum(0), a.detach().cumprod(0), (a > 0).cumsum(0)], [data(5)], [0], None),
+    "flip": (lambda a: a.flip(0, 1), [X], [0], (moved(24), moved(24))),
+    "windows and diagonals": (lambda a: [a.unfold(1, 2, 2), a.diagonal(1, 2, 1)], [CUBE], [0], FREE),
+    "select_scatter": (lambda a, b: a.select_scatter(b, 1, 2), [X, data(5)], [0, 0], FREE),
 }
 LAYERS = {
     "layer norm": (
@@ -164,6 +183,14 @@ LAYERS = {
         (reduced(15), reduced(5)),
     ),
     "smoothed cross-entropy": (lambda x, t: F.cross_entropy(x, t, label_smoothing=0.1), [X, TARGETS], [1, PLAIN], None),
+    "smoothed and weighted cross-entropy": (
+        lambda x, t, w: F.cross_entropy(x, t, w.detach(), label_smoothing=0.1), [X, TARGETS, ODDS[0]], [0, 0, None],
+        None,
+    ),
+    "triplets": (F.triplet_margin_loss, [X, X.flip(0), X.flip(1)], [0, 0, 0], FREE),
+    "fractional pooling": (lambda x: [F.fractional_max_pool2d(y, 2, 3) for y in (x, x[0])], [IMAGES], [1], FREE),
+    "fractional pooling in 3-d": (lambda x: F.fractional_max_pool3d(x, 2, 2), [data(3, 1, 4, 4, 4)], [0], FREE),
+    "sampling": (lambda x, at: F.grid_sample(x, at, align_corners=False), [IMAGES, data(3, 2, 2, 2)], [0, 0], FREE),
     "cross-entropy of images": (F.cross_entropy, [IMAGES, IMAGES.argmin(1)], [0, 0], (reduced(3), 0)),
     "means": (lambda a, b: [f(a, b) for f in (F.mse_loss, F.l1_loss, F.huber_loss)], [X, X.flip(0)], [0, 0], FREE),
     "summed loss": (lambda a, b: F.smooth_l1_loss(a, b, reduction="sum"), [X, X.flip(0)], [1, 1], FREE),

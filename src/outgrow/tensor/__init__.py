@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from outgrow.tensor import composites as composites
 from outgrow.tensor.create import distribute, from_local, local_map
 from outgrow.tensor.dtensor import DTensor, piece
 from outgrow.tensor.register import register_rule

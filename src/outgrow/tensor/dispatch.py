@@ -110,7 +110,19 @@ def _plan(op: OpOverload, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor])
         plan = plan_row(call, found) if isinstance(found, Row) else found
     except NoRule:
         return GatheredView(call) if op.is_view else Fallback(call)
+    if op._opname.startswith("_foreach_") and call.written:
+        plan = _counting_writes(plan)
     return _with_lazy_signs(plan) if any(spec.dtype.is_complex for spec in call.specs) and not op.is_view else plan
+
+
+def _counting_writes(plan: Plan) -> Plan:
+    """`_foreach` operators leave it to their kernels to tell autograd that a tensor, perhaps a saved one, changed."""
+
+    def run(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> None:
+        plan(args, kwargs, tensors)
+        torch.autograd.graph.increment_version(args[0])
+
+    return run
 
 
 def _with_lazy_signs(plan: Plan) -> Plan:

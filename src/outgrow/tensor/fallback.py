@@ -46,6 +46,8 @@ class Fallback:
         for i in self.written:
             self._write(tensors[i], wholes[i])
         originals = {id(wholes[i]): tensors[i] for i in self.written}
+        if self.op is torch.ops.aten._pack_padded_sequence.default:
+            return self._share(result[0]), result[1]  # Recurrent layers read the batch sizes straight from memory.
         values = (originals[id(t)] if id(t) in originals else self._share(t) for t in tensors_in(result))
         return tuple(replace(result, values)) if isinstance(result, tuple) else replace(result, values)
 

@@ -32,14 +32,18 @@ class Site:
         rank, split = comm.rank() if rank is None else rank, self.split
         return math.prod(length(split.sizes[f], split.cuts.get(f, ()), self.mesh, rank) for f in factors)
 
+    def peers(self, factors: Collection[str]) -> tuple[int, ...]:
+        """The ranks that share `factors`, this one included, in the order of the mesh."""
+        return members(self.mesh, self.split.axes(factors))
+
     def counts(self, factors: Collection[str]) -> list[int]:
         """`count` for each rank that shares `factors` with this one."""
-        return [self.count(factors, rank) for rank in members(self.mesh, self.split.axes(factors))]
+        return [self.count(factors, rank) for rank in self.peers(factors)]
 
-    def start(self, factor: str) -> int:
-        """Where this rank's range of a `ranged` factor begins."""
+    def start(self, factor: str, rank: int | None = None) -> int:
+        """Where a rank's range of a `ranged` factor begins; this one's by default."""
         cut = self.split.cuts.get(factor)
-        return span(*cut[0], self.mesh, comm.rank())[0] if cut else 0
+        return span(*cut[0], self.mesh, comm.rank() if rank is None else rank)[0] if cut else 0
 
     def positions(self, factor: str, device: torch.device) -> Tensor:
         cut = self.split.cuts.get(factor) or ((self.split.sizes[factor], ()),)
@@ -47,7 +51,7 @@ class Site:
 
     def leads(self, factors: Collection[str]) -> bool:
         """Whether this is the first of the ranks that share `factors`. Its piece of them is never empty."""
-        return members(self.mesh, self.split.axes(factors))[0] == comm.rank()
+        return self.peers(factors)[0] == comm.rank()
 
     def reduce(self, value: Tensor, factors: Collection[str], op: Literal["sum", "max"] = "sum") -> Tensor:
         """`value`, which may be overwritten, combined over the ranks that share `factors`."""

@@ -1,10 +1,17 @@
-"""Operators that need some dims whole and treat the others independently."""
+"""Operators that work along some dims, which most need whole, and treat the others independently."""
 
+import functools
 from collections.abc import Collection
+from typing import Any
+
+import torch
 
 from outgrow.tensor.call import Call, NoRule
+from outgrow.tensor.cuts import axes_of
+from outgrow.tensor.move import Regroup, held
 from outgrow.tensor.row import Row, letters
 from outgrow.tensor.rules.table import rule, without
+from outgrow.tensor.site import Site, widened
 
 
 def _along(call: Call, whole: Collection[int]) -> Row:
@@ -24,16 +31,68 @@ def _along(call: Call, whole: Collection[int]) -> Row:
 
 
 @rule(
-    "cumsum cumsum_ cumprod cumprod_ logcumsumexp cummax cummin sort topk kthvalue mode median.dim nanmedian.dim",
-    "glu glu_backward gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ slice_scatter",
+    "cumsum_ cumprod_ logcumsumexp cummax cummin sort topk kthvalue mode median.dim nanmedian.dim",
+    "glu glu_backward scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ slice_scatter",
     "index_select index_add index_add_ index_copy index_copy_ index_fill index_fill_",
 )
 def _one_dim(call: Call) -> Row:
     return _along(call, [call["dim"]])
 
 
-@rule("flip roll")
-def _listed_dims(call: Call) -> Row:
+@rule("gather")
+def _gather(call: Call) -> Row:
+    row = _along(call, [call["dim"]])
+    if not call["self"].ndim or not call["index"].ndim:
+        return row
+    dims, dim = row.inputs[0], call["dim"] % call["self"].ndim
+    picks = dims[:dim] + "j" + dims[dim + 1 :]
+    return Row([dims, picks], [picks])
+
+
+@rule("cumsum cumprod")
+def _scan(call: Call) -> Row:
+    """Along a split dim, each rank starts from the total of those before it."""
+    dtype, dims = call.result.dtype, letters(call["self"].ndim)
+    if not dims:
+        return Row([""], [""])
+    dim, total = call["dim"] % len(dims), torch.sum if call.op._opname == "cumsum" else torch.prod
+    factor = dims[dim]
+
+    def across(site: Site, a: dict[str, Any]) -> Any:
+        x = widened(a["self"].to(dtype))
+        totals = site.stack(total(x, dim, keepdim=True), factor)
+        # The totals come in the order of the mesh, which need not be that of the pieces.
+        starts = [site.start(factor, rank) for rank in site.peers(factor) if site.count(factor, rank)]
+        carry = total(totals[[i for i, start in enumerate(starts) if start < site.start(factor)]], 0)
+        return site.op(torch.cat([carry, x], dim), dim).narrow(dim, 1, x.shape[dim]).to(dtype, copy=True)
+
+    return Row([dims], [dims], None, across, factor, factor)
+
+
+@rule("flip")
+def _flip(call: Call) -> Row:
+    """Along a split dim, the pieces change places."""
+    shape, dims = call.result.shape, letters(call["self"].ndim)
+    flipped = "".join(dims[dim] for dim in call["dims"] if dims)
+
+    @functools.cache
+    def regroups(site: Site) -> list[Regroup]:
+        found = []
+        for dim, factor in enumerate(dims):
+            if factor in flipped and (cut := site.split.cuts.get(factor)):
+                want = held(cut, site.mesh, axes_of(cut))
+                have = [[(shape[dim] - start - n, n) for start, n in runs] for runs in want]
+                found.append(Regroup(site.mesh, axes_of(cut), dim, have, want))
+        return found
+
+    def across(site: Site, a: dict[str, Any]) -> Any:
+        return functools.reduce(lambda x, regroup: regroup(x), regroups(site), site.op(**a))
+
+    return Row([dims], [dims], None, across, flipped, flipped, linear=[0])
+
+
+@rule("roll")
+def _roll(call: Call) -> Row:
     return _along(call, call["dims"] or range(call["self"].ndim))
 
 

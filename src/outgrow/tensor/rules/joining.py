@@ -11,7 +11,7 @@ from outgrow.tensor.cuts import axes_of, regular
 from outgrow.tensor.move import Regroup, held
 from outgrow.tensor.row import Row, letters
 from outgrow.tensor.rules.slicing import Selection
-from outgrow.tensor.rules.table import composed, rule
+from outgrow.tensor.rules.table import composed, rule, without
 from outgrow.tensor.site import Site
 
 
@@ -58,6 +58,28 @@ def _sized_locally(site: Site, a: dict[str, Any]) -> Any:
 def _select_backward(call: Call) -> Row:
     dims, dim = letters(call["grad_output"].ndim), call["dim"] % call.result.ndim
     return Row([dims], [dims[:dim] + "_" + dims[dim:]], _sized_locally, linear=[0])
+
+
+@rule("select_scatter")
+def _select_scatter(call: Call) -> Row:
+    dims, dim = letters(call["src"].ndim), call["dim"] % call.result.ndim
+    around = dims[:dim] + "_" + dims[dim:]
+    return Row([around, dims], [around], linear=[0, 1])
+
+
+@rule("unfold_backward")
+def _unfold_backward(call: Call) -> Row:
+    ndim = call.result.ndim
+    dims = _with(letters(ndim), call["dim"] % ndim, "_") if ndim else ""
+    return Row([dims + "_"], [dims], _sized_locally, linear=[0])
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(call: Call) -> Row:
+    ndim = call.result.ndim
+    square = [call["dim1"] % ndim, call["dim2"] % ndim]
+    dims = without(letters(ndim), square, keepdim=True)
+    return Row([without(dims, square) + "_"], [dims], _sized_locally, linear=[0])
 
 
 @rule("slice_backward")

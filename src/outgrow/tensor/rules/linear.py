@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from outgrow.tensor.call import Call, NoRule
+from outgrow.tensor.call import Call, NoRule, Plan
+from outgrow.tensor.execute import plan_row
 from outgrow.tensor.row import Row, letters
-from outgrow.tensor.rules.table import rule, tail
+from outgrow.tensor.rules.table import rule, tail, without
 from outgrow.tensor.site import Site
 
 PRODUCTS = {
@@ -34,6 +35,16 @@ def _product(call: Call) -> Row:
     return Row([tail(output, call["self"].ndim), *inputs], [output], once=[0])
 
 
+@rule("_trilinear")
+def _trilinear(call: Call) -> Row:
+    """`F.bilinear` and its gradients: three operands, each lacking some dims, multiplied and summed."""
+    dims = letters(call["i1"].ndim + len(call["expand1"]))
+    *inputs, output = (
+        without(dims, [dim % len(dims) for dim in call[name]]) for name in ("expand1", "expand2", "expand3", "sumdim")
+    )
+    return Row(inputs, [output])
+
+
 @rule("embedding")
 def _embedding(call: Call) -> Row:
     def term(site: Site, a: dict[str, Any]) -> Any:
@@ -56,6 +67,7 @@ def _embedding_backward(call: Call) -> Row:
 
 
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+_PADDING_MASK = 1
 
 
 @rule(*(f"_scaled_dot_product_{kernel}{part}" for kernel in _KERNELS for part in ("", "_backward")))
@@ -79,3 +91,21 @@ def _attention(call: Call) -> Row:
         outputs += [None] * (len(call.outputs) - 2)
     groups = call["key"].shape[1]
     return Row(call.labelled(**labels), outputs, sizes={"h": groups} if groups > 1 else {})
+
+
+@rule("_native_multi_head_attention _transformer_encoder_layer_fwd")
+def _fused_layer(call: Call) -> Plan:
+    """What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` run for inference. Over the batch."""
+    x, mask = call.specs[0], call["mask"]
+    if x.ndim != 3 or not x.numel:
+        raise NoRule
+    labels = dict.fromkeys(("src", "query", "key", "value"), "b__")
+    if mask and (mask.ndim > 2 or call["mask_type"] == _PADDING_MASK):
+        labels["mask"] = "b".ljust(mask.ndim, "_")
+    likes: list[torch.Tensor | None] = [torch.empty(x.shape, dtype=x.dtype, device="meta")]
+    if "query" in call.names:
+        heads = [] if call["average_attn_weights"] else [call["num_head"]]
+        weights = torch.empty([x.shape[0], *heads, x.shape[1], x.shape[1]], dtype=x.dtype, device="meta")
+        likes.append(weights if call["need_weights"] else None)
+    outputs = [None if like is None else "b".ljust(like.ndim, "_") for like in likes]
+    return plan_row(call, Row(call.labelled(**labels), outputs), likes)

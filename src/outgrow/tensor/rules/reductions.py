@@ -114,6 +114,18 @@ def _repeatable(call: Call) -> Row:
     return reduction.row(across)
 
 
+@rule("norm")
+def _norm(call: Call) -> Plan:
+    order = 2 if call["p"] is None else call["p"]
+    dims, keepdim, dtype = call.get("dim") or None, call.get("keepdim", False), call.get("dtype")
+    return composed(lambda x, *_, **__: torch.linalg.vector_norm(x, order, dims, keepdim, dtype=dtype))
+
+
+@rule("dist")
+def _distance(call: Call) -> Plan:
+    return composed(lambda a, b, p=2: torch.linalg.vector_norm(a - b, p))
+
+
 @rule("max.dim min.dim argmax argmin")
 def _extreme(call: Call) -> Row | Plan:
     op, reduction = call.op, Reduction(call)

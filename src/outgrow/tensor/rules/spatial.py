@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from outgrow.tensor.call import Call
+from outgrow.tensor.call import Call, Plan
+from outgrow.tensor.execute import plan_row
 from outgrow.tensor.row import Row, letters
 from outgrow.tensor.rules.table import rule
 from outgrow.tensor.site import Site
@@ -53,3 +54,21 @@ def _planar(call: Call) -> Row:
 def _pixel_shuffle(call: Call) -> Row:
     dims = letters(call["self"].ndim - 3) + "___"
     return Row([dims], [dims])
+
+
+@rule("fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_backward fractional_max_pool3d_backward")
+def _fractional_pool(call: Call) -> Plan:
+    space = len(call["kernel_size"])
+    planes = letters(call["self"].ndim - space)
+    dims, samples = planes + "_" * space, planes.rjust(2, "_") + "_"
+    inputs = call.labelled(grad_output=dims, self=dims, indices=dims, random_samples=samples)
+    likes = [call["self"].meta()] if "grad_output" in call.names else call.outputs  # The 3-d one has no meta kernel.
+    return plan_row(call, Row(inputs, [dims] * len(likes)), likes)
+
+
+@rule("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward")
+def _grid_sample(call: Call) -> Row:
+    space = "_" * (call["input"].ndim - 2)
+    dims, grid = "nc" + space, "n_" + space
+    inputs = call.labelled(grad_output=dims, input=dims, grid=grid)
+    return Row(inputs, [dims, grid][: len(call.outputs)])
