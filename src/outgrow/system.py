@@ -15,7 +15,6 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -87,22 +86,22 @@ def keep_heap_small() -> None:
         mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
-def map_pages(nbytes: int) -> mmap.mmap:
-    """Private, page-aligned memory that returns to the system as soon as it is dropped."""
+def map_pages(nbytes: int, spare: mmap.mmap | None = None) -> mmap.mmap:
+    """Private, page-aligned memory that returns to the system as soon as it is dropped. It may take over `spare`."""
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    if LINUX and nbytes >= _HUGE_PAGE_BYTES:
-        with contextlib.suppress(OSError):  # a kernel built without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return pages
-
-
-def populate(pages: Any) -> None:
-    """Faults a mapping in with one call, which is cheaper than page by page."""
+    pages = None
+    if LINUX and spare is not None:
+        with contextlib.suppress(BufferError):  # a thread has not yet let go of it
+            spare.resize(nbytes)
+            pages = spare
+    pages = pages or mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     if LINUX:
-        with contextlib.suppress(OSError):  # before Linux 5.14
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE if nbytes >= _HUGE_PAGE_BYTES else mmap.MADV_NOHUGEPAGE)
+        with contextlib.suppress(OSError):  # before Linux 5.14; one call is cheaper than a fault for each page
             pages.madvise(_MADV_POPULATE_WRITE)
+    return pages
 
 
 def file_mappings() -> list[range]:

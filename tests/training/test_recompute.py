@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+import outgrow as og
 from tests.finetune import tiny
 from tests.training import zoo
 from tests.training.twins import Twins, data, ids
@@ -81,3 +82,13 @@ def test_cheap_activations_are_not_stored_unless_they_were_edited(edit, stored):
     store.settle()
     assert out.requires_grad and store.usage("disk", "activations") // (400 * 64 * 4) == stored
     twins.train(lambda model, step: model(data(step, 400, 16)).square().mean() / 8)
+
+
+def test_an_edit_that_begins_later_raises_once():
+    twins = Twins(lambda: Gated(False), host_cache=0)
+    twins.train(zoo.vector_loss, steps=1)
+    twins.model.edit = twins.plain.edit = True
+    with pytest.raises(og.OutgrowError, match="Run this batch again"):
+        zoo.vector_loss(twins.model, 0).backward()
+    twins.optimizer.zero_grad()
+    twins.train(zoo.vector_loss)

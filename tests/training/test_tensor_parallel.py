@@ -168,3 +168,15 @@ def _slips():
 
 def test_a_copy_works_and_different_batches_along_tp_raise():
     on(2, _slips)
+
+
+def _uneven_heads():
+    from tests.finetune import tiny
+
+    sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36, "head_dim": 4}
+    team = Team(lambda: tiny.model(**sizes), mesh=_mesh(2), tensor_parallel="auto")
+    team.train(lambda model, seed: model(ids(seed, 90, 2, 9), labels=ids(seed, 90, 2, 9)).loss, 2, [[3, 0, 2]])
+
+
+def test_heads_that_do_not_divide_by_the_ranks():
+    on(2, _uneven_heads)

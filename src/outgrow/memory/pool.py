@@ -26,12 +26,12 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 class Buffer:
     """Page-aligned memory. It is in use for as long as any tensor from `view`, or any view of one, is alive."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
+    def __init__(self, nbytes: int, device: torch.device, pages: mmap.mmap | None = None) -> None:
         self.nbytes = nbytes
         with torch.inference_mode(False):
             if device.type == "cpu":
-                self.pages = memoryview(system.map_pages(nbytes))
-                system.populate(self.pages.obj)
+                self._mapping = system.map_pages(nbytes, pages)
+                self.pages = memoryview(self._mapping)
                 self._bytes = torch.frombuffer(self.pages, dtype=torch.uint8)
             else:
                 self._bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -40,6 +40,12 @@ class Buffer:
     def view(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
         # Through `.data`, so that a write to one view does not bump the version counter of the next.
         return self._bytes.data.view(dtype)[:numel]
+
+    def dissolve(self) -> mmap.mmap | None:
+        """Ends this buffer, and gives its pages for another to take over."""
+        mapping = getattr(self, "_mapping", None)
+        vars(self).clear()
+        return mapping
 
     @property
     def in_use(self) -> bool:
@@ -63,8 +69,13 @@ class Pool:
         at = bisect.bisect_left(self._idle, nbytes, key=_size)
         if at < len(self._idle) and self._idle[at].nbytes <= nbytes + nbytes // 8:
             return self._idle.pop(at)
+        pages = None
+        if self._idle and self.nbytes + nbytes > limit_bytes:
+            donor = self._idle.pop(min(at, len(self._idle) - 1))
+            self.nbytes -= donor.nbytes
+            pages = donor.dissolve()
         self.trim(limit_bytes - nbytes)
-        buffer = Buffer(nbytes, self.device)
+        buffer = Buffer(nbytes, self.device, pages)
         self.nbytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
         return buffer

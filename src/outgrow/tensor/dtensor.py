@@ -170,6 +170,11 @@ def become(x: DTensor, other: DTensor) -> None:
         x._gradient_hook.spec = other._state.spec.summed()
 
 
+def has_piece(x: DTensor) -> bool:
+    """Whether `piece(x)` can answer without moving anything."""
+    return x._state.spec.is_regular and x._state.resident() is not None
+
+
 def piece(x: DTensor) -> Tensor:
     """The memory that `x` owns on this rank, for a kernel to update in place."""
     local = x._state.resident() if x._state.spec.is_regular or x._state.parent is None else None

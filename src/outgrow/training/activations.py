@@ -12,7 +12,7 @@ import torch
 from outgrow.memory import KIB, MIB, Access, Store, storage_users
 from outgrow.tensor.dtensor import DTensor, taken_apart
 from outgrow.training.handles import Geometry, Handle, Stored, span
-from outgrow.training.recipes import Recipe, origin
+from outgrow.training.recipes import Cookbook, Recipe, checksum, origin
 
 _SLAB_BYTES = 16 * MIB
 _SMALLEST_BYTES = 16 * KIB
@@ -47,14 +47,19 @@ class _Kept:
         operands = self.origin[1] if self.origin and self.patience > 0 else ()
         return any(isinstance(saved, _Saved) and saved.in_use and not saved.is_small for saved in operands)
 
-    def find_recipe(self) -> bool:
+    def find_recipe(self, book: Cookbook) -> bool:
         assert isinstance(self.data, torch.UntypedStorage)
         (operator, packed), self.origin = self.origin or (None, []), None
-        if operator is None or not all(type(s) is _Saved and s.unchanged and (s.is_small or s.is_away) for s in packed):
+        if (
+            operator is None
+            or not book.trusted
+            or not all(type(s) is _Saved and s.unchanged and (s.is_small or s.is_away) for s in packed)
+        ):
             return False
         depth = 1 + max(s.kept.data.depth if s.kept and isinstance(s.kept.data, Recipe) else 0 for s in packed)
-        recipe = Recipe(operator, tuple(s.unpack if s.is_away else s.copy().detach for s in packed), depth)
-        if depth > _DEEPEST_RECIPE or not recipe.gives(self.data):
+        operands = tuple(s.unpack if s.is_away else s.copy().detach for s in packed)
+        recipe = Recipe(book, operator, operands, depth, checksum(self.data))
+        if depth > _DEEPEST_RECIPE or (not book.proven and recipe.attempt() is None):
             return False
         self.data = recipe
         return True
@@ -142,6 +147,7 @@ class Activations:
         self._store = store
         self._smallest_bytes = 1 if store.cache_bytes == 0 else _SMALLEST_BYTES
         self._waiting: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+        self._book = Cookbook()
         self._count = 0
         self.most_bytes = 0
 
@@ -154,9 +160,11 @@ class Activations:
             return
         if not self._store.usage("host", "activations") and not self._store.usage("disk", "activations"):
             self._count = 0
+        evicting = self._store.has_evicted  # else part of this call tries no recipes
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.unpack()):
             yield
         self._sweep(last=True)
+        self._book.proven = evicting
         self.most_bytes = max(self.most_bytes, self._store.usage("host", "activations"))
 
     def _pack(self, tensor: torch.Tensor) -> _Saved:
@@ -188,5 +196,5 @@ class Activations:
             if unused and (last or not kept.awaits_operands()):
                 self._count += 1
                 del self._waiting[address]
-                if not kept.find_recipe():
+                if not kept.find_recipe(self._book):
                     kept.move_to(self._store, (id(self), self._count))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from outgrow.errors import InputError, OutgrowError
+from outgrow.tensor.dtensor import DTensor, has_piece
 from outgrow.training.handles import Gradient, Handle, whole_source
 from outgrow.training.parallel.layouts import local_part, shaped_like
 from outgrow.training.scaler import Scale
@@ -111,7 +112,8 @@ def _times(factor: float, join: Callable[[], None], grad: torch.Tensor | None) -
     join()
     if grad is None or factor == 1:
         return None
-    source = whole_source(local_part(grad))
+    # A distributed gradient may be a view with no piece of its own, which is never one of ours.
+    source = None if isinstance(grad, DTensor) and not has_piece(grad) else whole_source(local_part(grad))
     if not (isinstance(source, Gradient) and source.in_flight):
         return grad * factor if factor else torch.zeros_like(grad)
     if not factor:

@@ -7,6 +7,7 @@ its way to the disk and back.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from outgrow.errors import OutgrowError
+
+_RESULTS_KEPT = 2
 # By the name of the node that made the tensor: the operator, and the names under which the node saved its operands.
 _OPERATORS: dict[str, Callable[[Any], tuple[Callable[..., torch.Tensor], tuple[str, ...]]]] = {
     "MulBackward0": lambda node: (torch.mul, ("self", "other")),
@@ -22,22 +26,58 @@ _OPERATORS: dict[str, Callable[[Any], tuple[Callable[..., torch.Tensor], tuple[s
 }
 
 
-@dataclass(frozen=True)
+def checksum(storage: torch.UntypedStorage) -> int:
+    word = torch.uint8 if storage.nbytes() % 8 else torch.int64
+    return hash((storage.nbytes(), int(torch.empty(0, dtype=word, device=storage.device).set_(storage).sum())))
+
+
+@dataclass(eq=False)
 class Recipe:
+    """The graph cannot tell that a tensor still is what its operator gave: a write through `.data` leaves no trace.
+
+    So every result is checked against the `checksum` of the tensor as it was when it went out of use.
+    """
+
+    book: Cookbook
     operator: Callable[..., torch.Tensor]
     operands: tuple[Callable[[], torch.Tensor], ...]
     depth: int
+    checksum: int
+    made: torch.UntypedStorage | None = None
 
-    def make(self) -> torch.UntypedStorage:
+    def attempt(self) -> torch.UntypedStorage | None:
         operands = [operand() for operand in self.operands]
         with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
-            return self.operator(*operands).untyped_storage()
+            made = self.operator(*operands).untyped_storage()
+        if checksum(made) == self.checksum:
+            return made
+        self.book.trusted = False
+        return None
 
-    def gives(self, storage: torch.UntypedStorage) -> bool:
-        """The graph cannot tell: a write through `.data` leaves no trace in it."""
-        made, word = self.make(), torch.uint8 if storage.nbytes() % 8 else torch.int64
-        first, second = (torch.empty(0, dtype=word, device=storage.device).set_(each) for each in (made, storage))
-        return made.nbytes() == storage.nbytes() and first.equal(second)
+    def make(self) -> torch.UntypedStorage:
+        if (made := self.attempt() if self.made is None else self.made) is None:
+            raise OutgrowError(
+                "An activation was changed through `.data`, which the model's first call did not do, and was not kept. "
+                "Run this batch again: from now on all activations are kept."
+            )
+        self.book.keep(self, made)
+        return made
+
+
+class Cookbook:
+    """One model's recipes. Until `proven`, each is tried before it is relied on; one miss ends their use."""
+
+    def __init__(self) -> None:
+        self.trusted, self.proven = True, False
+        self._recent: list[weakref.ref[Recipe]] = []
+
+    def keep(self, recipe: Recipe, made: torch.UntypedStorage) -> None:
+        """The last few results stay, because neighbouring nodes of the graph ask for the same ones."""
+        if recipe.made is None and torch._C._current_graph_task_id() != -1:
+            recipe.made = made
+            self._recent.append(weakref.ref(recipe))
+            if len(self._recent) > _RESULTS_KEPT and (oldest := self._recent.pop(0)()) is not None:
+                oldest.made = None
 
 
 def origin(tensor: torch.Tensor) -> tuple[Callable[..., torch.Tensor], list[Any]] | None:
