@@ -22,13 +22,14 @@ _UNKNOWN_STATE_BYTES = 8.0  # of an optimizer that we cannot ask: two fp32 momen
 class Entry:
     """One parameter. With a `layout`, `shape` is that of this rank's piece.
 
-    `obstacle` says why it has to stay an ordinary tensor, if it does.
+    `obstacle` says why it has to stay an ordinary tensor, if it does. `source_dtype` holds its initial values exactly.
     """
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
+    source_dtype: torch.dtype
     device: torch.device
     trains: bool
     state_bytes_per_element: float
@@ -52,7 +53,11 @@ def check_kinds(model: object, optimizer: object) -> None:
 
 
 def take_inventory(
-    model: nn.Module, optimizer: torch.optim.Optimizer | None, layouts: Mapping[str, Layout], rank: int
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    layouts: Mapping[str, Layout],
+    rank: int,
+    file_dtypes: Mapping[str, torch.dtype],
 ) -> tuple[Entry, ...]:
     ties = named_ties(model)
     if lazy := [names[0] for parameter, names in ties.items() if nn.parameter.is_lazy(parameter)]:
@@ -64,6 +69,10 @@ def take_inventory(
             return parameter
         return torch.empty(layouts[name].box(parameter.shape, rank).shape, device="meta")
 
+    def source_dtype(parameter: torch.Tensor, name: str) -> torch.dtype:
+        filed = file_dtypes.get(name, parameter.dtype)
+        return filed if parameter.is_meta else torch.promote_types(filed, parameter.dtype)
+
     return tuple(
         Entry(
             names=names,
@@ -71,6 +80,7 @@ def take_inventory(
             stride=piece(parameter, names[0]).stride() if parameter.layout == torch.strided else (),
             layout=None if parameter in obstacles else layouts.get(names[0]),
             dtype=parameter.dtype,
+            source_dtype=source_dtype(parameter, names[0]),
             device=parameter.device,
             trains=optimizer is not None and (parameter.requires_grad or parameter in state_bytes),
             state_bytes_per_element=state_bytes.get(parameter, 0.0) if parameter.requires_grad else 0.0,

@@ -72,7 +72,7 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, n
     placements, allowance = [], cache * _SMALL_SHARE
     for entry, placement in zip(entries, stored, strict=True):
         # Ordinary tensors are faster, but they cannot give way, have no master and belong to one rank.
-        may_be_plain = placement.dtype.itemsize > 2 and machine.alone
+        may_be_plain = placement.stored_dtype.itemsize > 2 and machine.alone
         if entry.obstacle is not None:
             placement = replace(placement, reason=f"in memory: {entry.obstacle}")
         elif total <= roomy and may_be_plain:
@@ -144,7 +144,7 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
         geometry = Geometry.of(
             torch.empty_strided(entry.shape, entry.stride, device="meta"), None if whole else SLAB_NUMEL
         )
-    wide = gradient_dtype(dtype).itemsize
+    wide, stored_dtype = gradient_dtype(dtype).itemsize, _stored_dtype(entry, options, dtype)
 
     def held(bytes_each: float, sharded_from: int) -> int:
         return math.ceil(numel * bytes_each / (machine.dp_size if zero >= sharded_from else 1))
@@ -153,12 +153,13 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
     return Placement(
         name=entry.names[0],
         dtype=dtype,
+        stored_dtype=stored_dtype,
         geometry=geometry,
         layout=entry.layout,
         zero=zero,
         has_master=master is not None,
         reason=sharded + ("" if entry.layout is None else ", tensor-parallel"),
-        weight_bytes=held(dtype.itemsize, 3),
+        weight_bytes=held(stored_dtype.itemsize, 3),
         gradient_bytes=held(wide * entry.trains, 2),
         state_bytes=held(entry.state_bytes_per_element * wide / 4 + (master.itemsize if master else 0), 1),
     )
@@ -167,9 +168,20 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
 def _dtype(entry: Entry, options: Options) -> torch.dtype:
     if not entry.dtype.is_floating_point or entry.obstacle is not None:
         return entry.dtype
-    kept = any(matches(name, pattern) for name in entry.names for pattern in options.keep_fp32)
+    kept = _kept_in_fp32(entry, options)
     # fp32 never narrows: a model in float64 stays there.
     return gradient_dtype(entry.dtype) if kept or options.precision == "fp32" else DTYPES[options.precision]
+
+
+def _stored_dtype(entry: Entry, options: Options, dtype: torch.dtype) -> torch.dtype:
+    """Widening a frozen matrix would double its bytes and add no information. Vectors are too small to matter."""
+    narrow = dtype == torch.float32 and entry.source_dtype in HALF and len(entry.shape) > 1
+    free = not entry.trains and entry.obstacle is None and not _kept_in_fp32(entry, options)
+    return entry.source_dtype if narrow and free else dtype
+
+
+def _kept_in_fp32(entry: Entry, options: Options) -> bool:
+    return any(matches(name, pattern) for name in entry.names for pattern in options.keep_fp32)
 
 
 def _slab_bytes(placement: Placement) -> int:

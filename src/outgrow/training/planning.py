@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from outgrow import comm, system
+from outgrow.checkpoint import open_weights
 from outgrow.errors import InputError
 from outgrow.memory import Store, format_size, free_bytes, spill_folder, trim_heap
 from outgrow.optim import pieces
@@ -62,7 +63,7 @@ def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: O
     check_kinds(model, optimizer)
     mesh = mesh_of(options)
     layouts, summing = choose_layouts(model, mesh, options.tensor_parallel)
-    entries = take_inventory(model, optimizer, layouts, comm.rank())
+    entries = take_inventory(model, optimizer, layouts, comm.rank(), _file_dtypes(model, optimizer, options))
     if len(mesh.ranks) > 1:
         _check_shareable(model, optimizer, entries)
     devices = [entry.device for entry in entries if entry.device.type != "meta"]
@@ -95,6 +96,14 @@ def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: O
     )
     native = optimizer is not None and pieces.algorithm_for(optimizer) is not None
     return Situation(entries=entries, options=options, machine=machine, native=native, summing=summing)
+
+
+def _file_dtypes(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> dict[str, torch.dtype]:
+    """Only frozen parameters keep their file's dtype, so a model without any opens no file."""
+    if options.weights is None or (optimizer is not None and all(p.requires_grad for p in model.parameters())):
+        return {}
+    with open_weights(options.weights) as weights:
+        return {name: read.__self__.dtype for name, read in weights.bind(model).items()}  # type: ignore[attr-defined]
 
 
 def _check_shareable(model: nn.Module, optimizer: torch.optim.Optimizer | None, entries: tuple[Entry, ...]) -> None:

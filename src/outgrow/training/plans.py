@@ -20,6 +20,7 @@ class Placement:
 
     name: str
     dtype: torch.dtype
+    stored_dtype: torch.dtype  # narrower than `dtype` for a frozen matrix that came in 16 bits; it has a geometry then
     geometry: Geometry | None
     layout: Layout | None
     zero: int
