@@ -11,9 +11,12 @@ from outgrow.comm.launch import MAX_LOCAL_RANKS
 from outgrow.errors import InputError
 
 METRICS_FILE = "metrics.jsonl"
+CHECKPOINTS_FOLDER = "checkpoints"
+LORA_LR = 3e-4
 
 Format = Literal["text", "json", "csv", "parquet"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Activations = Literal["auto", "keep", "spill", "recompute"]
 Schedule = Literal["constant", "linear", "cosine"]
 Zero = Literal["auto", "0", "1", "2", "3"]
 ExportDtype = Literal["fp32", "bf16", "fp16"]
@@ -48,7 +51,8 @@ class DataOptions:
 @dataclass(frozen=True, kw_only=True)
 class Options:
     model: str
-    data: Path
+    data: Path | None
+    """None only for a plan."""
     out: Path
     reading: DataOptions = field(default_factory=DataOptions)
     eval: Path | float | None = None
@@ -57,7 +61,9 @@ class Options:
     memory: str | None = None
     disk: Path | None = None
     device: str | None = None
+    device_memory: str | None = None
     precision: Precision = "auto"
+    activations: Activations = "auto"
     state_bits: int = 32
 
     nproc: int | None = None
@@ -76,20 +82,34 @@ class Options:
     max_grad_norm: float = 1.0
     seed: int = 0
     shuffle: bool = True
+
+    lora: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: str | None = None
+    merge: bool = False
+
     export_dtype: ExportDtype | None = None
+    save_every: int | None = None
+    keep_checkpoints: int = 2
+    resume: bool = False
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("micro_batch_size", "steps", "eval_every"):
+        for name in ("micro_batch_size", "steps", "eval_every", "save_every", "keep_checkpoints"):
             _check_range(self, name, 1)
         for name in ("lr", "warmup", "weight_decay", "max_grad_norm", "seed"):
             _check_range(self, name, 0)
         _check_range(self, "batch_size", 1, 2**20)
+        _check_range(self, "lora", 1, 2**16)
         for name in ("nproc", "tp"):
             _check_range(self, name, 1, MAX_LOCAL_RANKS)
-        for name in ("epochs", "timeout"):
+        for name in ("epochs", "timeout", "lora_alpha"):
             _check_range(self, name, 0)
             if getattr(self, name) == 0:
-                raise InputError(f"--{name} is 0. Pass a number above 0.")
+                raise InputError(f"{flag(name)} is 0. Pass a number above 0.")
+        for name in ("lora_alpha", "lora_targets", "merge"):
+            if self.lora is None and getattr(self, name):
+                raise InputError(f"{flag(name)} is for adapters, and this run has none. Pass --lora RANK too.")
         if self.tp > 1 and self.state_bits == 8:
             raise InputError("--tp would cut through the blocks of --state-bits 8. Pass one of them.")
         if self.steps is not None and self.epochs is not None:
@@ -116,16 +136,23 @@ class Options:
         existing = next(path for path in (out, *out.parents) if os.path.lexists(path))
         if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(f"{existing} is not a folder that can be written to. Choose another --out.")
-        if existing == out:
-            metrics = [path for path in out.glob(METRICS_FILE) if path.stat().st_size]
-            if taken := [*metrics, *out.glob("config.json"), *out.glob("*.safetensors")]:
-                raise InputError(
-                    f"{self.out} already holds {taken[0].name}. Choose another --out, or remove the folder."
-                )
+        if existing != out:
+            return
+        run = [*out.glob(f"{CHECKPOINTS_FOLDER}/*"), *(path for path in out.glob(METRICS_FILE) if path.stat().st_size)]
+        if run and not self.resume:
+            raise InputError(
+                f"{self.out} already holds a run. Pass --resume to go on with it, or choose another --out."
+            )
+        if not run and (taken := [*out.glob("config.json"), *out.glob("*.safetensors")]):
+            raise InputError(f"{self.out} already holds {taken[0].name}. Choose another --out, or remove the folder.")
+
+
+def flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
 
 
 def _check_range(options: object, name: str, least: int, most: int = 2**63 - 1) -> None:
     value = getattr(options, name)
     if value is not None and not least <= value <= most:
         bound = f"at most {most:,}" if most < value <= math.inf else f"at least {least}"
-        raise InputError(f"--{name.replace('_', '-')} is {value}. Pass a number that is {bound}.")
+        raise InputError(f"{flag(name)} is {value}. Pass a number that is {bound}.")

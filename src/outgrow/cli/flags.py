@@ -1,0 +1,139 @@
+"""Each flag, once. A command names those that it takes, and receives their values by name."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from outgrow.finetune.options import (
+    LORA_LR,
+    Activations,
+    DataOptions,
+    ExportDtype,
+    Format,
+    Options,
+    Precision,
+    Schedule,
+    Zero,
+)
+
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)} | {"lr": None}
+
+
+def _panel(title: str, **flags: tuple[Any, ...]) -> dict[str, inspect.Parameter]:
+    """A flag is its type and help, then optionally what its absence means and what its value is called."""
+
+    def parameter(name: str, kind: Any, help: str, unset: str = "", metavar: str | None = None) -> inspect.Parameter:
+        default = _DEFAULTS.get(name)
+        # A switch that is off by default needs no --no- form.
+        names = [f"--{name}"] if default is False else []
+        shown = unset or default is not False
+        option = typer.Option(*names, help=help, rich_help_panel=title, show_default=shown, metavar=metavar)
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+        )
+
+    return {name: parameter(name, *flag) for name, flag in flags.items()}
+
+
+_COLUMN = (str | None, "Read this column instead.", "", "NAME")
+DATA = _panel(
+    "Data",
+    seq_len=(int | None, "Most tokens in a sequence.", "1024, or the model's limit"),
+    format=(Format | None, "What the files hold.", "by name"),
+    encoding=(str | None, "Of files with no byte-order mark.", "UTF-8, else Windows-1252"),
+    chat_template=(str | None, "A Jinja file, plain or chatml.", "the model's"),
+    text_column=_COLUMN,
+    prompt_column=_COLUMN,
+    completion_column=_COLUMN,
+    messages_column=_COLUMN,
+    input_ids_column=_COLUMN,
+)
+FINETUNE = {
+    **_panel(
+        "Machine",
+        memory=(str | None, "Such as 4GiB; covers all processes here.", "80% of what is free", "SIZE"),
+        disk=(Path | None, "Takes what does not fit.", "a cache folder", "DIR"),
+        device=(str | None, "cpu, cuda or cuda:N.", "the GPU, if there is one"),
+        device_memory=(str | None, "The same for each GPU.", "what is free", "SIZE"),
+        precision=(Precision, "Of weights and compute; masters are fp32."),
+        activations=(Activations, "What becomes of those that backward needs."),
+        state_bits=(int, "Of AdamW's moments: 32 or 8."),
+        micro_batch_size=(int | None, "Sequences in one pass.", "what fits"),
+    ),
+    **_panel(
+        "Training",
+        batch_size=(int, "Sequences in one optimizer step, over all ranks."),
+        steps=(int | None, "Optimizer steps, in place of --epochs."),
+        epochs=(float | None, "Passes over the data.", "1"),
+        lr=(float | None, "The highest learning rate.", f"{Options.lr:g}; {LORA_LR:g} with --lora"),
+        schedule=(Schedule, "The rate after warm-up."),
+        warmup=(int | None, "Steps of rising rate.", "3% of all"),
+        weight_decay=(float, "Spares biases and norm weights."),
+        max_grad_norm=(float, "Clips by the global norm; 0 does not."),
+        seed=(int, "For the data's order, dropout and new adapters."),
+        shuffle=(bool, "A new order every epoch."),
+        eval=(str | None, "Held-out data, or a fraction of DATA.", "", "DATA|FRACTION"),
+        eval_every=(int | None, "Steps between evaluations.", "an epoch"),
+    ),
+    **_panel(
+        "LoRA",
+        lora=(int | None, "Train adapters of this rank, and freeze the rest.", "", "RANK"),
+        lora_alpha=(float | None, "Adapters are scaled by alpha / rank.", "twice the rank"),
+        lora_targets=(str | None, "Layers to adapt, such as q_proj,v_proj.", "all linear layers", "NAMES"),
+        merge=(bool, "Save a whole model in place of the adapter."),
+    ),
+    **_panel(
+        "Saving",
+        export_dtype=(ExportDtype | None, "Of the saved weights.", "the source's"),
+        save_every=(int | None, "Steps between checkpoints."),
+        keep_checkpoints=(int, "Older checkpoints are removed."),
+        resume=(bool, "Go on from the newest checkpoint in --out."),
+        tensorboard=(bool, "Write TensorBoard logs too."),
+    ),
+    **DATA,
+    **_panel(
+        "Ranks",
+        nproc=(int | None, "Ranks to start on this machine.", "--tp"),
+        zero=(Zero, "Shard nothing, state, gradients too, weights too."),
+        tp=(int, "Ranks that split each layer."),
+        timeout=(float | None, "Seconds to wait for another rank.", "600"),
+    ),
+}
+
+
+def taking(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows typer these flags in place of the command's `**flags`."""
+
+    def add(command: Callable[..., None]) -> Callable[..., None]:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *(FINETUNE[name] for name in names)]
+        vars(command)["__signature__"] = inspect.Signature(parameters)
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return add
+
+
+def data_options(flags: Mapping[str, Any]) -> DataOptions:
+    return DataOptions(**{name: flags[name] for name in DATA})
+
+
+def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, Any]) -> Options:
+    values = {name: value for name, value in flags.items() if name not in DATA}
+    values["eval"] = _file_or_fraction(flags["eval"])
+    if values["lr"] is None:
+        values["lr"] = LORA_LR if flags["lora"] else Options.lr
+    return Options(model=model, data=data, out=out, reading=data_options(flags), **values)
+
+
+def _file_or_fraction(flag: str | None) -> Path | float | None:
+    if flag is None:
+        return None
+    try:
+        return Path(flag) if Path(flag).exists() else float(flag)
+    except ValueError:
+        return Path(flag)
