@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from outgrow import system
 from outgrow.errors import DiskError
 from outgrow.layout import Box
-from outgrow.memory import Access, Block, Residency, Store, spill_folder
+from outgrow.memory import Access, Residency, Store, StoreBlock, spill_folder
 from outgrow.memory.pool import PAGE_BYTES
 
 NUMEL = PAGE_BYTES // 4
@@ -28,7 +28,7 @@ def folder(request, tmp_path, monkeypatch):
 
 
 def filled(store, count, numel=NUMEL):
-    blocks = [Block(Box((0,), (numel,)), torch.float32, "weights", key) for key in range(count)]
+    blocks = [StoreBlock(Box((0,), (numel,)), torch.float32, "weights", key) for key in range(count)]
     for value, block in enumerate(blocks):
         store.fetch(block, Access.REPLACE).fill_(value)
     return blocks
@@ -46,7 +46,7 @@ def test_any_order_of_use_keeps_the_values_and_the_count(folder, actions, cache_
     store, live, held = Store(folder, cache_bytes=cache_pages * PAGE_BYTES), {}, []
     for turn, (action, key) in enumerate(actions * 2):
         if key not in live:
-            block = Block(Box((0,), (key * 700,)), torch.float32, "state", key, fill=key)
+            block = StoreBlock(Box((0,), (key * 700,)), torch.float32, "state", key, fill=key)
             live[key] = block, torch.full((block.numel,), float(key))
         block, want = live[key]
         if action == "begin":

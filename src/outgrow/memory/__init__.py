@@ -1,9 +1,10 @@
 """Blocks, the tiers that hold them, and the budget over both."""
 
-from outgrow.memory.block import Access, Block, Kind, Residency
+from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import MARGIN_BYTES, Budget
 from outgrow.memory.disk import free_bytes, spill_folder
 from outgrow.memory.heap import reuse_tensor_memory, trim_heap
+from outgrow.memory.ledger import Kind
 from outgrow.memory.pool import storage_users
 from outgrow.memory.sizes import GIB, KIB, MIB, format_size, parse_size
 from outgrow.memory.store import Store
@@ -14,11 +15,11 @@ __all__ = [
     "MARGIN_BYTES",
     "MIB",
     "Access",
-    "Block",
     "Budget",
     "Kind",
     "Residency",
     "Store",
+    "StoreBlock",
     "format_size",
     "free_bytes",
     "parse_size",

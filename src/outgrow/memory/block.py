@@ -1,4 +1,4 @@
-"""The unit that the store places: one box of one tensor."""
+"""The unit that the store places: one box of one tensor. (`og.Block`, the user's holder, is in holding.py.)"""
 
 from __future__ import annotations
 
@@ -6,15 +6,12 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
 
 import torch
 
 from outgrow.layout import Box
+from outgrow.memory.ledger import Kind, Tier
 from outgrow.memory.pool import Buffer, whole_pages
-
-Tier = Literal["device", "host", "disk"]
-Kind = Literal["weights", "gradients", "state", "activations", "other"]
 
 
 class Residency(Enum):
@@ -33,7 +30,7 @@ class Access(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class StoreBlock:
     """Only the store changes a block. `key` names its role in a step, which later steps fill with other blocks."""
 
     box: Box

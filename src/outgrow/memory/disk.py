@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ from pathlib import Path
 from outgrow import system
 from outgrow.errors import DiskError, InputError, OutgrowError
 from outgrow.memory.extents import Extents
+from outgrow.memory.ledger import traffic
 from outgrow.memory.sizes import format_size
 
 _THREADS = 2  # each way; two transfers in flight keep an SSD busy between requests
@@ -47,6 +49,17 @@ def spill_folder(chosen: str | os.PathLike[str] | None) -> Path:
     )
 
 
+def outcome(transfer: Future[None]) -> BaseException | None:
+    """Waits for a transfer, and returns its error."""
+    if transfer.done():
+        return transfer.exception()
+    start = time.perf_counter()
+    try:
+        return transfer.exception()
+    finally:
+        traffic.waited_seconds += time.perf_counter() - start
+
+
 class Disk:
     """Opens its file at the first write, so a job that never spills never touches the folder."""
 
@@ -79,10 +92,12 @@ class Disk:
 
     def read(self, into: memoryview, offset: int) -> Future[None]:
         self.read_bytes += len(into)
+        traffic.read_bytes += len(into)
         return self._readers.submit(self._transfer, "read", self._open().read, into, offset)
 
     def write(self, data: memoryview, offset: int) -> Future[None]:
         self.written_bytes += len(data)
+        traffic.written_bytes += len(data)
         return self._writers.submit(self._transfer, "write", self._open().write, data, offset)
 
     def _open(self) -> system.ScratchFile:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
-from collections import Counter, deque
-from collections.abc import Hashable, Iterable
-from concurrent import futures
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 
 from outgrow import system
-from outgrow.memory.block import Access, Block, Kind, Residency, Tier
+from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import MARGIN_BYTES, Budget
-from outgrow.memory.disk import Disk
+from outgrow.memory.disk import Disk, outcome
 from outgrow.memory.heap import trim_heap
+from outgrow.memory.ledger import Kind, Ledger, Tier
 from outgrow.memory.order import NEVER, Order, Queue
 from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB
@@ -43,30 +45,58 @@ class Store:
         device: torch.device | None = None,
     ) -> None:
         self.pool = Pool(device or torch.device("cpu"))
+        self.device = self.pool.device
+        self.ledger = Ledger()
         self.budget: Budget | None = None
         self.cache_bytes = cache_bytes
         self.disk = None if folder is None else Disk(folder)
         self.has_evicted = False
         self._home: Tier = "host" if self.pool.device.type == "cpu" else "device"
-        self._usage: Counter[tuple[Tier, Kind]] = Counter()
         self._order = Order()
-        self._resident: Queue[Block] = Queue()
-        self._spilled: Queue[Block] = Queue()
-        self._moving: dict[Block, None] = {}  # oldest transfer first
+        self._resident: Queue[StoreBlock] = Queue()
+        self._spilled: Queue[StoreBlock] = Queue()
+        self._moving: dict[StoreBlock, None] = {}  # oldest transfer first
         self._held_bytes = 0  # of the buffers that blocks own
         self._most_held_bytes = 0
         self._evicting_bytes = 0
         self._bytes_since_work = 0
-        self._released: deque[Block] = deque()
+        self._released: deque[StoreBlock] = deque()
         self._lock = threading.RLock()
+        # A store that dies takes its blocks out of what tracers count.
+        weakref.finalize(self, self.ledger.close).atexit = False
 
-    def usage(self, tier: Tier, kind: Kind | None = None) -> int:
-        """Bytes of the blocks in `tier`. A block counts once, in the fastest tier that has it."""
+    def usage(self, tier: Tier | None, kind: Kind | None = None) -> int:
+        """Bytes of the blocks in `tier`, or in all. A block counts once, in the fastest tier that has it."""
+        with self.quiet() as ledger:
+            return ledger.total(tier, kind)
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[Ledger]:
+        """The ledger, up to date and at rest."""
         with self._lock:
             self._collect()
-            return sum(n for (t, k), n in self._usage.items() if t == tier and kind in (None, k))
+            yield self.ledger
 
-    def fetch(self, block: Block, access: Access = Access.READ, what: str = _IN_USE) -> torch.Tensor:
+    def collect(self) -> None:
+        if self._released:
+            with self._lock:
+                self._collect()
+
+    @property
+    def budgets(self) -> list[Budget]:
+        return [] if self.budget is None else [self.budget]
+
+    @property
+    def spills(self) -> bool:
+        """Whether a block may ever have to leave the tier that computes."""
+        return self.disk is not None
+
+    @property
+    def spare_bytes(self) -> int:
+        """How much more the tier that computes could hold."""
+        return self.capacity_bytes - self.pool.nbytes
+
+    def fetch(self, block: StoreBlock, access: Access = Access.READ, what: str = _IN_USE) -> torch.Tensor:
         """The block's elements, flat. Write to them only if `access` says so. An error names the need as `what`."""
         with self._lock:
             self._collect()
@@ -91,7 +121,7 @@ class Store:
                 self._work_ahead()
             return flat
 
-    def release(self, blocks: Iterable[Block]) -> None:
+    def release(self, blocks: Iterable[StoreBlock]) -> None:
         """Gives blocks up for good. Safe in a destructor, since it only queues them."""
         self._released.extend(blocks)
 
@@ -135,7 +165,7 @@ class Store:
         cache = NEVER if self.cache_bytes is None else self.cache_bytes
         return cache if self.budget is None else min(cache, self.budget.store_bytes)
 
-    def _next_use(self, block: Block) -> int:
+    def _next_use(self, block: StoreBlock) -> int:
         return self._order.next_use(block.key if block.partner is None else block.partner)
 
     def _pool_limit(self) -> int:
@@ -194,7 +224,7 @@ class Store:
         for block in victims:
             self._evict(block)
 
-    def _evict(self, block: Block) -> None:
+    def _evict(self, block: StoreBlock) -> None:
         assert block.residency is Residency.RESIDENT and block.buffer is not None and self.disk is not None
         self.has_evicted = True
         if not block.dirty:
@@ -207,7 +237,7 @@ class Store:
         self._evicting_bytes += block.buffer.nbytes
         self._resident.discard(block)
 
-    def _attach(self, block: Block, *, read: bool) -> None:
+    def _attach(self, block: StoreBlock, *, read: bool) -> None:
         buffer = self.pool.take(block.nbytes, self._pool_limit())
         if read:
             assert self.disk is not None and block.offset is not None
@@ -219,7 +249,7 @@ class Store:
         self._spilled.discard(block)
         self._count(block, self._home)
 
-    def _detach(self, block: Block, residency: Residency) -> None:
+    def _detach(self, block: StoreBlock, residency: Residency) -> None:
         if block.buffer is not None:
             self._held_bytes -= block.buffer.nbytes
             self.pool.give(block.buffer)
@@ -229,7 +259,7 @@ class Store:
             self._spilled.put(block, self._next_use(block))
         self._count(block, "disk" if residency is Residency.SPILLED else None)
 
-    def _finish(self, block: Block, *, keep: bool = False) -> None:
+    def _finish(self, block: StoreBlock, *, keep: bool = False) -> None:
         """Ends the block's transfer. If that failed, the block is left where its data is whole, and this raises.
 
         `keep` leaves an evicted block in memory after all.
@@ -237,7 +267,7 @@ class Store:
         transfer, written = block.transfer, block.residency is Residency.EVICTING
         assert transfer is not None and block.buffer is not None
         cancelled = keep and transfer.cancel()
-        error = None if cancelled else transfer.exception()
+        error = None if cancelled else outcome(transfer)
         block.transfer = None
         del self._moving[block]
         if written:
@@ -258,7 +288,7 @@ class Store:
             if block.transfer is not None:
                 assert block.buffer is not None
                 if not block.transfer.cancel():
-                    futures.wait([block.transfer])
+                    outcome(block.transfer)
                 del self._moving[block]
                 self._evicting_bytes -= block.buffer.nbytes if block.residency is Residency.EVICTING else 0
             self._detach(block, Residency.RELEASED)
@@ -268,9 +298,6 @@ class Store:
         for block in [block for block in self._moving if block.transfer is not None and block.transfer.done()]:
             self._finish(block)
 
-    def _count(self, block: Block, tier: Tier | None) -> None:
-        if block.tier is not None:
-            self._usage[block.tier, block.kind] -= block.nbytes
-        if tier is not None:
-            self._usage[tier, block.kind] += block.nbytes
+    def _count(self, block: StoreBlock, tier: Tier | None) -> None:
+        self.ledger.enter(block.kind, block.nbytes, block.tier, tier)
         block.tier = tier

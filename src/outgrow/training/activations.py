@@ -174,7 +174,7 @@ class Activations:
         if (
             type(tensor) is not torch.Tensor
             or tensor.layout != torch.strided
-            or tensor.device != self._store.pool.device
+            or tensor.device != self._store.device
             or tensor.is_nested
             or tensor.is_quantized
             or tensor.is_conj()

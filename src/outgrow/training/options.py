@@ -27,6 +27,7 @@ class Options:
     scaler: LossScaler | None = None
     max_grad_norm: float | None = None
     memory: int | None = None
+    device_memory: int | None = None
     host_cache: int | None = None
     disk: str | os.PathLike[str] | None = None
     activations: Activations = "auto"
@@ -41,7 +42,7 @@ class Options:
         if unknown := sorted(given.keys() - set(names)):
             raise InputError(f"og.prepare() has no option {unknown[0]!r}. Its options are {', '.join(names)}.")
         values = dict(given)
-        for name in ("memory", "host_cache"):
+        for name in ("memory", "device_memory", "host_cache"):
             if values.get(name) is not None:
                 values[name] = parse_size(values[name], name)
         patterns = values.get("keep_fp32") or ()

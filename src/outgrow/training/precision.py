@@ -31,7 +31,7 @@ def refine(master: Slabs, values: torch.Tensor, dtype: torch.dtype) -> None:
     """Takes `values` into `master` wherever the two differ by no more than rounding to `dtype` does."""
     limits = torch.finfo(dtype)
     for index, box in enumerate(master.geometry.boxes):
-        given = values[box.slices()].to(master.store.pool.device, torch.float32, copy=True)
+        given = values[box.slices()].to(master.store.device, torch.float32, copy=True)
         with master.edit(index) as flat:
             now = master.geometry.shaped(index, flat)
             now.copy_(given.where(given.isclose(now, limits.eps, limits.eps * limits.tiny), now))

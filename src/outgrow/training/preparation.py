@@ -13,6 +13,7 @@ from outgrow import comm, system
 from outgrow.checkpoint import open_weights
 from outgrow.errors import InputError
 from outgrow.memory import MARGIN_BYTES, Budget, Store, trim_heap
+from outgrow.memory.tracing import announce_model, announce_store
 from outgrow.optim.optimizer import NativeOptimizer
 from outgrow.training import planning
 from outgrow.training.convert import Converter, check_values_exist, has_16_bit_weights
@@ -67,11 +68,13 @@ def prepare(
             team.take_first_ranks([tensor for tensor in tensors if tensor not in read], "the initial weights")
         casts = plan.precision != "fp32" or has_16_bit_weights(model)
         store = _store_for(plan)
+        announce_store(store)
         if optimizer is None:
             model.requires_grad_(False)
         with together("Loading the weights"), _loading(store, plan):
             Converter(plan, store, readers, team.replicas if team else None, comm.rank()).convert(model)
     planning.stores[model] = store
+    announce_model(model, optimizer)
     for layer in situation.summing:
         layer.register_forward_hook(lambda layer, inputs, output: made_whole(output), prepend=True)
     moves = checked.device is not None or plan.device.type != "cpu"

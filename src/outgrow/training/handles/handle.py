@@ -37,7 +37,7 @@ class Handle(torch.Tensor):
             else (view.shape, view.stride(), view.storage_offset(), view.dtype)
         )
         handle = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides=stride, storage_offset=offset, dtype=dtype, device=source.store.pool.device
+            cls, shape, strides=stride, storage_offset=offset, dtype=dtype, device=source.store.device
         )
         handle.source = source
         return handle

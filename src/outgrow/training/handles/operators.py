@@ -230,7 +230,7 @@ def _copy(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return _in_slabs(func, args, kwargs)
     values = values.expand(source.geometry.shape)
     for index, box in enumerate(source.geometry.boxes):
-        given = values[box.slices()].to(source.store.pool.device)
+        given = values[box.slices()].to(source.store.device)
         changed = given != source.geometry.shaped(index, source.read(index))
         with source.exact.edit(index) as flat:
             master = source.geometry.shaped(index, flat)

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from outgrow.memory import Access, Block, Kind, Store
+from outgrow.memory import Access, Kind, Store, StoreBlock
 from outgrow.optim import pieces
 from outgrow.training.handles.geometry import Geometry
 
@@ -82,7 +82,7 @@ class Slabs(ABC):
 
 def scratch(store: Store, numel: int, dtype: torch.dtype, key: Hashable, what: str = "A buffer") -> torch.Tensor:
     """Uninitialised memory from the store's pool, which takes it back when the tensor dies."""
-    block = Block(Geometry.runs([numel]).boxes[0], dtype, "other", key)
+    block = StoreBlock(Geometry.runs([numel]).boxes[0], dtype, "other", key)
     try:
         return store.fetch(block, Access.REPLACE, what)
     finally:
@@ -111,7 +111,9 @@ class Stored(Slabs):
     ) -> None:
         super().__init__(store, geometry, dtype, key)
         self.kind = kind
-        self.blocks = [Block(box, dtype, kind, (self.key, index), fill) for index, box in enumerate(geometry.boxes)]
+        self.blocks = [
+            StoreBlock(box, dtype, kind, (self.key, index), fill) for index, box in enumerate(geometry.boxes)
+        ]
         self.due: dict[int, Callable[[], None]] = {}
         self.master: Stored | None = None
         self.pinned: torch.Tensor | None = None  # held because somebody has its address
