@@ -1,20 +1,43 @@
 """The commands. Each imports its work when it runs, so that help and refusals come at once."""
 
 import importlib.metadata
+import inspect
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from outgrow.cli.flags import DATA, FINETUNE, data_options, job_options, taking
+from outgrow.cli.config import read_config
+from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, data_options, job_options, taking
 from outgrow.cli.launch import launch
 from outgrow.cli.text import printable
+from outgrow.finetune.options import ExportDtype, Precision
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face causal language model: hub id or folder.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="Text, JSON Lines, JSON, CSV or Parquet: file or folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+
+
+def _use_config(context: typer.Context, path: Path | None) -> None:
+    """Every command reads finetune's file, and takes from it the options that it has."""
+    if path is not None:
+        keys = inspect.signature(finetune).parameters.items()
+        context.default_map = read_config(path, {name: key for name, key in keys if name not in ("context", "config")})
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Options in TOML. Flags win.", callback=_use_config, is_eager=True),
+]
+
+
+def _one_length(context: typer.Context, flags: dict[str, Any]) -> dict[str, Any]:
+    """--steps on the command line replaces the file's epochs, and the reverse."""
+    typed = [n for n in ("steps", "epochs") if getattr(context.get_parameter_source(n), "name", "") == "COMMANDLINE"]
+    return flags | {name: None for name in ("steps", "epochs") if typed and name not in typed}
 
 
 def _print_version(wanted: bool) -> None:
@@ -31,36 +54,41 @@ def outgrow(
 
 
 @app.command()
-@taking(FINETUNE)
+@taking(*FINETUNE)
 def finetune(
+    context: typer.Context,
     model: Model,
     data: Data,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Receives the model, checkpoints, metrics and a report.")],
+    config: Config = None,
     **flags: Any,
 ) -> None:
     """Fine-tune MODEL on DATA, within a memory budget."""
-    launch(job_options(model, data, out, flags))
+    launch(job_options(model, data, out, _one_length(context, flags)))
 
 
 @app.command()
-@taking(FINETUNE)
+@taking(*FINETUNE, *HARDWARE)
 def plan(
-    model: Model,
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a size such as 70B.")],
     data: Annotated[Path | None, typer.Argument(metavar="[DATA]", help="Gives the sequences' real length.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Whose disk would receive the model.")] = Path(),
-    json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    json: Json = False,
+    config: Config = None,
     **flags: Any,
 ) -> None:
     """Say whether a fine-tune of MODEL will fit, and how fast it will run. Loads no weights."""
-    options = job_options(model, data, out, flags)
+    options = job_options(model, data, out, _one_length(context, flags))
 
     from outgrow.cli.plan import print_plan
+    from outgrow.finetune.planning.hardware import Hardware
 
-    print_plan(options, as_json=json)
+    print_plan(options, Hardware(**{name: flags[name] for name in HARDWARE}), as_json=json)
 
 
 @app.command(name="data")
-@taking(DATA)
+@taking(*DATA)
 def show_data(
     model: Model,
     data: Data,
@@ -68,6 +96,7 @@ def show_data(
     limit: Annotated[
         int | None, typer.Option(min=0, help="Sequences to show.", show_default="5; all for --json")
     ] = None,
+    config: Config = None,
     **flags: Any,
 ) -> None:
     """Show DATA as MODEL will see it, with the tokens that count in the loss marked."""
@@ -82,3 +111,43 @@ def show_data(
         print_json(sequences, limit)
     else:
         print_marked(sequences, 5 if limit is None else limit, encoder.tokenizer)
+
+
+@app.command()
+@taking("memory", "disk", "device", "device_memory")
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a model's or an adapter's folder.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message, or - for standard input.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
+    precision: Annotated[Precision, typer.Option(help="Of compute. 16-bit weights take 16 bits anyway.")] = "fp32",
+    **flags: Any,
+) -> None:
+    """Print MODEL's greedy reply to PROMPT, within a memory budget."""
+    from outgrow.cli.generate import print_reply
+
+    print_reply(model, prompt, max_new_tokens, system=system, chat=chat, precision=precision, **flags)
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run for its newest.")],
+    out: Annotated[Path, typer.Argument(metavar="DIR", help="Receives the model.")],
+    export_dtype: Annotated[
+        ExportDtype | None, typer.Option(help="Of the saved weights.", show_default="the run's")
+    ] = None,
+) -> None:
+    """Turn a checkpoint into a model folder, in one process."""
+    from outgrow.cli.export import export_checkpoint
+
+    export_checkpoint(checkpoint, out, export_dtype)
+
+
+@app.command()
+@taking("disk")
+def doctor(json: Json = False, **flags: Any) -> None:
+    """Show the kernels in use, measured speeds, and this machine's memory, disk and GPU."""
+    from outgrow.cli.doctor import print_doctor
+
+    print_doctor(flags["disk"], as_json=json)

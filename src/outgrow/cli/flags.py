@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -89,7 +89,7 @@ FINETUNE = {
     **_panel(
         "Saving",
         export_dtype=(ExportDtype | None, "Of the saved weights.", "the source's"),
-        save_every=(int | None, "Steps between checkpoints."),
+        save_every=(int | None, "Steps between checkpoints; 0 for only when stopped.", "every 30 minutes"),
         keep_checkpoints=(int, "Older checkpoints are removed."),
         resume=(bool, "Go on from the newest checkpoint in --out."),
         tensorboard=(bool, "Write TensorBoard logs too."),
@@ -103,14 +103,23 @@ FINETUNE = {
         timeout=(float | None, "Seconds to wait for another rank.", "600"),
     ),
 }
+HARDWARE = _panel(
+    "Other hardware (an estimate)",
+    ranks=(int | None, "Ranks on all machines; --nproc of them on each."),
+    tflops=(float | None, "One rank's rate of matrix products.", "measured"),
+    disk_speed=(str | None, "Of a machine's disk, in a second: 2GB.", "measured", "SIZE"),
+    disk_space=(str | None, "Free on a machine's disk.", "this machine's", "SIZE"),
+    network_speed=(str | None, "From a rank to other machines, in a second.", "1.25GB", "SIZE"),
+    link_speed=(str | None, "Between host and GPU, in a second.", "measured, or 25GB", "SIZE"),
+)
 
 
-def taking(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Shows typer these flags in place of the command's `**flags`."""
 
     def add(command: Callable[..., None]) -> Callable[..., None]:
         *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*own, *(FINETUNE[name] for name in names)]
+        parameters = [*own, *((FINETUNE | HARDWARE)[name] for name in names)]
         vars(command)["__signature__"] = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -123,7 +132,7 @@ def data_options(flags: Mapping[str, Any]) -> DataOptions:
 
 
 def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, Any]) -> Options:
-    values = {name: value for name, value in flags.items() if name not in DATA}
+    values = {name: value for name, value in flags.items() if name in FINETUNE and name not in DATA}
     values["eval"] = _file_or_fraction(flags["eval"])
     if values["lr"] is None:
         values["lr"] = LORA_LR if flags["lora"] else Options.lr

@@ -1,6 +1,7 @@
 """Everything before the first step. Whatever can be refused is refused here, before a weight is read."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,20 +13,25 @@ import outgrow as og
 from outgrow.checkpoint import open_weights
 from outgrow.errors import DiskError, InputError
 from outgrow.finetune import room
+from outgrow.finetune.building import choose_device, empty_trainee
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.data.batches import MicroBatching
 from outgrow.finetune.data.cache import TokenCache
 from outgrow.finetune.data.files import Notify
 from outgrow.finetune.data.sequences import Encoder
 from outgrow.finetune.fitting import estimate_activations
+from outgrow.finetune.generation import end_ids
+from outgrow.finetune.hub import weights_folder
 from outgrow.finetune.loss import CausalLoss
-from outgrow.finetune.options import Options
-from outgrow.finetune.pretrained import empty_model, load_config, load_encoder
+from outgrow.finetune.merging import export_merged
+from outgrow.finetune.options import Options, flag
+from outgrow.finetune.pretrained import load_config, load_encoder
+from outgrow.finetune.samples import Sampler
 from outgrow.kernels.library import isa
 from outgrow.memory import MIB, format_size, spill_folder, trim_heap
 
 # Where things are and how much there is may differ between machines.
-_OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "timeout")
+_OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "device_memory", "timeout")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -40,41 +46,61 @@ class Job:
     mesh: og.Mesh
     memory_bytes: int
     """For all of the job's processes on this machine."""
+    precision: str
     export_dtype: torch.dtype
+    tokenizer_files: dict[str, bytes]
+    merge_into: str | None
+    """The base model, if the export is to be a whole model in place of an adapter."""
+    sample: Sampler
+
+    def export(self, path: Path) -> None:
+        """Every rank calls this. The model stays as it is."""
+        if self.merge_into is None:
+            og.export(self.model, path, self.export_dtype)
+        else:
+            export_merged(self.model, self.merge_into, path, self.export_dtype)
 
 
 @contextmanager
-def prepared_job(options: Options, crew: Crew, notify: Notify) -> Iterator[Job]:
+def prepared_job(
+    options: Options,
+    crew: Crew,
+    notify: Notify,
+    *,
+    rows: int | None = None,
+    admit: Callable[[Any, TokenCache, TokenCache], None] = lambda *_: None,
+) -> Iterator[Job]:
+    """`rows` is the micro-batch to prefer. `admit` sees the empty model and the data, and may refuse them."""
     shared = (field.name for field in fields(options) if field.name not in _OWN_OPTIONS)
-    crew.check_same({f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in shared})
+    crew.check_same({flag(name): str(getattr(options, name)) for name in shared})
     memory = room.share_memory(options, crew)
     with ExitStack() as resources:
         with crew.together():
             options.check_paths(writes=crew.rank == 0)
-            mesh, device, disk = _mesh(options, crew), _device(options, crew), spill_folder(options.disk)
+            mesh, disk = _mesh(options, crew), spill_folder(options.disk)
+            device = choose_device(options.device, crew.local_size)
             config = load_config(options.model)
             training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
             encoder = load_encoder(options.model, config, options.reading)
             _tokenise(options, encoder, training, held_out, notify)
 
-            model = empty_model(options.model, config)
-            loss = CausalLoss(model)
-            optimizer: Any = og.optim.AdamW(
-                _parameter_groups(model, options.weight_decay), lr=options.lr, state_bits=options.state_bits
-            )
-            settings: dict[str, Any] = {
-                "precision": options.precision,
+            trainee = empty_trainee(options, config)
+            model, loss, optimizer = trainee.model, trainee.loss, trainee.optimizer
+            if (end := encoder.reply_end_id()) is not None and end not in end_ids(model):
+                # Otherwise the model would learn to end its replies with a token that does not stop `generate`.
+                model.generation_config.eos_token_id = [*end_ids(model), end]
+            settings = trainee.settings | {
                 "device": device,
                 "memory": memory.rank_bytes if device.type == "cpu" or options.memory else None,
+                "device_memory": options.device_memory,
                 "disk": disk,
-                "max_grad_norm": options.max_grad_norm or None,
-                "zero": options.zero if options.zero == "auto" else int(options.zero),
                 "mesh": mesh,
-                "tensor_parallel": _tensor_parallel(options, model),
+                "weights": weights_folder(options.model),
             }
             trim_heap()
             plan = og.plan(model, optimizer, **settings)
         crew.check_same({"the training data": training.summary, "the held-out data": held_out.summary})
+        admit(model, training, held_out)
         if crew.size > 1:
             # Machines differ, and the figures below must be those of the plan that all will follow.
             settings |= {"precision": crew.gather(plan.precision)[0], "zero": max(crew.gather(plan.zero))}
@@ -82,17 +108,22 @@ def prepared_job(options: Options, crew: Crew, notify: Notify) -> Iterator[Job]:
 
         width = max(training.longest, held_out.longest)
         activations = estimate_activations(model, width, full_logits=not loss.chunked)
-        rows = room.rows_that_fit(options, crew, memory, plan, activations)
+        fitting = room.rows_that_fit(options, crew, memory, plan, activations)
+        rows = fitting if rows is None or options.micro_batch_size else min(rows, fitting)
         spill_bytes = sum(crew.gather_on_machine(room.spill_bytes(plan, activations, rows)))
-        parameters = sum(parameter.numel() for parameter in model.parameters())
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
         with crew.together():
-            with open_weights(options.model) as weights:
+            with open_weights(settings["weights"]) as weights:
                 weights.bind(model)
-                export_dtype = _DTYPES[options.export_dtype] if options.export_dtype else weights.dtype
-            export = [(options.out, parameters * export_dtype.itemsize + MIB)] if crew.rank == 0 else []
+                usual_dtype = torch.float32 if options.lora and not options.merge else weights.dtype
+            export_dtype = _DTYPES[options.export_dtype] if options.export_dtype else usual_dtype
+            exported = frozen if options.merge else trained if options.lora else trained + frozen
+            export = [(options.out, exported * export_dtype.itemsize + MIB)] if crew.rank == 0 else []
             room.check_disks((disk, spill_bytes), *export)
+        what = f"{trained:,} parameters" + (f" of adapters, beside {frozen:,} frozen," if options.lora else "")
         notify(
-            f"Training {parameters:,} parameters in {plan.precision} on {device}, with {isa()} kernels and "
+            f"Training {what} in {plan.precision} on {device}, with {isa()} kernels and "
             f"micro-batches of {rows} x {width} tokens."
         )
         if crew.size > 1:
@@ -101,16 +132,18 @@ def prepared_job(options: Options, crew: Crew, notify: Notify) -> Iterator[Job]:
             budget = format_size(memory.machine_bytes)
             notify(f"What does not fit in {budget} goes to {disk}: up to {format_size(spill_bytes)}.")
         if not loss.chunked:
-            notify(f"{type(model).__name__} does more to its logits than scale them, so they are held whole.")
+            notify("This model does more to its logits than scale them, so they are held whole.")
 
-        # The tokenizer is written first, and leaves its memory to the store.
         with crew.together():
+            files = _tokenizer_files(encoder.tokenizer, disk)
+            if options.lora:
+                files["generation_config.json"] = model.generation_config.to_json_string().encode()
             if crew.rank == 0:
-                _start_output(options.out, encoder.tokenizer)
-        del encoder
+                _start_output(options.out, files)
+        decode = None if encoder.tokenizer is None else encoder.tokenizer.decode
         torch.manual_seed(options.seed)
         with crew.together():
-            model, optimizer = og.prepare(model, optimizer, weights=options.model, **settings)
+            model, optimizer = og.prepare(model, optimizer, **settings)
         yield Job(
             model=model,
             optimizer=optimizer,
@@ -120,21 +153,17 @@ def prepared_job(options: Options, crew: Crew, notify: Notify) -> Iterator[Job]:
             micro_batching=MicroBatching(rows=rows, width=width, exact=options.micro_batch_size is not None),
             mesh=mesh,
             memory_bytes=memory.machine_bytes,
+            precision=plan.precision,
             export_dtype=export_dtype,
+            tokenizer_files=files,
+            merge_into=options.model if options.merge else None,
+            sample=Sampler(model, held_out or training, decode, lambda value: crew.gather(value)[0]),
         )
 
 
 def _mesh(options: Options, crew: Crew) -> og.Mesh:
     options.check_ranks(crew.size)
     return og.Mesh({"dp": crew.size // options.tp, "tp": options.tp})
-
-
-def _tensor_parallel(options: Options, model: Any) -> str | None:
-    if options.tp == 1:
-        return None
-    if not model.config.get_text_config().base_model_tp_plan:
-        raise InputError(f"--tp needs the model's own plan, and {type(model).__name__} has none. Use --nproc alone.")
-    return "auto"
 
 
 def _describe_ranks(crew: Crew, mesh: og.Mesh, zero: int) -> str:
@@ -144,26 +173,8 @@ def _describe_ranks(crew: Crew, mesh: og.Mesh, zero: int) -> str:
     return f"{crew.size} ranks, {' x '.join(ways)}; {here}threads on each: {torch.get_num_threads()}."
 
 
-def _device(options: Options, crew: Crew) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    # A budget is kept only where the CPU computes.
-    name = options.device or ("cuda" if gpus >= crew.local_size and options.memory is None else "cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"--device is {name!r}. Pass cpu, cuda or cuda:N.")
-    if device.type == "cuda" and (device.index or 0) >= gpus:
-        raise InputError(f"--device is {name}, and PyTorch finds {gpus} GPUs. Pass --device cpu.")
-    if name != "cuda" or crew.size == 1:
-        return device
-    if gpus < crew.local_size:
-        raise InputError(f"--device cuda needs a GPU for each of {crew.local_size} ranks, and PyTorch finds {gpus}.")
-    return og.device()
-
-
 def _tokenise(options: Options, encoder: Encoder, training: TokenCache, held_out: TokenCache, notify: Notify) -> None:
+    assert options.data is not None
     share = options.eval if isinstance(options.eval, float) else 0.0
     for seen, tokens in enumerate(encoder.sequences(options.data, options.reading, notify), 1):
         # Evenly spaced, so that a sorted file is sampled throughout.
@@ -179,19 +190,23 @@ def _tokenise(options: Options, encoder: Encoder, training: TokenCache, held_out
     notify(f"{len(training):,} sequences with {training.targets:,} target tokens{aside}.")
 
 
-def _parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    norms = (module for module in model.modules() if type(module).__name__.endswith("Norm"))
-    exempt = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}
-    groups: dict[bool, list[torch.nn.Parameter]] = {True: [], False: []}
-    for name, parameter in model.named_parameters():
-        groups[parameter.ndim > 1 and not name.endswith("bias") and id(parameter) not in exempt].append(parameter)
-    return [{"params": group, "weight_decay": weight_decay * decays} for decays, group in groups.items() if group]
+def _tokenizer_files(tokenizer: Any, disk: Path) -> dict[str, bytes]:
+    if tokenizer is None:
+        return {}
+    try:
+        with tempfile.TemporaryDirectory(dir=disk) as folder:
+            tokenizer.save_pretrained(folder)
+            files = (path for path in Path(folder).rglob("*") if path.is_file())
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise DiskError(f"Cannot write the tokenizer to {disk}: {error}. Pass another --disk.") from error
 
 
-def _start_output(out: Path, tokenizer: Any) -> None:
+def _start_output(out: Path, files: dict[str, bytes]) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(out)
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise DiskError(f"Cannot write the tokenizer to {out}: {error}. Choose another --out.") from error
+        for name, content in files.items():
+            (out / name).parent.mkdir(exist_ok=True)
+            (out / name).write_bytes(content)
+    except OSError as error:
+        raise DiskError(f"Cannot write the tokenizer to {out}: {error.strerror}. Choose another --out.") from error

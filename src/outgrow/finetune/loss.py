@@ -8,7 +8,7 @@ function. A model that does anything to its logits but scale them keeps the real
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,11 +38,13 @@ class CausalLoss:
         # Padding comes last, where causal attention hides it at no cost. Only a router's balance would count it.
         if min(lengths) < width and getattr(self._model.config.get_text_config(), "output_router_logits", False):
             inputs["attention_mask"] = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
-        with ExitStack() as stack:
-            if self.chunked:
-                stack.enter_context(_deferred_logits(self._model, _chunked_loss))
+        with self.without_logits():
             loss: Tensor = self._model(**inputs, use_cache=False, return_dict=True).loss
         return loss
+
+    def without_logits(self) -> AbstractContextManager[None]:
+        """Inside, a call of the model with labels makes no logits, where that is possible."""
+        return _deferred_logits(self._model, _chunked_loss) if self.chunked else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,20 @@ class _Logits:
         return self
 
 
-def _chunked_loss(logits: _Logits, labels: Tensor, *_: Any, **__: Any) -> Tensor:
-    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).to(logits.hidden.device)
-    return og.linear_cross_entropy(logits.hidden.flatten(0, 1), logits.head.weight, targets.flatten())
+def _chunked_loss(
+    logits: _Logits,
+    labels: Tensor,
+    *_: Any,
+    num_items_in_batch: Tensor | int | None = None,
+    shift_labels: Tensor | None = None,
+    **__: Any,
+) -> Tensor:
+    """Takes the arguments of transformers' `ForCausalLMLoss`."""
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels
+    hidden, targets = logits.hidden.flatten(0, 1), targets.flatten().to(logits.hidden.device)
+    if num_items_in_batch is None:
+        return og.linear_cross_entropy(hidden, logits.head.weight, targets)
+    return og.linear_cross_entropy(hidden, logits.head.weight, targets, "sum") / num_items_in_batch
 
 
 @contextmanager

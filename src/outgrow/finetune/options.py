@@ -95,12 +95,12 @@ class Options:
     tensorboard: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("micro_batch_size", "steps", "eval_every", "save_every", "keep_checkpoints"):
+        for name in ("micro_batch_size", "steps", "eval_every", "keep_checkpoints"):
             _check_range(self, name, 1)
-        for name in ("lr", "warmup", "weight_decay", "max_grad_norm", "seed"):
+        for name in ("lr", "warmup", "weight_decay", "max_grad_norm", "seed", "save_every"):
             _check_range(self, name, 0)
         _check_range(self, "batch_size", 1, 2**20)
-        _check_range(self, "lora", 1, 2**16)
+        _check_range(self, "lora", 1, 1024)
         for name in ("nproc", "tp"):
             _check_range(self, name, 1, MAX_LOCAL_RANKS)
         for name in ("epochs", "timeout", "lora_alpha"):
@@ -138,7 +138,8 @@ class Options:
             raise InputError(f"{existing} is not a folder that can be written to. Choose another --out.")
         if existing != out:
             return
-        run = [*out.glob(f"{CHECKPOINTS_FOLDER}/*"), *(path for path in out.glob(METRICS_FILE) if path.stat().st_size)]
+        run = [*out.glob("run.json"), *out.glob(f"{CHECKPOINTS_FOLDER}/*")]
+        run += [path for path in out.glob(METRICS_FILE) if path.stat().st_size]
         if run and not self.resume:
             raise InputError(
                 f"{self.out} already holds a run. Pass --resume to go on with it, or choose another --out."

@@ -1,30 +1,29 @@
 """A Hugging Face model's config, tokenizer and empty body. Code that comes with a model is never run."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 import outgrow as og
-from outgrow.checkpoint.sources import hub_file, is_hub_id
 from outgrow.errors import InputError
 from outgrow.finetune.data.chat import template_text
 from outgrow.finetune.data.sequences import Encoder
+from outgrow.finetune.hub import TOKENIZER_FILES, model_folder
 from outgrow.finetune.options import DataOptions
 
 _DEFAULT_SEQ_LEN = 1024
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
 
 
 def load_config(model: str) -> Any:
-    if not _file(model, "config.json"):
-        if _file(model, "adapter_config.json"):
-            raise InputError(f"{model} is an adapter, not a whole model. Merge it into its base model first.")
+    if not has_file(model, "config.json"):
+        if has_file(model, "adapter_config.json"):
+            raise InputError(
+                f"{model} is an adapter, not a whole model. Name its base model, or train with --merge first."
+            )
         raise InputError(f"{model} has no config.json. Name a Hugging Face model's folder or hub id.")
     try:
-        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(model_folder(model), trust_remote_code=False)
     except Exception as error:  # Each family checks its own fields, with errors of its own kinds.
         cause = "it needs code of its own, which outgrow does not run" if "trust_remote_code" in str(error) else error
         raise InputError(f"Cannot use the config of {model}: {_first_sentence(cause)}.") from None
@@ -38,47 +37,49 @@ def load_config(model: str) -> Any:
 
 
 def load_encoder(model: str, config: Any, options: DataOptions) -> Encoder:
-    text_config = config.get_text_config()
-    positions = getattr(text_config, "max_position_embeddings", None)
-    positions = positions if isinstance(positions, int) and positions > 0 else None
-    if options.seq_len and positions and options.seq_len > positions:
-        raise InputError(f"--seq-len is {options.seq_len}, and {model} has {positions} positions. Pass at most that.")
-    tokenizer = _load_tokenizer(model)
+    limit = positions(config)
+    if options.seq_len and limit and options.seq_len > limit:
+        raise InputError(f"--seq-len is {options.seq_len}, and {model} has {limit} positions. Pass at most that.")
+    tokenizer = load_tokenizer(model)
     if options.chat_template is not None and tokenizer is not None:
         tokenizer.chat_template = template_text(options.chat_template)
-    seq_len = options.seq_len or min(_DEFAULT_SEQ_LEN, positions or _DEFAULT_SEQ_LEN)
-    return Encoder(tokenizer, text_config.vocab_size, seq_len)
+    seq_len = options.seq_len or min(_DEFAULT_SEQ_LEN, limit or _DEFAULT_SEQ_LEN)
+    return Encoder(tokenizer, config.get_text_config().vocab_size, seq_len)
 
 
 def empty_model(model: str, config: Any) -> Any:
     with og.empty():
         body = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    if _file(model, "generation_config.json"):
-        try:
-            body.generation_config = transformers.GenerationConfig.from_pretrained(model)
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"Cannot use the generation config of {model}: {_first_sentence(error)}.") from None
+    load_generation_config(model, body)
     return body
 
 
-def _load_tokenizer(model: str) -> Any:
+def load_generation_config(model: str, body: Any) -> None:
+    if has_file(model, "generation_config.json"):
+        try:
+            body.generation_config = transformers.GenerationConfig.from_pretrained(model_folder(model))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"Cannot use the generation config of {model}: {_first_sentence(error)}.") from None
+
+
+def load_tokenizer(model: str) -> Any:
     # Given none of its files, transformers makes up a tokenizer that turns all text into nothing.
-    if not any(_file(model, name) for name in _TOKENIZER_FILES):
+    if not any(has_file(model, name) for name in TOKENIZER_FILES):
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(model_folder(model), trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise InputError(f"Cannot load the tokenizer of {model}: {_first_sentence(error)}.") from None
 
 
-def _file(model: str, name: str) -> Path | None:
-    if os.path.isdir(model):
-        return path if (path := Path(model, name)).is_file() else None
-    if os.path.exists(model):
-        raise InputError(f"{model} is a file. Name the model's folder or hub id first, and the data second.")
-    if not is_hub_id(model):
-        raise InputError(f"There is no model folder {model!r}. Check the path.")
-    return hub_file(model, name)
+def has_file(model: str, name: str) -> bool:
+    return (model_folder(model) / name).is_file()
+
+
+def positions(config: Any) -> int | None:
+    """The longest sequence that the model can take, if it has a limit."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
 
 
 def _first_sentence(error: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,6 +17,7 @@ from outgrow.layout import Box
 from outgrow.memory import Access, Store
 from outgrow.tensor import distribute, from_local
 from outgrow.training.handles import HALF, Geometry, Handle, Slabs, Stored, make_trainable, span
+from outgrow.training.handles.widened import Widened, held_here
 from outgrow.training.parallel.replicas import Replicas
 from outgrow.training.parallel.shared import Replicated, Sharded
 from outgrow.training.parallel.split import Split
@@ -113,14 +115,11 @@ class Converter:
         replicas, split, boxes = self._replicas, None, geometry.boxes
         if replicas is not None and placement.zero:
             split = Split.balanced(geometry, self._loads, replicas.communicator.index)
-        source: Slabs
-        if replicas is None:
-            source = kept = Stored(self._store, geometry, placement.dtype, "weights")
-        elif split is None or placement.zero < 3:
-            source = kept = Replicated(replicas, split, placement.name, self._store, geometry, placement.dtype)
-        else:
-            kept = Stored(self._store, split.shard, placement.dtype, "weights")
-            source, boxes = Sharded(replicas, split, kept, placement.name), tuple(map(split.box, range(len(geometry))))
+        sharded = split is not None and placement.zero == 3
+        if split is not None and sharded:
+            boxes = tuple(map(split.box, range(len(geometry))))
+        blank = functools.partial(_blank, self._store, replicas, split, placement.name, geometry, sharded=sharded)
+        kept = held_here(source := blank(placement.stored_dtype))
         if placement.has_master:
             kept.add_master()
         origin = (
@@ -136,7 +135,26 @@ class Converter:
                     elif flat.numel():
                         kept.geometry.shaped(index, flat).copy_(values := parameter[box.slices()])
                         page_out_if_mapped(values, self._files)
-        return source
+        if placement.stored_dtype == placement.dtype:
+            return source
+        return Widened(source, functools.partial(blank, placement.dtype))
+
+
+def _blank(
+    store: Store,
+    replicas: Replicas | None,
+    split: Split | None,
+    name: str,
+    geometry: Geometry,
+    dtype: torch.dtype,
+    *,
+    sharded: bool,
+) -> Slabs:
+    if replicas is None:
+        return Stored(store, geometry, dtype, "weights")
+    if split is None or not sharded:
+        return Replicated(replicas, split, name, store, geometry, dtype)
+    return Sharded(replicas, split, Stored(store, split.shard, dtype, "weights"), name)
 
 
 def _in_memory(parameter: torch.Tensor, dtype: torch.dtype, device: torch.device, reader: Reader | None) -> None:

@@ -60,6 +60,18 @@ class Encoder:
         cut.report(f"of {rows:,} rows were cut to --seq-len {self.seq_len}; what remains of them counts", notify)
         targetless.report(f"of {rows:,} rows have no target within --seq-len {self.seq_len} and were skipped", notify)
 
+    def reply_end_id(self) -> int | None:
+        """The special token that ends a reply, if any chat has been read and the template has one."""
+        if "_chat_format" not in vars(self):
+            return None
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        try:
+            parts = [text for text, counts in self._chat_format.segments(Chat(turns), Place(Path(), 0)) if counts]
+        except InputError:
+            return None
+        ids = self.tokenizer.encode("".join(parts), add_special_tokens=False)
+        return int(ids[-1]) if ids and ids[-1] in self.tokenizer.get_added_vocab().values() else None
+
     def _document(self, text: Text) -> Iterator[list[int]]:
         stream, started = TokenStream(self.tokenizer), False
         for piece in pieces(text.pieces):

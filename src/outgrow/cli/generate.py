@@ -1,0 +1,67 @@
+"""`outgrow generate`: the reply goes to standard output as it is made, and nothing else does."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from outgrow import system as machine
+from outgrow.cli.text import printable, say
+from outgrow.errors import BudgetError, InputError
+from outgrow.finetune.building import choose_device
+from outgrow.finetune.generation import end_ids, greedy, working_bytes
+from outgrow.finetune.inference import Speaker
+from outgrow.memory import MIB, format_size, parse_size
+
+_MAX_PROMPT_CHARS = 1 << 20
+_SAFE_SHARE = 0.8
+# A process's size differs a little from run to run, and a quoted budget must work the next time too.
+_QUOTE_SLACK_BYTES = 16 * MIB
+
+
+def print_reply(
+    model: str,
+    prompt: str,
+    max_new_tokens: int,
+    *,
+    system: str | None,
+    chat: bool,
+    precision: str,
+    memory: str | None,
+    disk: Path | None,
+    device: str | None,
+    device_memory: str | None,
+) -> None:
+    free = machine.resident_bytes() + int(_SAFE_SHARE * machine.available_bytes())
+    budget = free if memory is None else parse_size(memory, "--memory")
+    settings: dict[str, Any] = {"precision": precision, "memory": budget, "disk": disk}
+    settings |= {"device": choose_device(device), "device_memory": device_memory}
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read(4 * _MAX_PROMPT_CHARS + 1).decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+    if len(prompt) > _MAX_PROMPT_CHARS:
+        raise InputError(f"The prompt is over the limit of {_MAX_PROMPT_CHARS:,} characters. Cut it.")
+    speaker = Speaker(model)
+    ids = speaker.encode(prompt, system=system, chat=chat)
+    needed = speaker.least_bytes(**settings)
+    if settings["device"].type == "cpu":
+        needed += working_bytes(speaker.model.config, len(ids), max_new_tokens)
+    if (needed := max(needed, machine.peak_resident_bytes())) > budget:
+        given = f"--memory {memory}" if memory else f"The free memory, {format_size(budget)},"
+        least = format_size(needed + _QUOTE_SLACK_BYTES)
+        advice = f"Pass --memory {least} or more; a smaller --max-new-tokens needs less."
+        raise BudgetError(f"{given} is too small: this needs at least {least}. {advice}", needed + _QUOTE_SLACK_BYTES)
+    speaker.load(**settings)
+    printer = _Printer(speaker.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    (reply,) = greedy(speaker.model, [ids], max_new_tokens, streamer=printer)
+    if reply[-1] not in end_ids(speaker.model):
+        cause = "--max-new-tokens" if len(reply) == max_new_tokens else "the model's last position"
+        say(f"The reply was cut after {len(reply):,} tokens, at {cause}.")
+
+
+class _Printer(transformers.TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if sys.stdout.isatty():
+            text = "\n".join(map(printable, text.split("\n")))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n" * stream_end, flush=True)
