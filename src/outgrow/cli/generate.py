@@ -53,7 +53,7 @@ def print_reply(
         raise BudgetError(f"{given} is too small: this needs at least {least}. {advice}", needed + _QUOTE_SLACK_BYTES)
     speaker.load(**settings)
     printer = _Printer(speaker.tokenizer, skip_prompt=True, skip_special_tokens=True)
-    (reply,) = greedy(speaker.model, [ids], max_new_tokens, streamer=printer)
+    reply = greedy(speaker.model, ids, max_new_tokens, streamer=printer)
     if reply[-1] not in end_ids(speaker.model):
         cause = "--max-new-tokens" if len(reply) == max_new_tokens else "the model's last position"
         say(f"The reply was cut after {len(reply):,} tokens, at {cause}.")

@@ -20,13 +20,12 @@ from outgrow.finetune.data.cache import TokenCache
 from outgrow.finetune.data.files import Notify
 from outgrow.finetune.data.sequences import Encoder
 from outgrow.finetune.fitting import estimate_activations
-from outgrow.finetune.generation import end_ids
+from outgrow.finetune.generation import end_ids, greedy, working_bytes
 from outgrow.finetune.hub import weights_folder
 from outgrow.finetune.loss import CausalLoss
 from outgrow.finetune.merging import export_merged
 from outgrow.finetune.options import Options, flag
 from outgrow.finetune.pretrained import load_config, load_encoder
-from outgrow.finetune.samples import Sampler
 from outgrow.kernels.library import isa
 from outgrow.memory import MIB, format_size, spill_folder, trim_heap
 
@@ -51,7 +50,18 @@ class Job:
     tokenizer_files: dict[str, bytes]
     merge_into: str | None
     """The base model, if the export is to be a whole model in place of an adapter."""
-    sample: Sampler
+    tokenizer: Any
+    crew: Crew
+    spare_bytes: int
+    """What the budget leaves this rank beyond the least that the model needs."""
+
+    def sample(self, prompt: list[int], max_new_tokens: int) -> list[int]:
+        """The model's greedy reply. Every rank calls this with the same prompt."""
+        cached = working_bytes(self.model.config, len(prompt), max_new_tokens) <= self.spare_bytes
+        return greedy(self.model, prompt, max_new_tokens, use_cache=cached, agree=lambda t: self.crew.gather(t)[0])
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids)) if self.tokenizer is None else str(self.tokenizer.decode(ids))
 
     def export(self, path: Path) -> None:
         """Every rank calls this. The model stays as it is."""
@@ -140,7 +150,6 @@ def prepared_job(
                 files["generation_config.json"] = model.generation_config.to_json_string().encode()
             if crew.rank == 0:
                 _start_output(options.out, files)
-        decode = None if encoder.tokenizer is None else encoder.tokenizer.decode
         torch.manual_seed(options.seed)
         with crew.together():
             model, optimizer = og.prepare(model, optimizer, **settings)
@@ -157,7 +166,9 @@ def prepared_job(
             export_dtype=export_dtype,
             tokenizer_files=files,
             merge_into=options.model if options.merge else None,
-            sample=Sampler(model, held_out or training, decode, lambda value: crew.gather(value)[0]),
+            tokenizer=encoder.tokenizer,
+            crew=crew,
+            spare_bytes=min(crew.gather(memory.rank_bytes - plan.min_memory_bytes)),
         )
 
 
