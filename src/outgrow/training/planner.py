@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import torch
 
 from outgrow.errors import InputError
 from outgrow.memory import KIB, MARGIN_BYTES, MIB
+from outgrow.memory.accelerator import Cuda
 from outgrow.optim import pieces
 from outgrow.training.handles import HALF, Geometry, gradient_dtype
 from outgrow.training.inventory import Entry
@@ -21,6 +23,11 @@ from outgrow.training.plans import Placement, Plan
 from outgrow.training.widen import SCRATCH_BYTES
 
 SLAB_NUMEL = 2 << 20
+_LARGEST_SLAB_NUMEL = 32 << 20
+# Of a GPU's free memory, for a model that needs a ceiling and was given none.
+GPU_SHARE = 0.9
+_GPU_WORKSPACE_BYTES = 40 * MIB
+_GPU_SLACK = Cuda.slack
 # What PyTorch's kernels page in and keep the first time that they run.
 _WARM_UP_BYTES = 48 * MIB
 # A bucket being filled and one on its way, each up to a slab too long, and a gathered slab with the next one.
@@ -39,6 +46,7 @@ class Machine:
     available_bytes: int  # this rank's share of what is free where it computes
     disk: Path | None
     disk_free_bytes: int
+    gpu: bool = False  # whether `device` has a memory of its own
     dp_size: int = 1
     tp_size: int = 1
 
@@ -49,49 +57,49 @@ class Machine:
 
 def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, native: bool) -> Plan:
     """`options.precision` is no longer "auto". `native` says whether our kernels run the optimizer."""
-    for pattern in options.keep_fp32:
-        if not any(matches(name, pattern) for entry in entries for name in entry.names):
-            example = f", such as {entries[0].names[0]!r}" if entries else ""
-            raise InputError(f"og.prepare(): keep_fp32 pattern {pattern!r} matches no parameter's name{example}.")
-    for entry in entries:
-        if entry.obstacle is not None and entry.dtype in HALF and entry.dtype != DTYPES[options.precision]:
-            raise InputError(
-                f"og.prepare(): {entry.names[0]} is {entry.dtype} and cannot be converted: it {entry.obstacle}. "
-                "Build the model in fp32, or pass the precision that it has."
-            )
-    overhead = machine.process_bytes + _WARM_UP_BYTES + 2 * MARGIN_BYTES
-    overhead += SCRATCH_BYTES * (options.precision != "fp32") + _EXCHANGE_BYTES * (not machine.alone)
+    _check(entries, options, machine)
+    overhead = machine.process_bytes + _WARM_UP_BYTES + 2 * MARGIN_BYTES + _EXCHANGE_BYTES * (not machine.alone)
+    overhead += SCRATCH_BYTES * (options.precision != "fp32" and not machine.gpu)
     room = math.inf if options.memory is None else max(0, options.memory - overhead)
-    cache = min(room, math.inf if options.host_cache is None else options.host_cache)
+    host = min(room, math.inf if options.host_cache is None else options.host_cache)
+    cache, device_overhead = host, 0
+    if machine.gpu:
+        device_overhead = _GPU_WORKSPACE_BYTES + 2 * MARGIN_BYTES + int((options.device_memory or 0) * _GPU_SLACK)
+        room = cache = math.inf if options.device_memory is None else max(0, options.device_memory - device_overhead)
     # Model data must leave as much again for activations.
     roomy = min(room / 2, cache)
     zero = _stage(entries, options, machine, min(roomy, machine.available_bytes / 2), native=native)
     stored = _all_stored(entries, options, machine, zero)
     total = sum(placement.nbytes for placement in stored)
+    if machine.gpu and options.device_memory is None and total > machine.available_bytes / 2:
+        bounded = replace(options, device_memory=int(GPU_SHARE * machine.available_bytes))
+        return make_plan(entries, bounded, machine, native=native)
+    tiers = ["on the GPU"] * machine.gpu + ["in memory"] * (not machine.gpu or cache < math.inf)
+    tiers += ["on disk"] * (max(host, cache) < math.inf)
+    home, where = tiers[0], " as far as it fits, else ".join(tiers[:2]) + "".join(f" or {tier}" for tier in tiers[2:])
 
     placements, allowance = [], cache * _SMALL_SHARE
     for entry, placement in zip(entries, stored, strict=True):
         # Ordinary tensors are faster, but they cannot give way, have no master and belong to one rank.
         may_be_plain = placement.stored_dtype.itemsize > 2 and machine.alone
         if entry.obstacle is not None:
-            placement = replace(placement, reason=f"in memory: {entry.obstacle}")
+            placement = replace(placement, reason=f"{home}: {entry.obstacle}")
         elif total <= roomy and may_be_plain:
-            placement = replace(placement, geometry=None, reason="in memory: everything fits")
+            placement = replace(placement, geometry=None, reason=f"{home}: everything fits")
         elif may_be_plain and placement.nbytes <= min(_SMALL_BYTES, allowance):
-            placement = replace(placement, geometry=None, reason="in memory: too small to be worth a read")
+            placement = replace(placement, geometry=None, reason=f"{home}: too small to be worth a read")
             allowance -= placement.nbytes
         else:
-            where = "in memory" if cache == math.inf else "in memory as far as it fits, else on disk"
             placement = replace(placement, reason=where + placement.reason)
         placements.append(placement)
 
     stored_bytes = sum(p.nbytes for p in placements if p.geometry is not None)
     # The least budget is that of the plan which spills all that it can, whatever this one does.
-    least = overhead + sum(p.nbytes for p in stored if p.geometry is None) + max(map(_slab_bytes, stored), default=0)
+    immovable, slab = sum(p.nbytes for p in stored if p.geometry is None), max(map(_slab_bytes, stored), default=0)
     host_cache = options.host_cache
     if host_cache is not None:
-        host_cache = max(0, host_cache - (total - stored_bytes))
-    elif options.activations == "spill" and options.memory is None:
+        host_cache = max(0, host_cache - (total - stored_bytes) * (not machine.gpu))
+    elif options.activations == "spill" and options.memory is None and not machine.gpu:
         host_cache = stored_bytes + _FORCED_SPILL_CACHE_BYTES
     return Plan(
         precision=options.precision,
@@ -102,12 +110,33 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, n
         memory_bytes=options.memory,
         host_cache_bytes=host_cache,
         process_bytes=machine.process_bytes,
-        min_memory_bytes=-(-least // MIB) * MIB,
+        overhead_bytes=overhead,
+        min_memory_bytes=-(-(overhead + slab + immovable * (not machine.gpu)) // MIB) * MIB,
+        device_memory_bytes=options.device_memory,
+        device_overhead_bytes=device_overhead,
+        min_device_memory_bytes=(device_overhead + slab + immovable) * machine.gpu,
         disk=machine.disk,
-        disk_bytes=stored_bytes if total > cache else 0,
+        disk_bytes=stored_bytes if total > host + (cache if machine.gpu else 0) else 0,
         disk_free_bytes=machine.disk_free_bytes,
         placements=tuple(placements),
     )
+
+
+def _check(entries: Sequence[Entry], options: Options, machine: Machine) -> None:
+    for pattern in options.keep_fp32:
+        if not any(matches(name, pattern) for entry in entries for name in entry.names):
+            example = f", such as {entries[0].names[0]!r}" if entries else ""
+            raise InputError(f"og.prepare(): keep_fp32 pattern {pattern!r} matches no parameter's name{example}.")
+    for entry in entries:
+        if entry.obstacle is not None and entry.dtype in HALF and entry.dtype != DTYPES[options.precision]:
+            raise InputError(
+                f"og.prepare(): {entry.names[0]} is {entry.dtype} and cannot be converted: it {entry.obstacle}. "
+                "Build the model in fp32, or pass the precision that it has."
+            )
+    if options.device_memory is not None and not machine.gpu:
+        raise InputError(
+            f"device_memory needs a GPU, and the device is {machine.device}. Use memory alone to bound a CPU's job."
+        )
 
 
 def _stage(entries: Sequence[Entry], options: Options, machine: Machine, room: float, *, native: bool) -> int:
@@ -138,12 +167,7 @@ def _all_stored(entries: Sequence[Entry], options: Options, machine: Machine, ze
 def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Placement:
     dtype, numel = _dtype(entry, options), math.prod(entry.shape)
     master = pieces.master_dtype(dtype) if entry.trains and entry.obstacle is None else None
-    geometry = None
-    if entry.obstacle is None:
-        whole = machine.disk is None and machine.alone
-        geometry = Geometry.of(
-            torch.empty_strided(entry.shape, entry.stride, device="meta"), None if whole else SLAB_NUMEL
-        )
+    geometry = None if entry.obstacle else _geometry(entry.shape, entry.stride, _slab_numel(options, machine))
     wide, stored_dtype = gradient_dtype(dtype).itemsize, _stored_dtype(entry, options, dtype)
 
     def held(bytes_each: float, sharded_from: int) -> int:
@@ -157,12 +181,26 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
         geometry=geometry,
         layout=entry.layout,
         zero=zero,
+        trains=entry.trains,
         has_master=master is not None,
         reason=sharded + ("" if entry.layout is None else ", tensor-parallel"),
         weight_bytes=held(stored_dtype.itemsize, 3),
         gradient_bytes=held(wide * entry.trains, 2),
         state_bytes=held(entry.state_bytes_per_element * wide / 4 + (master.itemsize if master else 0), 1),
     )
+
+
+def _slab_numel(options: Options, machine: Machine) -> int | None:
+    if options.device_memory is None:
+        return None if machine.disk is None and machine.alone else SLAB_NUMEL
+    # A GPU ends its work on a small slab sooner than Python can hand it the next.
+    most = min(options.device_memory // 256, (options.memory or 1 << 60) // 128, _LARGEST_SLAB_NUMEL)
+    return max(most, SLAB_NUMEL)
+
+
+@functools.lru_cache(maxsize=256)
+def _geometry(shape: tuple[int, ...], stride: tuple[int, ...], slab_numel: int | None) -> Geometry:
+    return Geometry.of(torch.empty_strided(shape, stride, device="meta"), slab_numel)
 
 
 def _dtype(entry: Entry, options: Options) -> torch.dtype:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import nn
 from outgrow import comm, system
 from outgrow.checkpoint import open_weights
 from outgrow.errors import InputError
-from outgrow.memory import Store, format_size, free_bytes, spill_folder, trim_heap
+from outgrow.layout import Grid
+from outgrow.memory import Store, accelerator, format_size, free_bytes, spill_folder, trim_heap
 from outgrow.optim import pieces
 from outgrow.tensor import DTensor
 from outgrow.training.convert import page_out_if_mapped
@@ -71,10 +73,48 @@ def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: O
     if options.precision == "auto":
         options = replace(options, precision=fastest_precision(device))
     shared = budgeted_store()
-    options = _joining(options, shared)
+    neighbours, container = comm.local_world_size(), system.container_limit_bytes()
+    if container is not None and options.memory is not None:
+        options = replace(options, memory=min(options.memory, container // neighbours))
+    options = _joining(options, shared, device)
+    native = optimizer is not None and pieces.algorithm_for(optimizer) is not None
+
+    def situation(options: Options) -> Situation:
+        machine = _measure(model, options, device, mesh, shared)
+        return Situation(entries=entries, options=options, machine=machine, native=native, summing=summing)
+
+    found = situation(options)
+    if container is not None and options.memory is None:
+        # The container's limit is a budget whether or not it was named, and a model that nears it must keep to it.
+        trial, limit = found.plan(), container // neighbours
+        in_ram = not found.machine.gpu or trial.device_memory_bytes is not None
+        if in_ram and 2 * sum(p.nbytes for p in trial.placements) > limit - found.machine.process_bytes:
+            return situation(replace(options, memory=limit))
+    return found
+
+
+def imagine(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    options: Options,
+    machine: Machine,
+    file_dtypes: Mapping[str, torch.dtype],
+) -> Plan:
+    """The first rank's plan on a machine, and among ranks, that need not exist."""
+    grid: Any = _FirstRanksGrid({"dp": machine.dp_size, "tp": machine.tp_size})
+    layouts, _ = choose_layouts(model, grid, options.tensor_parallel)
+    entries = take_inventory(model, optimizer, layouts, 0, file_dtypes)
+    return make_plan(entries, options, machine, native=pieces.algorithm_for(optimizer) is not None)
+
+
+class _FirstRanksGrid(Grid):
+    def __getitem__(self, axis: str) -> Grid:
+        return Grid({axis: self.size(axis)}, self.along(axis, 0))
+
+
+def _measure(model: nn.Module, options: Options, device: torch.device, mesh: Grid, shared: Store | None) -> Machine:
+    gpu = accelerator.accelerator_for(device)
     spills = options.memory is not None or options.host_cache is not None or options.activations == "spill"
-    if spills and device.type != "cpu":
-        raise InputError(f"og.prepare(): a budget needs the CPU to compute, not {device}. Pass device='cpu'.")
     disk, neighbours = spill_folder(options.disk) if spills else None, comm.local_world_size()
     if options.memory is not None:
         trim_heap()
@@ -84,18 +124,19 @@ def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: O
         # `from_pretrained` leaves weights in a mapped file, where they are resident only once they have been read.
         if not page_out_if_mapped(parameter, files if options.memory else []):
             own += parameter.nbytes
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else system.available_bytes() // neighbours
-    machine = Machine(
+    free = system.available_bytes() // neighbours + own if gpu is None else gpu.free_bytes()
+    if gpu is not None:
+        free += sum(p.nbytes for p in model.parameters() if p.device == device and p.layout == torch.strided)
+    return Machine(
         device=device,
         process_bytes=max(0, system.resident_bytes() - own - (shared.pool.nbytes if shared else 0)),
-        available_bytes=free + own,
+        available_bytes=free,
         disk=disk,
         disk_free_bytes=free_bytes(disk) // neighbours if disk else 0,
+        gpu=gpu is not None,
         dp_size=mesh.size("dp") if "dp" in mesh.axes else 1,
         tp_size=mesh.size("tp") if "tp" in mesh.axes else 1,
     )
-    native = optimizer is not None and pieces.algorithm_for(optimizer) is not None
-    return Situation(entries=entries, options=options, machine=machine, native=native, summing=summing)
 
 
 def _file_dtypes(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> dict[str, torch.dtype]:
@@ -127,19 +168,30 @@ def _check_shareable(model: nn.Module, optimizer: torch.optim.Optimizer | None, 
 
 
 def budgeted_store() -> Store | None:
-    if any(store.budget for store in stores.values()):
+    if any(_has_budget(store) for store in stores.values()):
         gc.collect()  # a model that its owner has dropped lingers in cycles
-    return next((store for store in stores.values() if store.budget), None)
+    return next((store for store in stores.values() if _has_budget(store)), None)
 
 
-def _joining(options: Options, shared: Store | None) -> Options:
+def _has_budget(store: Store) -> bool:
+    return bool(store.budget or getattr(store, "device_budget", None))
+
+
+def _joining(options: Options, shared: Store | None, device: torch.device) -> Options:
     if shared is None:
         return options
-    assert shared.budget is not None and shared.disk is not None
-    limit, folder = shared.budget.limit_bytes, shared.disk.folder
-    if options.memory not in (None, limit) or (options.disk is not None and spill_folder(options.disk) != folder):
+    device_budget = getattr(shared, "device_budget", None)
+    settled: dict[str, Any] = {
+        "memory": shared.budget and shared.budget.limit_bytes,
+        "device_memory": device_budget and device_budget.limit_bytes,
+        "disk": shared.disk and shared.disk.folder,
+    }
+    given = (options.memory, options.device_memory, None if options.disk is None else spill_folder(options.disk))
+    home = getattr(shared, "device", shared.pool.device)
+    if device != home or any(new not in (None, old) for new, old in zip(given, settled.values(), strict=True)):
+        shown = {name: repr(str(v)) if name == "disk" else format_size(v) for name, v in settled.items() if v}
         raise InputError(
-            f"og.prepare(): this process already runs under memory={format_size(limit)} and disk={str(folder)!r}, "
-            "which later models share. Pass the same or leave them out, or delete the earlier model first."
+            f"og.prepare(): this process already runs under {', '.join(f'{k}={v}' for k, v in shown.items())} on "
+            f"{home}, which later models share. Pass the same or leave them out, or delete the earlier model first."
         )
-    return replace(options, memory=limit, disk=folder)
+    return replace(options, **settled)

@@ -24,6 +24,7 @@ class Placement:
     geometry: Geometry | None
     layout: Layout | None
     zero: int
+    trains: bool
     has_master: bool
     reason: str
     weight_bytes: int
@@ -47,7 +48,11 @@ class Plan:
     memory_bytes: int | None
     host_cache_bytes: int | None
     process_bytes: int
+    overhead_bytes: int  # the process once it has warmed up, its buffers for exchanges, and two margins
     min_memory_bytes: int
+    device_memory_bytes: int | None
+    device_overhead_bytes: int
+    min_device_memory_bytes: int  # 0 where the CPU computes
     disk: Path | None
     disk_bytes: int
     disk_free_bytes: int
@@ -66,6 +71,12 @@ class Plan:
                 f"{format_size(self.min_memory_bytes)}, and more for one layer's activations.",
                 self.min_memory_bytes,
             )
+        if self.device_memory_bytes is not None and self.device_memory_bytes < self.min_device_memory_bytes:
+            return BudgetError(
+                f"device_memory={format_size(self.device_memory_bytes)} is too little. It needs at least "
+                f"{format_size(self.min_device_memory_bytes)}, and more for one layer's activations.",
+                self.min_device_memory_bytes,
+            )
         if self.disk_bytes > self.disk_free_bytes:
             return InputError(
                 f"The spill folder {self.disk} has {format_size(self.disk_free_bytes)} free, and the model needs at "
@@ -76,6 +87,9 @@ class Plan:
     def __str__(self) -> str:
         budget = "no budget" if self.memory_bytes is None else f"memory {format_size(self.memory_bytes)}"
         lines = [f"{self.precision} on {self.device}, {budget} (least: {format_size(self.min_memory_bytes)})"]
+        if self.device_memory_bytes is not None:
+            least = format_size(self.min_device_memory_bytes)
+            lines.append(f"device memory {format_size(self.device_memory_bytes)} (least: {least})")
         if self.dp_size > 1:
             lines.append(f"ZeRO stage {self.zero} over {self.dp_size} ranks; on each:")
         lines.append(f"{'tensors':>8} {'weights':>9} {'gradients':>9} {'state':>9}  where")
