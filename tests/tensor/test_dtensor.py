@@ -130,8 +130,13 @@ def _behaves_like_a_tensor():
     layer = nn.Linear(2, 5)
     layer.weight = nn.Parameter(x)
     layer(data(3, 2)).sum().backward()
-    twin = copy.deepcopy(layer).double()
-    assert isinstance(twin.weight, nn.Parameter) and twin.weight.dist_layout == twin.weight.grad.dist_layout
+    twin = copy.deepcopy(layer)
+    assert isinstance(twin.weight, nn.Parameter) and twin.weight.grad is None and twin.bias.grad is None
+    twin(data(3, 2)).sum().backward()
+    leaf = split(plain).requires_grad_()
+    leaf.square().sum().backward()
+    assert_close(whole(copy.deepcopy(leaf).grad), 2 * plain)
+    assert isinstance(twin.double().weight, nn.Parameter) and twin.weight.dist_layout == twin.weight.grad.dist_layout
     assert_close(whole([twin.weight, twin.weight.grad]), [plain.double(), whole(layer.weight.grad).double()])
     layer.weight.data = plain * 2
     layer.weight.redistribute_(og.Layout(line(), {1: "x"}))

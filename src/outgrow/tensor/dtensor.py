@@ -143,8 +143,9 @@ class DTensor(Tensor):
             result = memo[id(self)] = relaid(self, self._state.spec)
         own = {name: value for name, value in vars(self).items() if name not in ("_state", "_gradient_hook")}
         vars(result).update(copy.deepcopy(own, memo))
-        result.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
-        return result
+        if not isinstance(self, torch.nn.Parameter):  # a plain parameter's copy has no gradient either
+            result.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
+        return result.requires_grad_(self.requires_grad)
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise InputError(
