@@ -33,8 +33,8 @@ def plain_loss(model, rows):
     return model(input_ids=ids, labels=labels, attention_mask=mask).loss
 
 
-def plain_run(folder, rows, batch_size):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+def plain_run(folder, rows, batch_size, adapt=lambda model: model):
+    model = adapt(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)).train()
     decayed, spared = ([p for p in model.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False))
     optimizer = torch.optim.AdamW([{"params": decayed}, {"params": spared, "weight_decay": 0}], 1e-3, weight_decay=20)
     history = []

@@ -24,7 +24,10 @@ _SIZES = {
 FAMILIES = {
     "llama": _SIZES | {"tie_word_embeddings": True},
     "qwen2": _SIZES,
+    "qwen3": _SIZES,
     "mistral": _SIZES | {"sliding_window": 8},
+    "gemma": _SIZES,
+    "gemma3_text": _SIZES | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma2": _SIZES | {"final_logit_softcapping": 1.0},
     "granite": _SIZES | {"logits_scaling": 4.0},
     "phi": _SIZES,

@@ -12,26 +12,25 @@ import torch
 import outgrow as og
 from outgrow.checkpoint import open_weights
 from outgrow.errors import DiskError, InputError
-from outgrow.finetune import room
 from outgrow.finetune.building import choose_device, empty_trainee
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.data.batches import MicroBatching
 from outgrow.finetune.data.cache import TokenCache
 from outgrow.finetune.data.files import Notify
 from outgrow.finetune.data.sequences import Encoder
-from outgrow.finetune.fitting import estimate_activations
 from outgrow.finetune.generation import end_ids, greedy, working_bytes
 from outgrow.finetune.hub import weights_folder
 from outgrow.finetune.loss import CausalLoss
 from outgrow.finetune.merging import export_merged
 from outgrow.finetune.options import Options, flag
+from outgrow.finetune.planning import agreement, needs
+from outgrow.finetune.planning.workload import Lengths
 from outgrow.finetune.pretrained import load_config, load_encoder
 from outgrow.kernels.library import isa
-from outgrow.memory import MIB, format_size, spill_folder, trim_heap
+from outgrow.memory import format_size, spill_folder
 
 # Where things are and how much there is may differ between machines.
 _OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "device_memory", "timeout")
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +47,7 @@ class Job:
     precision: str
     export_dtype: torch.dtype
     tokenizer_files: dict[str, bytes]
+    """On rank 0 only."""
     merge_into: str | None
     """The base model, if the export is to be a whole model in place of an adapter."""
     tokenizer: Any
@@ -83,7 +83,7 @@ def prepared_job(
     """`rows` is the micro-batch to prefer. `admit` sees the empty model and the data, and may refuse them."""
     shared = (field.name for field in fields(options) if field.name not in _OWN_OPTIONS)
     crew.check_same({flag(name): str(getattr(options, name)) for name in shared})
-    memory = room.share_memory(options, crew)
+    memory = agreement.share_memory(options, crew)
     with ExitStack() as resources:
         with crew.together():
             options.check_paths(writes=crew.rank == 0)
@@ -92,7 +92,7 @@ def prepared_job(
             config = load_config(options.model)
             training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
             encoder = load_encoder(options.model, config, options.reading)
-            _tokenise(options, encoder, training, held_out, notify)
+            lengths = _tokenise(options, encoder, training, held_out, notify)
 
             trainee = empty_trainee(options, config)
             model, loss, optimizer = trainee.model, trainee.loss, trainee.optimizer
@@ -101,41 +101,32 @@ def prepared_job(
                 model.generation_config.eos_token_id = [*end_ids(model), end]
             settings = trainee.settings | {
                 "device": device,
-                "memory": memory.rank_bytes if device.type == "cpu" or options.memory else None,
-                "device_memory": options.device_memory,
+                "memory": memory.rank_bytes,
+                "device_memory": needs.device_memory(options, device),
                 "disk": disk,
                 "mesh": mesh,
                 "weights": weights_folder(options.model),
             }
-            trim_heap()
-            plan = og.plan(model, optimizer, **settings)
         crew.check_same({"the training data": training.summary, "the held-out data": held_out.summary})
         admit(model, training, held_out)
-        if crew.size > 1:
-            # Machines differ, and the figures below must be those of the plan that all will follow.
-            settings |= {"precision": crew.gather(plan.precision)[0], "zero": max(crew.gather(plan.zero))}
-            plan = og.plan(model, optimizer, **settings)
 
-        width = max(training.longest, held_out.longest)
-        activations = estimate_activations(model, width, full_logits=not loss.chunked)
-        fitting = room.rows_that_fit(options, crew, memory, plan, activations)
-        rows = fitting if rows is None or options.micro_batch_size else min(rows, fitting)
-        spill_bytes = sum(crew.gather_on_machine(room.spill_bytes(plan, activations, rows)))
+        chosen = agreement.plan_job(options, crew, memory, trainee, settings, lengths, rows)
+        plan, rows, width = chosen.model, chosen.passes.rows, lengths.longest
+        settings |= {"precision": plan.precision, "zero": plan.zero, "activations": chosen.passes.activations}
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
-        with crew.together():
-            with open_weights(settings["weights"]) as weights:
-                weights.bind(model)
-                usual_dtype = torch.float32 if options.lora and not options.merge else weights.dtype
-            export_dtype = _DTYPES[options.export_dtype] if options.export_dtype else usual_dtype
-            exported = frozen if options.merge else trained if options.lora else trained + frozen
-            export = [(options.out, exported * export_dtype.itemsize + MIB)] if crew.rank == 0 else []
-            room.check_disks((disk, spill_bytes), *export)
+        with crew.together(), open_weights(settings["weights"]) as weights:
+            weights.bind(model)
+            export_dtype = needs.export_dtype(options, weights.dtype)
+        output = needs.output_of(options, model, plan, export_dtype)
+        spill_bytes = agreement.check_disks(chosen, crew, disk, output, len(training))
         what = f"{trained:,} parameters" + (f" of adapters, beside {frozen:,} frozen," if options.lora else "")
         notify(
             f"Training {what} in {plan.precision} on {device}, with {isa()} kernels and "
             f"micro-batches of {rows} x {width} tokens."
         )
+        if chosen.activations == "recompute":
+            notify("Activations are computed again in the backward pass.")
         if crew.size > 1:
             notify(_describe_ranks(crew, mesh, plan.zero))
         if spill_bytes:
@@ -145,11 +136,7 @@ def prepared_job(
             notify("This model does more to its logits than scale them, so they are held whole.")
 
         with crew.together():
-            files = _tokenizer_files(encoder.tokenizer, disk)
-            if options.lora:
-                files["generation_config.json"] = model.generation_config.to_json_string().encode()
-            if crew.rank == 0:
-                _start_output(options.out, files)
+            files = _start_output(options, encoder.tokenizer, model) if crew.rank == 0 else {}
         torch.manual_seed(options.seed)
         with crew.together():
             model, optimizer = og.prepare(model, optimizer, **settings)
@@ -184,10 +171,14 @@ def _describe_ranks(crew: Crew, mesh: og.Mesh, zero: int) -> str:
     return f"{crew.size} ranks, {' x '.join(ways)}; {here}threads on each: {torch.get_num_threads()}."
 
 
-def _tokenise(options: Options, encoder: Encoder, training: TokenCache, held_out: TokenCache, notify: Notify) -> None:
+def _tokenise(
+    options: Options, encoder: Encoder, training: TokenCache, held_out: TokenCache, notify: Notify
+) -> Lengths:
     assert options.data is not None
     share = options.eval if isinstance(options.eval, float) else 0.0
+    seen = total = 0
     for seen, tokens in enumerate(encoder.sequences(options.data, options.reading, notify), 1):
+        total += len(tokens.input_ids)
         # Evenly spaced, so that a sorted file is sampled throughout.
         (held_out if len(held_out) + 1 <= seen * share + 1e-9 < seen else training).append(tokens)
     if isinstance(options.eval, Path):
@@ -199,25 +190,23 @@ def _tokenise(options: Options, encoder: Encoder, training: TokenCache, held_out
     held_out.flush()
     aside = f", and {len(held_out):,} held out" if held_out else ""
     notify(f"{len(training):,} sequences with {training.targets:,} target tokens{aside}.")
+    return Lengths(longest=max(training.longest, held_out.longest), mean=total / seen)
 
 
-def _tokenizer_files(tokenizer: Any, disk: Path) -> dict[str, bytes]:
-    if tokenizer is None:
-        return {}
-    try:
-        with tempfile.TemporaryDirectory(dir=disk) as folder:
-            tokenizer.save_pretrained(folder)
-            files = (path for path in Path(folder).rglob("*") if path.is_file())
-            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise DiskError(f"Cannot write the tokenizer to {disk}: {error}. Pass another --disk.") from error
-
-
-def _start_output(out: Path, files: dict[str, bytes]) -> None:
+def _start_output(options: Options, tokenizer: Any, model: Any) -> dict[str, bytes]:
+    """Writes the files that go with the weights, and returns them."""
+    out = options.out
     try:
         out.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            (out / name).parent.mkdir(exist_ok=True)
-            (out / name).write_bytes(content)
-    except OSError as error:
-        raise DiskError(f"Cannot write the tokenizer to {out}: {error.strerror}. Choose another --out.") from error
+        with tempfile.TemporaryDirectory(dir=out, prefix=".outgrow-partial-") as folder:
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+            if options.lora:  # An adapter's export has none of its own.
+                model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+            paths = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*") if path.is_file()}
+            for name, path in paths.items():
+                (out / name).parent.mkdir(exist_ok=True)
+                path.replace(out / name)
+        return {name: (out / name).read_bytes() for name in paths}
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise DiskError(f"Cannot write the tokenizer to {out}: {error}. Choose another --out.") from error
