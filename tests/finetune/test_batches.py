@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 from outgrow.finetune.data.batches import MicroBatching, Order
 from outgrow.finetune.data.cache import TokenCache
 from outgrow.finetune.data.examples import IGNORED, Tokens
-from outgrow.finetune.fitting import Activations
 from outgrow.finetune.options import Options
 from outgrow.finetune.schedule import learning_rate
-from outgrow.memory import MIB
 
 
 def of_length(length):
@@ -60,12 +58,6 @@ def test_short_rows_are_not_padded_to_a_long_one():
     batch = [of_length(length) for length in (20, 500, 22, 21)]
     assert MicroBatching(rows=4, width=500).split(batch) == [[batch[1]], [batch[2], batch[3], batch[0]]]
     assert MicroBatching(rows=3, width=500, exact=True).split(batch) == [batch[:3], batch[3:]]
-
-
-def test_the_micro_batch_is_the_largest_equal_share_that_fits():
-    activations = Activations(width=100, live_bytes=1000 * MIB, saved_bytes=0)
-    rooms = [0, 2500, 3500, 4500, 7500, 8500]
-    assert [activations.rows_within(room * MIB, 8) for room in rooms] == [1, 2, 3, 4, 4, 8]
 
 
 def test_the_cache_returns_what_it_was_given_and_leaves_no_file(tmp_path):

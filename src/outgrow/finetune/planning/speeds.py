@@ -1,0 +1,171 @@
+"""This machine's speeds, measured once and then remembered in the user's cache."""
+
+import contextlib
+import importlib.metadata
+import json
+import math
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+import torch
+
+from outgrow.finetune.planning import probes
+from outgrow.kernels.library import isa
+from outgrow.kernels.matmul import backend
+from outgrow.memory import MIB, trim_heap
+from outgrow.training.options import DTYPES
+
+# Which remembered figures will do: any, those taken on a quiet machine, or none.
+Trust = Literal["any", "quiet", "none"]
+
+_MOST_ENTRIES = 200
+# Other programs count as a disturbance once they take this share of the cores that the measurement needs.
+_BUSY_SHARE = 0.25
+# For a disk too full to be measured: a SATA SSD.
+_UNKNOWN_DISK_RATE = 500e6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speeds:
+    """One rank's share, in a second: floating-point operations for `matmul`, and bytes for the rest."""
+
+    matmul: float
+    memory: float
+    disk_read: float
+    disk_write: float
+    device_memory: float = math.inf
+    link: float = math.inf
+    network: float = math.inf
+    """To other machines. Infinite where all ranks are on one."""
+
+
+class Gauge:
+    """Measures with `threads` threads. `busy` says whether any figure that it gave was taken on a busy machine."""
+
+    def __init__(self, threads: int, trust: Trust) -> None:
+        self.busy = False
+        self._threads, self._trust = threads, trust
+        self._given: dict[str, list[float]] = {}
+
+    def speeds(self, device: torch.device, precision: str, folder: Path, local_ranks: int) -> Speeds:
+        read, write = self.disk(folder)
+        on_gpu = device.type == "cuda"
+        return Speeds(
+            matmul=self.matmul(device, precision),
+            memory=self.memory(torch.device("cpu")),
+            disk_read=read / local_ranks,
+            disk_write=write / local_ranks,
+            device_memory=self.memory(device) if on_gpu else math.inf,
+            link=self.link(device) if on_gpu else math.inf,
+        )
+
+    def matmul(self, device: torch.device, precision: str) -> float:
+        name = f"{precision} matmul on {self._name(device)}"
+        return self._figures(name, 1, lambda: [probes.matmul_flops(device, DTYPES[precision])])[0]
+
+    def memory(self, device: torch.device) -> float:
+        return self._figures(f"memory of {self._name(device)}", 1, lambda: [probes.memory_rate(device)])[0]
+
+    def link(self, device: torch.device) -> float:
+        return self._figures(f"link to {self._name(device)}", 1, lambda: [probes.link_rate(device)])[0]
+
+    def disk(self, folder: Path) -> Sequence[float]:
+        """Read and write. The folders of one file system share their figures."""
+        mount = next(path for path in (folder.resolve(), *folder.resolve().parents) if os.path.ismount(path))
+        try:
+            return self._figures(f"disk at {mount}", 2, lambda: probes.disk_rates(folder))
+        except OSError:
+            return _UNKNOWN_DISK_RATE, _UNKNOWN_DISK_RATE
+
+    def _name(self, device: torch.device) -> str:
+        if device.type == "cuda":
+            return torch.cuda.get_device_name(device)
+        return f"{self._threads} threads, {isa()}, {backend()}"
+
+    def _figures(self, name: str, count: int, probe: Callable[[], Sequence[float]]) -> list[float]:
+        versions = f"outgrow {importlib.metadata.version('outgrow')}, torch {torch.__version__}"
+        key = f"{name}; {platform.node()}, {platform.machine()}, {os.cpu_count()} CPUs; {versions}"
+        if key not in self._given:
+            known = _checked(_read().get(key), count)
+            if known is None or self._trust == "none" or (known["busy"] and self._trust == "quiet"):
+                fresh = self._measure(probe)
+                _write(key, best := _better(known, fresh))
+                known = fresh if self._trust == "none" else best
+            self._given[key] = known["rates"]
+            self.busy |= known["busy"]
+        return self._given[key]
+
+    def _measure(self, probe: Callable[[], Sequence[float]]) -> dict[str, Any]:
+        with _threads(self._threads):
+            began, others = time.perf_counter(), _others_seconds()
+            rates = list(probe())
+            cores_taken = (_others_seconds() - others) / (time.perf_counter() - began)
+        trim_heap()
+        return {"rates": rates, "busy": cores_taken > (os.cpu_count() or 1) - (1 - _BUSY_SHARE) * self._threads}
+
+
+def cache_file() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
+    return Path(cache, "outgrow", "speeds.json")
+
+
+def _better(known: dict[str, Any] | None, fresh: dict[str, Any]) -> dict[str, Any]:
+    """A disturbance only ever slows a measurement."""
+    if known is None or not fresh["busy"]:
+        return fresh
+    return {"rates": list(map(max, known["rates"], fresh["rates"])), "busy": True} if known["busy"] else known
+
+
+def _checked(entry: Any, count: int) -> dict[str, Any] | None:
+    if not (isinstance(entry, dict) and isinstance(entry.get("busy"), bool) and isinstance(entry.get("rates"), list)):
+        return None
+    plausible = (isinstance(rate, float) and 1e3 < rate < 1e18 for rate in entry["rates"])
+    return entry if len(entry["rates"]) == count and all(plausible) else None
+
+
+def _read() -> dict[str, Any]:
+    try:
+        with cache_file().open("rb") as file:
+            entries = json.loads(file.read(MIB))
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return entries if isinstance(entries, dict) else {}
+
+
+def _write(key: str, entry: dict[str, Any]) -> None:
+    """A cache that cannot be written costs a measurement each time, and nothing else."""
+    path = cache_file()
+    entries = [*((other, value) for other, value in _read().items() if other != key), (key, entry)]
+    staged = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staged.write_text(json.dumps(dict(entries[-_MOST_ENTRIES:]), indent=1))
+        staged.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            staged.unlink()
+
+
+def _others_seconds() -> float:
+    """The CPU time that all other processes have had."""
+    times = psutil.cpu_times()
+    return float(times.user + times.system + getattr(times, "nice", 0)) - time.process_time()
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
