@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import closing
 
 import psutil
@@ -17,6 +18,7 @@ from outgrow.cli.text import say
 from outgrow.comm import RankError, Ranks
 from outgrow.errors import InputError, OutgrowError
 from outgrow.finetune.options import Options
+from outgrow.finetune.stopping import StopRequest, stop_signals
 
 # A launcher grows a little while it waits and reports.
 _LAUNCHER_SLACK_BYTES = 4 << 20
@@ -34,13 +36,10 @@ def launch(options: Options) -> None:
     if count == 1:
         _run(options)
         return
-    try:
-        # PyTorch's own log of a lost connection would come on top of our message.
-        quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
-        with Ranks(count, quiet, light=True) as ranks:
-            ranks.run(_run_as_own_rank, options)
-    except RankError as error:
-        raise _reported(error) from None
+    # PyTorch's own log of a lost connection would come on top of our message.
+    quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
+    with Ranks(count, quiet, light=True) as ranks:
+        _supervise(ranks, options)
 
 
 def show_warning(message: object, *_: object, **__: object) -> None:
@@ -62,18 +61,33 @@ def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def _run(options: Options, launcher_bytes: int = 0) -> None:
+def _supervise(ranks: Ranks, options: Options) -> None:
+    """These ranks ignore Ctrl-C, and hear of it from here: first by SIGTERM, then by SIGKILL."""
+
+    def send(number: int) -> None:
+        for process in ranks.processes:
+            process.send_signal(number)
+
+    stop = StopRequest(lambda: send(signal.SIGTERM), lambda: send(signal.SIGKILL))
+    try:
+        with stop.listening(stop_signals()):
+            ranks.run(_run_as_own_rank, options)
+    except RankError as error:
+        raise _reported(error, stopping=stop.made) from None
+
+
+def _run(options: Options, launcher_bytes: int = 0, signals: Sequence[int] | None = None) -> None:
     from outgrow.cli.progress import Display
     from outgrow.finetune import run
 
     with closing(Display()) as display:
-        run.finetune(options, display, launcher_bytes)
+        run.finetune(options, display, launcher_bytes, signals)
 
 
 def _run_as_own_rank(options: Options) -> None:
     warnings.showwarning = show_warning
     _unwind_on_sigterm()
-    _run(options, _parent_bytes())
+    _run(options, _parent_bytes(), stop_signals(ctrl_c=False))
 
 
 def _run_as_rank(options: Options) -> None:
@@ -91,7 +105,7 @@ def _run_as_rank(options: Options) -> None:
 
 
 def _unwind_on_sigterm() -> None:
-    """Launchers end ranks by this signal. Unwinding gives the terminal back and removes a half-written export."""
+    """Launchers end ranks by this signal. Before training has begun there is nothing to save."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
@@ -106,9 +120,11 @@ def _parent_bytes() -> int:
     return int(psutil.Process(os.getppid()).memory_info().rss) + _LAUNCHER_SLACK_BYTES
 
 
-def _reported(error: RankError) -> BaseException:
+def _reported(error: RankError, *, stopping: bool) -> BaseException:
     """What the command would have raised in one process."""
-    if isinstance(error.__cause__, OutgrowError):
+    if stopping and isinstance(error.__cause__, SystemExit | RankError | None):
+        return KeyboardInterrupt()
+    if isinstance(error.__cause__, OutgrowError | KeyboardInterrupt):
         return error.__cause__
     if isinstance(error.__cause__, SystemExit):
         return RankError(f"rank {error.rank} was stopped by SIGTERM.", error.rank)

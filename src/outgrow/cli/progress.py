@@ -1,8 +1,10 @@
 """A progress bar on a terminal, and one plain line a step anywhere else."""
 
 import datetime
+import os
 import sys
 from collections import deque
+from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -13,31 +15,40 @@ from outgrow.memory import format_size
 
 
 class Display:
-    """A run's watcher. Close it to give the terminal back."""
+    """A run's watcher. Close it to give the terminal back. A terminal or pipe that has gone does not end the run."""
 
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar: Progress | None = None
-        self._started = Started(steps=0, memory_bytes=0)
+        self._started = Started(steps=0, done=0, memory_bytes=0)
         self._recent: deque[Step] = deque(maxlen=20)
 
     def __call__(self, event: str | Started | Step) -> None:
+        try:
+            self._show(event)
+        except OSError:
+            # What is left in the buffer would fail again, at every line and at exit.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+    def _show(self, event: str | Started | Step) -> None:
         match event:
             case str():
                 self._line(event)
             case Started():
                 self._started = event
-                if sys.stdout.isatty() and self._console.is_interactive:
+                if sys.stdout.isatty() and self._console.is_interactive and event.done < event.steps:
                     columns = (MofNCompleteColumn(), BarColumn(None), TextColumn("{task.description}", markup=False))
                     self._bar = Progress(*columns, console=self._console, auto_refresh=False, expand=True)
-                    self._bar.add_task("first step...", total=event.steps)
+                    self._bar.add_task("first step...", total=event.steps, completed=event.done)
                     self._bar.start()
             case Step():
                 self._step(event)
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
             self._bar = None
 
     def _step(self, step: Step) -> None:
@@ -53,8 +64,9 @@ class Display:
             self._line(f"step {step.step}/{steps}  {status}")
         if step.step == steps:
             self.close()
-        if step.eval_loss is not None:
-            self._line(f"Held-out loss after step {step.step}: {step.eval_loss:.4f}")
 
     def _line(self, text: str) -> None:
-        self._console.print(printable(text))
+        if self._bar:
+            self._console.print(printable(text))
+        else:
+            print(printable(text), flush=True)

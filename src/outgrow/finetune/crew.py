@@ -23,8 +23,8 @@ class Crew:
         self.local_size = len(self._neighbours)
         self.launcher_bytes: int = max(self.gather_on_machine(launcher_bytes))
 
-    def gather(self, value: object) -> list[Any]:
-        return self._everyone.gather_objects(value, tag="outgrow finetune")
+    def gather(self, value: object, tag: str = "outgrow finetune") -> list[Any]:
+        return self._everyone.gather_objects(value, tag=tag)
 
     def gather_on_machine(self, value: object) -> list[Any]:
         values = self.gather(value)

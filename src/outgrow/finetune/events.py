@@ -7,6 +7,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Started:
     steps: int
+    done: int = 0
+    """The steps that a resumed run has behind it."""
     memory_bytes: int
 
 
@@ -23,11 +25,34 @@ class Step:
     tokens: int
     """Targets: the tokens that the loss is the mean over."""
     seconds: float
+    """On the first rank. The next five are its parts."""
+    data_seconds: float = 0.0
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
+    optimizer_seconds: float = 0.0
+    disk_seconds: float = 0.0
+    """Spent waiting for the disk, in whichever part."""
+    save_seconds: float = 0.0
+    eval_seconds: float = 0.0
     input_tokens: int
     peak_memory_bytes: int
     """The sum of the peaks of the job's processes on the first rank's machine."""
+    peak_host_bytes: int = 0
+    """The same for the tensors that outgrow holds in RAM; on the GPU and on disk for the next two."""
+    peak_device_bytes: int = 0
+    peak_disk_bytes: int = 0
     eval_loss: float | None = None
     initial_eval_loss: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """What the model makes of one prompt, before and after training."""
+
+    prompt: str
+    expected: str
+    before: str
+    after: str | None = None
 
 
 Watcher = Callable[[str | Started | Step], None]

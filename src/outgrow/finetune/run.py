@@ -1,123 +1,123 @@
-"""The training loop."""
+"""A run from start to end: the first step or a checkpoint, the loop, the export."""
 
 import dataclasses
-import json
-import math
-import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-
-import torch
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import outgrow as og
-from outgrow import system
-from outgrow.errors import DiskError, OutgrowError
+from outgrow.errors import InputError
+from outgrow.finetune.checkpoints import Checkpoints, Progress
 from outgrow.finetune.crew import Crew
-from outgrow.finetune.data.batches import Order
-from outgrow.finetune.data.examples import Tokens
+from outgrow.finetune.data.cache import TokenCache
 from outgrow.finetune.events import Started, Step, Watcher
-from outgrow.finetune.job import Job, prepared_job
+from outgrow.finetune.folder import Record, claimed, read_record, seen_by_all
+from outgrow.finetune.identity import LENGTH, Identity, decides_result, identify
+from outgrow.finetune.job import prepared_job
+from outgrow.finetune.loop import Loop
 from outgrow.finetune.options import METRICS_FILE, Options
-from outgrow.finetune.schedule import learning_rate
-from outgrow.memory import format_size
-
-_EVAL_WINDOW = 256  # sequences that are grouped by length at a time
-# What a rank runs, with no weight, to keep in step when it has no rows.
-_FILLER = (Tokens([0, 0], [0, 0]),)
+from outgrow.finetune.report import Board
+from outgrow.finetune.stopping import stop_signals
 
 
-def finetune(options: Options, watch: Watcher, launcher_bytes: int = 0) -> None:
-    """Every rank of the world calls this. Only the first tells `watch` anything, and only it writes to `--out`."""
+class _NothingToDo(Exception):
+    pass
+
+
+def finetune(options: Options, watch: Watcher, launcher_bytes: int = 0, signals: Sequence[int] | None = None) -> None:
+    """Every rank of the world calls this. Only the first tells `watch` anything.
+
+    Once training has begun, any of `signals` ends it with a checkpoint, and then with KeyboardInterrupt on every rank.
+    """
     og.init(timeout=options.timeout)
     crew = Crew(launcher_bytes)
-    with crew.naming_the_rank():
-        _finetune(options, crew, watch if crew.rank == 0 else lambda event: None)
+    with crew.naming_the_rank(), claimed(options, crew), suppress(_NothingToDo):
+        signals = stop_signals() if signals is None else signals
+        _finetune(options, crew, watch if crew.rank == 0 else lambda event: None, signals)
 
 
-def _finetune(options: Options, crew: Crew, watch: Watcher) -> None:
-    with prepared_job(options, crew, watch) as job:
-        seed = options.seed if options.shuffle else None
-        order = Order(count=len(job.training), batch_size=options.batch_size, seed=seed)
-        steps = options.steps or max(1, math.ceil(round((options.epochs or 1) * order.steps_per_epoch, 6)))
-        if (initial := _evaluate(job, crew)) is not None:
-            watch(f"Held-out loss before training: {initial:.4f}")
-        watch(Started(steps=steps, memory_bytes=job.memory_bytes))
-        for index in range(steps):
-            batch = [job.training[sequence] for sequence in order.batch(index)]
-            step = _train(job, crew, batch, index + 1, learning_rate(options, index, steps))
-            if step.step == 1:
-                step = dataclasses.replace(step, initial_eval_loss=initial)
-            if step.step == steps or step.step % (options.eval_every or order.steps_per_epoch) == 0:
-                step = dataclasses.replace(step, eval_loss=_evaluate(job, crew))
-            if crew.rank == 0:
-                _log(step, options.out / METRICS_FILE)
-            watch(step)
-        with crew.together():
-            og.export(job.model, options.out, job.export_dtype)
-    peak = format_size(crew.machine_bytes(system.peak_resident_bytes()))
-    watch(f"Saved the model to {options.out}. Peak memory: {peak} of {format_size(job.memory_bytes)}.")
-
-
-def _train(job: Job, crew: Crew, batch: Sequence[Tokens], step: int, lr: float) -> Step:
-    began = time.perf_counter()
-    job.model.train()
-    for group in job.optimizer.param_groups:
-        group["lr"] = lr
-    total = 0.0
-    for loss, targets in _losses(job, batch):
-        job.optimizer.backward(loss, weight=targets)
-        total += loss.item() * targets if targets else 0
-    job.optimizer.step()
-    job.optimizer.zero_grad()
+def _finetune(options: Options, crew: Crew, watch: Watcher, signals: Sequence[int]) -> None:
+    crew.check_same({"--resume": str(options.resume), "--save-every": str(options.save_every)})
     with crew.together():
-        if not math.isfinite(total):
-            raise OutgrowError(f"The loss is {total} at step {step}. Try a lower --lr, or --precision fp32.")
-    return Step(
-        step=step,
-        loss=_sum_over_replicas(job, crew, total) / _targets(batch),
-        grad_norm=float(job.optimizer.grad_norm),
-        lr=lr,
-        tokens=_targets(batch),
-        seconds=time.perf_counter() - began,
-        input_tokens=sum(len(row.input_ids) for row in batch),
-        peak_memory_bytes=crew.machine_bytes(system.peak_resident_bytes()),
-    )
+        board = Board(options.out / "tensorboard") if options.tensorboard and crew.rank == 0 else None
+    checkpoints = Checkpoints(options, crew, watch)
+    if not (can_save := seen_by_all(options.out, crew)):
+        cause = "Checkpoints need an --out that every machine shares, and these machines do not share it."
+        with crew.together():
+            if options.save_every or checkpoints.paths:
+                raise InputError(f"{cause} Put it on a network file system.")
+        watch(f"{cause} This run saves none.")
+    progress = checkpoints.peek()
+    record = _earlier_record(options, crew, progress)
+    identities: list[Identity] = []
+    remarks: list[str] = []
+
+    def remark(text: str | Started | Step) -> None:
+        remarks.append(str(text))
+        watch(text)
+
+    def admit(model: Any, training: TokenCache, held_out: TokenCache) -> None:
+        own = identify(options, crew.size, model, training, held_out)
+        identities.append(Identity(**crew.gather(vars(own))[0]))
+        with crew.together():
+            if record is not None:
+                identities[0].check_continues(record.identity, options.out)
+                if record.finished:
+                    _check_finished(options, identities[0], record, crew, resumable=progress is not None, watch=watch)
+
+    chosen = options
+    if progress is not None and options.precision == "auto":
+        chosen = dataclasses.replace(options, precision=progress.precision)  # type: ignore[arg-type]
+    rows = progress.rows if progress else None
+    with og.MemoryTracer() as tracer, prepared_job(chosen, crew, remark, rows=rows, admit=admit) as job:
+        if (progress := checkpoints.load(job)) is not None:
+            remark(f"Resuming after step {progress.step.step}, from {checkpoints.paths[-1]}.")
+            for change in identities[0].changes_since(progress.identity).values():
+                remark(f"Changed since the checkpoint: {change}.")
+            if progress.rows != job.micro_batching.rows:
+                remark(f"Micro-batches had {progress.rows} sequences, and now have {job.micro_batching.rows}.")
+        elif options.resume:
+            remark(f"{options.out} holds no checkpoint yet, so the run starts at its first step.")
+        samples = record.samples if record and progress else []
+        loop = Loop(
+            options=options,
+            crew=crew,
+            job=job,
+            tracer=tracer,
+            watch=watch,
+            checkpoints=checkpoints if can_save else None,
+            record=Record(identity=identities[0], samples=samples),
+        )
+        loop.run(progress, remarks, board, signals)
 
 
-@torch.no_grad()
-def _evaluate(job: Job, crew: Crew) -> float | None:
-    """The mean loss over all held-out targets, if there are any."""
-    job.model.eval()
-    total, count = 0.0, len(job.held_out)
-    for start in range(0, count, _EVAL_WINDOW):
-        window = [job.held_out[index] for index in range(start, min(start + _EVAL_WINDOW, count))]
-        total += sum(loss.item() * targets for loss, targets in _losses(job, window) if targets)
-    return _sum_over_replicas(job, crew, total) / job.held_out.targets if count else None
+def _earlier_record(options: Options, crew: Crew, progress: Progress | None) -> Record | None:
+    """Of the run that is to be resumed. A folder of checkpoints that was copied by itself has none of its own."""
+    record = None
+    with crew.together():
+        if options.resume and crew.rank == 0:
+            record = read_record(options.out) or (Record(identity=progress.identity) if progress else None)
+            metrics = options.out / METRICS_FILE
+            if record is None and os.path.exists(metrics) and os.path.getsize(metrics):
+                raise InputError(f"{options.out} holds a {METRICS_FILE} and no run to resume. Choose another --out.")
+    stored = crew.gather(record and dataclasses.asdict(record))[0]
+    return Record.from_json(stored) if stored else None
 
 
-def _losses(job: Job, batch: Sequence[Tokens]) -> Iterator[tuple[torch.Tensor, int]]:
-    """The mean loss and the count of targets for each of this rank's micro-batches."""
-    for rows in job.micro_batching.deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")]:
-        yield job.loss(rows or _FILLER), _targets(rows)
-
-
-def _sum_over_replicas(job: Job, crew: Crew, value: float) -> float:
-    """Tensor-parallel ranks have run the same rows, which count once."""
-    return float(sum(crew.gather(value if job.mesh.rank("tp") == 0 else 0)))
-
-
-def _targets(rows: Sequence[Tokens]) -> int:
-    return sum(row.targets for row in rows)
-
-
-def _log(step: Step, path: Path) -> None:
-    fields = {
-        name: value for name, value in dataclasses.asdict(step).items() if value is not None or "eval" not in name
-    }
-    # JSON has no spelling for a value that is not finite.
-    line = json.dumps({name: value if math.isfinite(value or 0) else None for name, value in fields.items()})
-    try:
-        with path.open("a") as metrics:
-            metrics.write(line + "\n")
-    except OSError as error:
-        raise DiskError(f"Cannot write {len(line)} bytes to {path}: {error.strerror}. Free some space.") from error
+def _check_finished(
+    options: Options, identity: Identity, record: Record, crew: Crew, *, resumable: bool, watch: Watcher
+) -> None:
+    """A finished model is replaced only by more of the same run. One that was deleted is made again."""
+    if not crew.gather(any(options.out.glob("*.safetensors")))[0]:
+        return
+    changes = {name: text for name, text in identity.changes_since(record.identity).items() if decides_result(name)}
+    if not changes:
+        watch(f"The run in {options.out} has finished already. Pass more --steps or --epochs to go on with it.")
+        raise _NothingToDo
+    if not resumable or not LENGTH & changes.keys():
+        way = "Pass more --steps or --epochs to go on with it" if resumable else "It kept no checkpoint to go on from"
+        raise InputError(
+            f"{options.out} holds a finished run, and {'; '.join(changes.values())}. {way}; "
+            "to start a new run, choose another --out."
+        )

@@ -1,6 +1,7 @@
 """A few replies for the report. A generated token reads every weight, so a short run gets few of them."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 
 from outgrow.finetune.data.examples import IGNORED, Tokens
@@ -8,7 +9,8 @@ from outgrow.finetune.events import Sample
 from outgrow.finetune.job import Job
 
 _MOST_SAMPLES = 3
-_LEAST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 8, 16, 40
+_LEAST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 8, 16, 24
+_LEAST_SECONDS, _SECONDS_PER_STEP = 1.0, 0.05
 _CANDIDATES = 64
 _TEXT_PROMPT_TOKENS = 24
 _LONG_PROMPT_TOKENS = 256
@@ -16,10 +18,13 @@ _SHOWN_CHARACTERS = 400
 
 
 def sample_before(job: Job, steps: int) -> list[Sample]:
-    return [
-        Sample(prompt=_shown(job, prompt), expected=job.decode(reply), before=job.decode(job.sample(prompt, tokens)))
-        for prompt, reply, tokens in _choose(job, steps)
-    ]
+    samples, deadline = [], time.monotonic() + _LEAST_SECONDS + _SECONDS_PER_STEP * steps
+    for prompt, reply, tokens in _choose(job, steps):
+        before = job.decode(job.sample(prompt, tokens))
+        samples.append(Sample(prompt=_shown(job, prompt), expected=job.decode(reply), before=before))
+        if job.crew.gather(time.monotonic() > deadline)[0]:
+            break
+    return samples
 
 
 def sample_after(job: Job, steps: int, earlier: Sequence[Sample]) -> list[Sample]:

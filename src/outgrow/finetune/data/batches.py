@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,7 +28,18 @@ class Order:
     def batch(self, step: int) -> list[int]:
         """The sequences of a step, which counts from 0."""
         epoch, within = divmod(step, self.steps_per_epoch)
-        positions = range(within * self.batch_size, min((within + 1) * self.batch_size, self.count))
+        return self.batch_after(epoch * self.count + within * self.batch_size)
+
+    def steps_until(self, epochs: float, taken: int = 0) -> int:
+        """From the place where `taken` sequences are done, which another batch size may have reached."""
+        epoch, offset = divmod(taken, self.count)
+        behind = (epoch + 1) * self.steps_per_epoch + (offset - self.count) // self.batch_size
+        return max(1, math.ceil(round(epochs * self.steps_per_epoch, 6))) - behind
+
+    def batch_after(self, taken: int) -> list[int]:
+        """The next step's sequences, when `taken` of them are done, over all epochs."""
+        epoch, offset = divmod(taken, self.count)
+        positions = range(offset, min(offset + self.batch_size, self.count))
         return [position if self.seed is None else self._shuffled(position, epoch) for position in positions]
 
     def _shuffled(self, position: int, epoch: int) -> int:

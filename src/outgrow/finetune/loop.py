@@ -1,0 +1,193 @@
+"""The training loop, with what comes between its steps: checkpoints, evaluation, the journal and a request to stop."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import outgrow as og
+from outgrow import system
+from outgrow.errors import OutgrowError
+from outgrow.finetune.checkpoints import Checkpoints, Progress
+from outgrow.finetune.crew import Crew
+from outgrow.finetune.data.batches import Order
+from outgrow.finetune.events import Sample, Started, Step, Watcher
+from outgrow.finetune.folder import Record
+from outgrow.finetune.job import Job
+from outgrow.finetune.journal import Journal
+from outgrow.finetune.options import Options
+from outgrow.finetune.report import Board, Report
+from outgrow.finetune.samples import sample_after, sample_before
+from outgrow.finetune.schedule import learning_rate
+from outgrow.finetune.steps import evaluate, train
+from outgrow.finetune.stopping import StopRequest
+from outgrow.memory import format_size, parse_size
+
+
+@dataclass(kw_only=True)
+class Loop:
+    """Every rank has one, and all take the same turns. Only the first has a journal."""
+
+    options: Options
+    crew: Crew
+    job: Job
+    tracer: og.MemoryTracer
+    watch: Watcher
+    checkpoints: Checkpoints | None
+    record: Record
+    _journal: Journal | None = None
+    _steps: int = 0
+    _taken: int = 0
+    """Sequences, over all epochs."""
+    _saved_step: int | None = None
+    _stop: StopRequest = field(init=False)
+
+    def run(self, resumed: Progress | None, remarks: list[str], board: Board | None, signals: Sequence[int]) -> None:
+        options, count = self.options, len(self.job.training)
+        order = Order(count=count, batch_size=options.batch_size, seed=options.seed if options.shuffle else None)
+        done = resumed.step.step if resumed else 0
+        if resumed:
+            self._taken, self._saved_step = resumed.epoch * count + min(resumed.offset, count), done
+        self._steps = max(done, options.steps or done + order.steps_until(options.epochs or 1, self._taken))
+        self._stop = StopRequest(self._acknowledge_stop)
+        with self.crew.together():
+            if self.crew.rank == 0:
+                self.record.write(options.out)
+                self._journal = Journal(options.out, self._report(remarks), board, self.watch)
+                self._journal.start(done)
+        try:
+            initial = None if resumed else self._look_before_training()
+            with self._stop.listening(signals):
+                self.watch(Started(steps=self._steps, done=done, memory_bytes=self.job.memory_bytes))
+                if resumed:
+                    self._close(resumed.step)
+                for index in range(done, self._steps):
+                    sequences, lr = order.batch_after(self._taken), learning_rate(options, index, self._steps)
+                    step = train(self.job, self.crew, self.tracer, sequences, index + 1, lr)
+                    self._taken += len(sequences)
+                    self.watch(step)
+                    self._close(dataclasses.replace(step, initial_eval_loss=None if index else initial))
+                self._finish()
+        except BaseException as error:
+            self._tell_of_end(error)
+            raise
+
+    def _look_before_training(self) -> float | None:
+        if (loss := evaluate(self.job, self.crew)) is not None:
+            self.watch(f"Held-out loss before training: {loss:.4f}")
+        self._sample(lambda: sample_before(self.job, self._steps))
+        return loss
+
+    def _close(self, step: Step) -> None:
+        """Saves before it evaluates, which changes nothing that is saved. A resumed run comes in here."""
+        if self._saved_step != step.step and self.checkpoints and self.checkpoints.is_due(step.step, self._steps):
+            step = self._save(step, must=self.options.save_every is not None)
+        every = self.options.eval_every
+        ends_period = step.step % every == 0 if every else self._taken % len(self.job.training) == 0
+        if self.job.held_out and step.eval_loss is None and (ends_period or step.step == self._steps):
+            began = time.perf_counter()
+            if (loss := evaluate(self.job, self.crew, give_up=self._stopping)) is not None:
+                step = dataclasses.replace(step, eval_loss=loss, eval_seconds=time.perf_counter() - began)
+                self.watch(f"Held-out loss after step {step.step}: {loss:.4f}")
+        if (stopping := self._stopping()) and self._saved_step != step.step:
+            step = self._save(step, must=True)
+        if self._journal:
+            self._journal.add(step)
+        if stopping:
+            self._tell_of_end(KeyboardInterrupt())
+            self._journal = self._saved_step = None
+            # The first rank to end may be the end of all.
+            self.crew.gather(None)
+            raise KeyboardInterrupt
+
+    def _save(self, step: Step, *, must: bool) -> Step:
+        """Where nobody asked for the checkpoint, to end the run for want of it would lose what it was to protect."""
+        if self.checkpoints is None:
+            return step
+        began = time.perf_counter()
+        with self.crew.together():
+            if self._journal:
+                self._journal.sync()
+        epoch, offset = divmod(self._taken, len(self.job.training))
+        progress = Progress(
+            step=step,
+            epoch=epoch,
+            offset=offset,
+            precision=self.job.precision,
+            rows=self.job.micro_batching.rows,
+            identity=self.record.identity,
+        )
+        try:
+            path = self.checkpoints.save(self.job, progress)
+        except OutgrowError as error:
+            if must or isinstance(error, og.RankError):
+                raise
+            self.watch(f"No checkpoint was saved after step {step.step}, and the run goes on. {error}")
+        else:
+            self._saved_step = step.step
+            self.watch(f"Saved {path}.")
+        return dataclasses.replace(step, save_seconds=step.save_seconds + time.perf_counter() - began)
+
+    def _finish(self) -> None:
+        """A request to stop that comes now lets the export end."""
+        with self.crew.together():
+            self.job.export(self.options.out)
+        if self.record.samples and not self._stopping():
+            self._sample(lambda: sample_after(self.job, self._steps, self.record.samples))
+        if self._journal:
+            self._journal.show("finished")
+        self._update(finished=True)
+        peak, budget = self.crew.machine_bytes(system.peak_resident_bytes()), self.job.memory_bytes
+        self.watch(f"Saved the model to {self.options.out}. Peak memory: {format_size(peak)} of {format_size(budget)}.")
+
+    def _sample(self, take: Callable[[], list[Sample]]) -> None:
+        try:
+            samples = take()
+        except og.RankError:
+            raise
+        except Exception as error:
+            # Raises in turn unless all ranks have failed, since the others are then in some other collective.
+            self.crew.gather(None, tag=f"a failure to generate: {type(error).__name__}")
+            self.watch(f"The report goes without samples: {error}")
+            samples = []
+        self._update(samples=samples)
+
+    def _update(self, **changes: object) -> None:
+        self.record = dataclasses.replace(self.record, **changes)  # type: ignore[arg-type]
+        with self.crew.together():
+            if self._journal:
+                self._journal.report.samples = self.record.samples
+                self.record.write(self.options.out)
+
+    def _stopping(self) -> bool:
+        return any(self.crew.gather(self._stop.made))
+
+    def _acknowledge_stop(self) -> None:
+        # A signal handler may have interrupted a print.
+        if self.crew.rank == 0:
+            with suppress(OSError):
+                os.write(1, b"\n" * os.isatty(1) + b"Stopping after this step. Press Ctrl-C again to end at once.\n")
+
+    def _tell_of_end(self, error: BaseException) -> None:
+        way = f"Pass --resume to go on after step {self._saved_step}." if self._saved_step else ""
+        if way:
+            self.watch(way)
+        if self._journal:
+            stopped = isinstance(error, KeyboardInterrupt | SystemExit)
+            self._journal.show("stopped" if stopped else "failed", way if stopped else f"{error} {way}")
+
+    def _report(self, remarks: list[str]) -> Report:
+        options = self.options
+        model = os.path.basename(os.path.abspath(options.model))
+        return Report(
+            folder=options.out,
+            title=f"{model} on {os.path.basename(os.path.abspath(options.data or ''))}",
+            steps=self._steps,
+            memory_bytes=self.job.memory_bytes,
+            device_memory_bytes=parse_size(options.device_memory) if options.device_memory else None,
+            settings=self.record.identity.settings,
+            remarks=remarks,
+            samples=self.record.samples,
+        )
