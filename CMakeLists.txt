@@ -21,6 +21,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Without contraction into fused multiply-adds, every instruction set computes the same bits.
+# The kernels of the forward and backward pass give that up for speed: they ask for them by name (csrc/arithmetic.h).
 add_compile_options(-Wall -Wextra -fno-math-errno -ffp-contract=off)
 
 set(processor ${CMAKE_SYSTEM_PROCESSOR})
@@ -34,7 +35,7 @@ if(processor MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
   list(APPEND isas neon)
 endif()
-set(flags_avx2 -mavx2 -mf16c)
+set(flags_avx2 -mavx2 -mf16c -mfma)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
 # NAME.isa.cpp is compiled once for each instruction set; every other source once, for the baseline.

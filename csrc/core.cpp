@@ -1,7 +1,12 @@
-// Which instruction sets this CPU runs, and the link to PyTorch's thread pool.
+// Which instruction sets this CPU runs, the link to PyTorch's thread pool, and each thread's scratch memory.
 #include "core.h"
 
 #include <cstring>
+#include <new>
+
+#if __has_include(<sys/mman.h>)
+#include <sys/mman.h>
+#endif
 
 namespace {
 
@@ -9,7 +14,25 @@ namespace {
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, og::RangeFunction function, void* context);
 ParallelFor parallel_for = nullptr;
 
+struct Scratch {
+  static constexpr std::align_val_t kAlignment{og::kScratchBytes};
+  void* start = nullptr;
+  ~Scratch() { ::operator delete(start, kAlignment); }
+};
+
 }  // namespace
+
+float* og::scratch() {
+  thread_local Scratch own;
+  if (!own.start) {
+    own.start = ::operator new(kScratchBytes, Scratch::kAlignment, std::nothrow);
+#ifdef MADV_HUGEPAGE
+    // In one huge page, a packed block spreads evenly over the sets of a physically indexed cache.
+    if (own.start) madvise(own.start, kScratchBytes, MADV_HUGEPAGE);
+#endif
+  }
+  return static_cast<float*>(own.start);
+}
 
 void og::split_range(int64_t count, RangeFunction function, void* context) {
   if (count > 1 && parallel_for && parallel_for(0, count, 1, function, context) == 0) return;
@@ -21,7 +44,7 @@ OG_EXPORT void og_set_parallel_for(ParallelFor function) { parallel_for = functi
 OG_EXPORT int32_t og_supports(const char* isa) {
 #if defined(__x86_64__)
   // Every CPU with AVX2 has F16C too.
-  if (!std::strcmp(isa, "avx2")) return __builtin_cpu_supports("avx2") != 0;
+  if (!std::strcmp(isa, "avx2")) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (!std::strcmp(isa, "avx512"))
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

@@ -33,4 +33,20 @@ void for_each_task(int64_t count, const Task& task) {
   split_range(count, drain, &queue);
 }
 
+constexpr int64_t kScratchBytes = 2 << 20;
+
+// Memory that the calling thread keeps until it ends. Null if the system has none to give.
+float* scratch();
+
+// As for_each_task, with calls of task(i, scratch). False if a task was left out for want of memory.
+template <class Task>
+bool for_each_task_with_scratch(int64_t count, const Task& task) {
+  std::atomic<bool> done{true};
+  for_each_task(count, [&](int64_t i) {
+    if (float* memory = scratch()) task(i, memory);
+    else done = false;
+  });
+  return done;
+}
+
 }  // namespace og

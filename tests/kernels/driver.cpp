@@ -1,4 +1,4 @@
-// Runs the native core's list kernels for another process, so that tests reach a CPU that is only emulated.
+// Runs the native core's kernels for another process, so that tests reach a CPU that is only emulated.
 // Usage: driver LIBRARY ISA. It first writes whether the ISA is supported, then answers requests (see paths.py).
 #include <dlfcn.h>
 #include <sys/mman.h>

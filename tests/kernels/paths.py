@@ -1,6 +1,7 @@
 """Runs a test on every path of the kernels: this machine's own, PyTorch operators, and the rest under QEMU."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import platform
@@ -12,8 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import settings
 
-from outgrow.kernels import library
+from outgrow.kernels import attention, layers, library, matmul
+from outgrow.kernels.overlap import span_bytes
 from outgrow.kernels.table import Table
 
 ROOT = Path(__file__).parents[2]
@@ -57,19 +61,32 @@ class Emulator:
         assert len(data) == nbytes, f"the emulated kernel died with status {self.process.wait()}"
         return data
 
-    def run(self, table, name, values):
-        """Stands in for `Table.run`: sends the arrays over, and copies them back."""
-        sizes = np.zeros_like(table.rows)
-        sizes[:, 2:] = table.array_bytes()
-        arrays = list(zip(table.rows[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True))
-        header = struct.pack("32s3q", name.encode(), *table.rows.shape, len(values))
-        numbers = [table.rows.tobytes(), sizes.tobytes(), np.array(values, np.float64).tobytes()]
+    def call(self, name, cells, sizes, values):
+        """Sends over the arrays whose sizes are given. Returns the values, and each array's address and new bytes."""
+        arrays = list(zip(cells[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True))
+        header = struct.pack("32s3q", name.encode(), *cells.shape, len(values))
+        numbers = [cells.tobytes(), sizes.tobytes(), np.array(values, np.float64).tobytes()]
         self.process.stdin.write(b"".join([header, *numbers, *(ctypes.string_at(*array) for array in arrays)]))
         self.process.stdin.flush()
         results = np.frombuffer(self.read(8 * len(values))).tolist()
-        for start, nbytes in arrays:
-            ctypes.memmove(start, self.read(nbytes), nbytes)
+        return results, [(start, self.read(nbytes)) for start, nbytes in arrays]
+
+    def run(self, table, name, values):
+        """Stands in for `Table.run`."""
+        sizes = np.zeros_like(table.rows)
+        sizes[:, 2:] = table.array_bytes()
+        results, arrays = self.call(name, table.rows, sizes, values)
+        for start, data in arrays:
+            ctypes.memmove(start, data, len(data))
         return results
+
+    def launch(self, name, written, read, sizes, values=()):
+        """Stands in for `launch`."""
+        spans = [(0, 0) if tensor is None else (tensor.data_ptr(), span_bytes(tensor)) for tensor in (*written, *read)]
+        cells, nbytes = np.array([*spans, *((size, 0) for size in sizes)], np.int64).T[:, None]
+        _, arrays = self.call(name, cells, nbytes, values)
+        for start, data in arrays[: sum(tensor is not None for tensor in written)]:
+            ctypes.memmove(start, data, len(data))
 
 
 emulator = functools.cache(Emulator)
@@ -78,6 +95,8 @@ emulator = functools.cache(Emulator)
 def use_emulator(monkeypatch, emulated):
     monkeypatch.setenv("OUTGROW_ISA", "scalar")
     monkeypatch.setattr(Table, "run", lambda table, name, values: emulated.run(table, name, values))
+    for module in (attention, layers, matmul):
+        monkeypatch.setattr(module, "launch", emulated.launch)
 
 
 def use_path(monkeypatch, isa):
@@ -97,6 +116,21 @@ def path(request):
     with pytest.MonkeyPatch.context() as monkeypatch:
         use_path(monkeypatch, request.param)
         yield request.param
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def examples(path, count):
+    """Fewer examples where each is emulated."""
+    return settings(max_examples=count if path in library.available_isas() else count // 3)
 
 
 needs_core = pytest.mark.skipif("scalar" not in library.available_isas(), reason="the native core is not built")

@@ -1,29 +1,38 @@
-"""Attention in fp32 that never holds all of its scores. Autograd does not see it."""
+"""Attention in fp32 that never holds all of its scores (`csrc/attention.h`). Autograd does not see it.
+
+`q` is (B, H, T, D); `k` and `v` are (B, H / n, S, D), and each of their heads serves n adjacent heads of `q`. As in
+PyTorch's CPU flash attention, `causal` lets query i see the keys up to i, `mask` is added to the scores, and a query
+that sees no key gets zeros and a logsumexp of zero. Results lie in memory as (B, T, H, D) and (B, T, H).
+"""
 
 import torch
 from torch import Tensor
 
+from outgrow.errors import InputError
+from outgrow.kernels.launch import launch, runs_natively
+from outgrow.kernels.library import isa
+
+_WIDEST = 256  # kWidest
+# With fewer, most lanes are idle, or the call from Python is most of the time.
+_LEAST_QUERIES, _LEAST_MULTIPLICATIONS = 16, 1 << 20
+
 
 def supports(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> bool:
-    """Whether `forward` and `backward` take these."""
-    return (
-        all(t.is_cpu and t.dtype is torch.float32 and t.dim() == 4 and t.numel() > 0 for t in (q, k, v))
-        and k.shape == v.shape
-        and (q.shape[0], q.shape[3], q.shape[1] % k.shape[1]) == (k.shape[0], k.shape[3], 0)
-        and (mask is None or (mask.dtype is torch.bool and mask.dim() == 4))
-    )
-
-
-def _bias(mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else torch.where(mask, 0.0, -torch.inf)
+    """Whether the kernels take these, and are expected to be faster than PyTorch's."""
+    if not _fit(q, k, v, mask) or isa() == "scalar":
+        return False
+    return q.shape[2] >= _LEAST_QUERIES and q.numel() * k.shape[2] >= _LEAST_MULTIPLICATIONS
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The result (B, H, T, D) and the logsumexp (B, H, T) of each query's scores."""
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    out, logsumexp = flash(q, k, v, 0.0, causal, attn_mask=_bias(mask), scale=scale)
+    """The result (B, H, T, D), and the logsumexp (B, H, T) of each query's scores."""
+    _check(q, k, v, mask)
+    _, heads, queries, _ = q.shape
+    out, logsumexp = _by_token(q), q.new_empty_strided(q.shape[:3], (queries * heads, 1, heads))
+    read, sizes = _describe(q, k, v, mask, logsumexp, causal)
+    launch("attention_forward", (out, logsumexp), read, sizes, (scale,))
     return out, logsumexp
 
 
@@ -39,7 +48,63 @@ def backward(
     scale: float,
     mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `q`, `k` and `v`."""
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    dq, dk, dv = flash(grad, q, k, v, out, logsumexp, 0.0, causal, attn_mask=_bias(mask), scale=scale)
+    """The gradients of `q`, `k` and `v`, from that of `out` and what `forward` took and gave."""
+    _check(q, k, v, mask)
+    if not (grad.shape == out.shape == q.shape and logsumexp.shape == q.shape[:3]):
+        raise InputError(f"attention: grad, out and logsumexp are {_show(grad, out, logsumexp)}, and q {_show(q)}.")
+    grad, out = (_with_dense_rows(tensor.resolve_neg()) for tensor in (grad, out))
+    if not runs_natively(grad, out, logsumexp):
+        raise InputError(
+            f"attention: grad, out and logsumexp must be plain fp32 on the CPU: {_show(grad, out, logsumexp)}."
+        )
+    dq, dk, dv = map(_by_token, (q, k, v))
+    read, sizes = _describe(q, k, v, mask, logsumexp, causal)
+    sizes += (*grad.stride()[:3], *out.stride()[:3])
+    launch("attention_backward", (dq, dk, dv), (grad, out, logsumexp, *read), sizes, (scale,))
     return dq, dk, dv
+
+
+def _fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    if not runs_natively(q, k, v) or q.dim() != 4 or k.dim() != 4:
+        return False
+    (batches, heads, queries, width), (_, kv_heads, keys, _) = q.shape, k.shape
+    if not k.shape == v.shape == (batches, kv_heads, keys, width) or heads % kv_heads or width > _WIDEST:
+        return False
+    if mask is None:
+        return True
+    pairs = zip(reversed(mask.shape), (keys, queries, heads, batches), strict=False)
+    return runs_natively(mask) and mask.dim() <= 4 and all(size in (1, full) for size, full in pairs)
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    if not _fit(q, k, v, mask):
+        raise InputError(
+            f"attention: the kernels do not take {_show(q, k, v, mask)} with OUTGROW_ISA={isa()}. Ask supports() first."
+        )
+
+
+def _show(*tensors: Tensor | None) -> str:
+    return ", ".join(f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors if tensor is not None)
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _by_token(like: Tensor) -> Tensor:
+    _, heads, tokens, width = like.shape
+    return like.new_empty_strided(like.shape, (tokens * heads * width, width, heads * width, 1))
+
+
+def _describe(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, logsumexp: Tensor, causal: bool
+) -> tuple[tuple[Tensor | None, ...], list[int]]:
+    """The tensors and the numbers of `struct Attention`."""
+    (batches, heads, queries, width), (_, kv_heads, keys, _) = q.shape, k.shape
+    if mask is not None:
+        mask = _with_dense_rows(mask.expand(*mask.shape[:-1], keys)).expand(batches, heads, queries, keys)
+    read = (*map(_with_dense_rows, (q, k, v)), mask)
+    sizes = [batches, heads, kv_heads, queries, keys, width, causal, torch.get_num_threads()]
+    for tensor in (*read, logsumexp):
+        sizes += (0, 0, 0) if tensor is None else tensor.stride()[:3]
+    return read, sizes

@@ -1,15 +1,100 @@
-"""The matrix product that training uses."""
+"""The matrix product that training uses: ours (`csrc/matmul.isa.cpp`) or PyTorch's, whichever is faster here."""
 
+import functools
+import os
+import sys
+import time
 from typing import Literal
 
+import torch
 from torch import Tensor
 
+from outgrow.errors import InputError
+from outgrow.kernels.choices import remembered
+from outgrow.kernels.launch import is_addressable, launch, runs_natively
+from outgrow.kernels.library import OPERATORS, isa
+from outgrow.kernels.overlap import are_apart, check_overlap
+from outgrow.kernels.table import FORMATS
 
-def backend() -> Literal["native", "torch"]:
-    """Who runs large fp32 products on this machine."""
-    return "torch"
+Backend = Literal["native", "torch"]
+_BACKENDS: tuple[Backend, ...] = ("native", "torch")
+# Below these, packing and the call from Python cost more than the faster loop gains.
+_LEAST_SIDE, _LEAST_MULTIPLICATIONS = 8, 1 << 22
+_RACE_SECONDS, _RACE_ROUNDS, _CLEAR_LEAD = 0.2, 8, 1.1
+
+
+def backend() -> Backend:
+    """Who runs large fp32 products: the one that `OUTGROW_MATMUL` names, else the faster on this machine."""
+    return _choose(os.environ.get("OUTGROW_MATMUL", ""), isa())
+
+
+def takes(a: Tensor, b: Tensor) -> bool:
+    """Whether `addmm_` runs our kernel for these, given a contiguous fp32 `out`."""
+    if a.dim() != 2 or b.dim() != 2:
+        return False
+    (rows, depth), (b_depth, columns) = a.shape, b.shape
+    # With a 16-bit operand ours always wins, because PyTorch would first need a widened copy.
+    plain = a.dtype is b.dtype is torch.float32
+    if plain and (min(rows, columns, depth) < _LEAST_SIDE or rows * columns * depth < _LEAST_MULTIPLICATIONS):
+        return False
+    fits = depth == b_depth and all(t.dtype in FORMATS and is_addressable(t) and 1 in t.stride() for t in (a, b))
+    return fits and (backend() == "native" if plain else isa() != OPERATORS)
 
 
 def addmm_(out: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    """`out = beta * out + alpha * a @ b`, in `out`'s precision. With `beta=0`, what `out` held is ignored."""
+    """`out = beta * out + alpha * a @ b`, in `out`'s precision. With `beta=0`, what `out` held is ignored.
+
+    Autograd may not see it.
+    """
+    if out.dim() != 2 or a.dim() != 2 or b.dim() != 2 or (*out.shape, a.shape[1]) != (len(a), b.shape[1], len(b)):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (out, a, b))
+        raise InputError(f"addmm_: out, a and b must be (M, N), (M, K) and (K, N), and are {shapes}.")
+    if alpha != 0 and takes(a, b) and runs_natively(out) and 1 in out.stride():
+        if not are_apart(out, a, b):
+            check_overlap("addmm_", {"out": out}, {"a": a, "b": b})
+        _multiply(out, a, b, alpha, beta)
+        torch.autograd.graph.increment_version(out)
+        return out
     return out.addmm_(a.to(out.dtype), b.to(out.dtype), alpha=alpha, beta=beta)
+
+
+def _multiply(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> None:
+    (rows, depth), columns = a.shape, b.shape[1]
+    left, right = (FORMATS[a.dtype], *a.stride()), (FORMATS[b.dtype], *reversed(b.stride()))
+    out_row, out_column = out.stride()
+    if out_column != 1:  # the transposed product has the rows that the kernel writes
+        a, b, left, right, rows, columns, out_row = b, a, right, left, columns, rows, out_column
+    sizes = (rows, columns, depth, out_row, *left, *right, torch.get_num_threads())
+    launch("addmm", (out,), (a, b), sizes, (alpha, beta))
+
+
+@functools.cache
+def _choose(forced: str, path: str) -> Backend:
+    if forced not in ("", *_BACKENDS):
+        raise InputError(f"OUTGROW_MATMUL={forced!r} is unknown. Unset it, or choose one of: {', '.join(_BACKENDS)}.")
+    if path == OPERATORS or forced == "torch":
+        return "torch"
+    if forced:
+        return "native"
+    # Ranks that cannot share a verdict must still agree. Apple's library has matrix hardware that ours does not use.
+    likely: Backend = "torch" if path == "scalar" or sys.platform == "darwin" else "native"
+    return remembered(f"matmul-{path}", _BACKENDS, _race) or likely
+
+
+def _race() -> Backend:
+    """Times the three products of a linear layer. Each one's best time counts, so other work disturbs it little."""
+    x, y, weight = (torch.full((rows, 512), 0.5, dtype=torch.float32, device="cpu") for rows in (384, 384, 512))
+    forms = [(y, x, weight.T), (y, x, weight), (weight, x.T, x)]
+    ours, theirs = [float("inf")] * len(forms), [float("inf")] * len(forms)
+    deadline = time.perf_counter() + _RACE_SECONDS
+    for _ in range(_RACE_ROUNDS):
+        for number, (out, a, b) in enumerate(forms):
+            start = time.perf_counter()
+            _multiply(out, a, b, 1.0, 0.0)
+            middle = time.perf_counter()
+            out.addmm_(a, b, beta=0.0)
+            end = time.perf_counter()
+            ours[number], theirs[number] = min(ours[number], middle - start), min(theirs[number], end - middle)
+        if time.perf_counter() > deadline:
+            break
+    return "torch" if sum(ours) > _CLEAR_LEAD * sum(theirs) else "native"

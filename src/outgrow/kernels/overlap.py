@@ -42,13 +42,28 @@ def _has_memory(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and tensor.layout is torch.strided and tensor.numel() > 0 and tensor.data_ptr() != 0
 
 
-def _span(name: str, tensor: Tensor) -> _Span:
+def are_apart(written: Tensor, *others: Tensor) -> bool:
+    """Whether a tensor with memory shares none with itself or with the others."""
+    start = written.data_ptr()
+    end = start + span_bytes(written)
+    for other in others:
+        first = other.data_ptr()
+        if first < end and start < first + span_bytes(other) and _share_elements(written, other):
+            return False
+    return not _overlaps_itself(written)
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """From the start of a tensor's first value to the end of its last."""
     if tensor.is_contiguous():
-        reach = tensor.numel()
-    else:
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.nbytes
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach * tensor.itemsize
+
+
+def _span(name: str, tensor: Tensor) -> _Span:
     start = tensor.data_ptr()
-    return _Span("cpu" if tensor.is_cpu else str(tensor.device), start, start + reach * tensor.itemsize, name, tensor)
+    return _Span("cpu" if tensor.is_cpu else str(tensor.device), start, start + span_bytes(tensor), name, tensor)
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

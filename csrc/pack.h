@@ -1,0 +1,93 @@
+// Copies blocks of a matrix into the order in which tile.h reads them, and widens them to fp32 on the way.
+#pragma once
+
+#include "tile.h"
+
+namespace {
+
+// Lines of adjacent values, `stride` values apart: a matrix's rows, or its columns if it is transposed.
+template <Format kFormat = Format::kFp32>
+struct Lines {
+  static constexpr int64_t kItemBytes = kFormat == Format::kFp32 ? 4 : 2;
+  const char* data;
+  int64_t stride;
+
+  Lines(const void* data, int64_t stride) : data(static_cast<const char*>(data)), stride(stride) {}
+  OG_INLINE const char* address(int64_t line, int64_t i) const { return data + (line * stride + i) * kItemBytes; }
+  OG_INLINE Floats read(int64_t line, int64_t i) const { return load_as(kFormat, address(line, i), 0); }
+
+  // Zeros stand in for what lies beyond the line's `length`.
+  OG_INLINE Floats read(int64_t line, int64_t i, int64_t length) const {
+    if (__builtin_expect(i + kLanes <= length, 1)) return read(line, i);
+    return i < length ? Part{length - i}.read(Values{const_cast<char*>(address(line, i)), kFormat}) : Floats{};
+  }
+};
+
+// So many lines are read side by side: few enough for the hardware to prefetch, enough to write whole cache lines.
+constexpr int64_t kLinesAtOnce = 8;
+
+// A left operand from lines that are its rows. Takes count * round_up(depth, kLanes) values.
+template <Format kFormat>
+Left pack_rows(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+  const int64_t row = round_up(depth, kLanes);
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t k = 0; k < depth; k += kLanes) store(to + i * row + k, from.read(i, k, depth));
+  }
+  return Left::of_rows(to, row);
+}
+
+constexpr int64_t band_size(int64_t depth) { return round_up(kRows * depth + kLanes, 16); }
+
+// A left operand from lines that are its columns. Takes divide_up(count, kRows) * band_size(depth) values.
+template <Format kFormat>
+Left pack_bands(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+  const int64_t band = band_size(depth);
+  for (int64_t first = 0; first < depth; first += kLinesAtOnce) {
+    const int64_t last = std::min(first + kLinesAtOnce, depth);
+    float* start = to;
+    for (int64_t i = 0; i < count; i += kRows, start += band) {
+      for (int64_t k = first; k < last; ++k) {
+        // The lanes beyond kRows are overwritten by the next step.
+        OG_UNROLL for (int64_t v = 0; v < kRows; v += kLanes) store(start + k * kRows + v, from.read(k, i + v, count));
+      }
+    }
+  }
+  return {to, 1, kRows, band};
+}
+
+// Panels, one after another and padded with zeros, from lines that are the right operand's rows.
+template <Format kFormat>
+void pack_panels(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+  for (int64_t first = 0; first < depth; first += kLinesAtOnce) {
+    const int64_t last = std::min(first + kLinesAtOnce, depth);
+    for (int64_t j = 0; j < count; j += kColumns) {
+      for (int64_t k = first; k < last; ++k) {
+        float* step = to + j * depth + k * kColumns;
+        OG_UNROLL for (int64_t v = 0; v < kColumns; v += kLanes) store(step + v, from.read(k, j + v, count));
+      }
+    }
+  }
+}
+
+// The same from lines that are the right operand's columns.
+template <Format kFormat>
+void pack_panels_transposed(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+  for (int64_t j = 0; j < round_up(count, kColumns); j += kLanes) {
+    float* lanes = to + j / kColumns * kColumns * depth + j % kColumns;
+    int64_t k = 0;
+    for (; j + kLanes <= count && k + kLanes <= depth; k += kLanes) {
+      Floats square[kLanes];
+      OG_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = from.read(j + i, k);
+      transpose(square);
+      OG_UNROLL for (int i = 0; i < kLanes; ++i) store(lanes + (k + i) * kColumns, square[i]);
+    }
+    for (; k < depth; k += kLanes) {
+      Floats square[kLanes];
+      for (int i = 0; i < kLanes; ++i) square[i] = j + i < count ? from.read(j + i, k, depth) : Floats{};
+      transpose(square);
+      for (int i = 0; i < kLanes && k + i < depth; ++i) store(lanes + (k + i) * kColumns, square[i]);
+    }
+  }
+}
+
+}  // namespace

@@ -1,0 +1,100 @@
+// The inner loop of every matrix product: kRows x kColumns results that stay in registers.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace {
+
+// 12 of 16 registers hold results, or 24 of 32.
+#if defined(OG_ISA_AVX512) || defined(OG_ISA_NEON)
+constexpr int kVectors = 4;
+#else
+constexpr int kVectors = 2;
+#endif
+constexpr int64_t kRows = 6, kColumns = kVectors * kLanes;
+
+// A left operand. Its values are read one by one, so any strides will do: from row to row, along the depth, and from
+// one band of kRows rows to the next.
+struct Left {
+  const float* data;
+  int64_t row, step, band;
+
+  static Left of_rows(const float* data, int64_t row) { return {data, row, 1, kRows * row}; }
+  Left from_band(int64_t index) const { return {data + index * band, row, step, band}; }
+};
+
+// A right operand: kColumns adjacent values at each step of the depth.
+struct Panel {
+  const float* data;
+  int64_t step = kColumns;
+};
+
+// Where a product goes: data = beta * data + alpha * product. With beta = 0, data is not read.
+struct Target {
+  float* data;
+  int64_t row;
+  float alpha = 1, beta = 0;
+
+  Target at(int64_t i, int64_t j) const { return {data + i * row + j, row, alpha, beta}; }
+};
+
+template <int kHeight>
+OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right, const Target& out) {
+  Floats sums[kHeight][kVectors];
+  OG_UNROLL for (int i = 0; i < kHeight; ++i) {
+    OG_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = Floats{};
+  }
+  const float *a = left.data, *b = right.data;
+  const int64_t a_row = left.row, a_step = left.step, b_step = right.step;
+  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_step) {
+    Floats across[kVectors];
+    OG_UNROLL for (int v = 0; v < kVectors; ++v) across[v] = load<Floats>(b + v * kLanes);
+    OG_UNROLL for (int i = 0; i < kHeight; ++i) {
+      Floats factor = spread(a[i * a_row]);
+      OG_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add(factor, across[v], sums[i][v]);
+    }
+  }
+  auto finish = [&, c = out.data, row = out.row](auto result) __attribute__((always_inline)) {
+    OG_UNROLL for (int i = 0; i < kHeight; ++i) {
+      OG_UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* to = c + i * row + v * kLanes;
+        store(to, result(sums[i][v], to));
+      }
+    }
+  };
+  const float alpha = out.alpha, beta = out.beta;
+  if (beta == 0 && alpha == 1) finish([](Floats sum, float*) { return sum; });
+  else if (beta == 0) finish([=](Floats sum, float*) { return sum * alpha; });
+  else if (beta == 1) finish([=](Floats sum, float* to) { return multiply_add(sum, spread(alpha), load<Floats>(to)); });
+  else finish([=](Floats sum, float* to) { return multiply_add(sum, spread(alpha), load<Floats>(to) * beta); });
+}
+
+// The product of `rows` rows with one panel.
+__attribute__((noinline, unused)) void multiply_panel(int64_t rows, int64_t depth, const Left& bands, const Panel& right,
+                                                      const Target& target) {
+  Left left = bands;
+  Target out = target;
+  for (; rows >= kRows; rows -= kRows, left = left.from_band(1), out = out.at(kRows, 0)) {
+    multiply_tile<kRows>(depth, left, right, out);
+  }
+  static_assert(kRows == 6);
+  switch (rows) {
+    case 1: return multiply_tile<1>(depth, left, right, out);
+    case 2: return multiply_tile<2>(depth, left, right, out);
+    case 3: return multiply_tile<3>(depth, left, right, out);
+    case 4: return multiply_tile<4>(depth, left, right, out);
+    case 5: return multiply_tile<5>(depth, left, right, out);
+  }
+}
+
+// The product of one band with a panel, of which the target has room for the first `columns` only.
+OG_INLINE void multiply_band(int64_t rows, int64_t columns, int64_t depth, const Left& left, const Panel& right,
+                             const Target& out) {
+  if (columns >= kColumns) return multiply_panel(rows, depth, left, right, out);
+  alignas(64) float room[kRows][kColumns] = {};
+  for (int64_t i = 0; i < rows && out.beta != 0; ++i) std::memcpy(room[i], out.at(i, 0).data, 4 * columns);
+  multiply_panel(rows, depth, left, right, {room[0], kColumns, out.alpha, out.beta});
+  for (int64_t i = 0; i < rows; ++i) std::memcpy(out.at(i, 0).data, room[i], 4 * columns);
+}
+
+}  // namespace

@@ -1,0 +1,163 @@
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from outgrow.errors import InputError
+from outgrow.kernels import choices, library, matmul
+from tests.kernels.paths import examples, needs_core, threads
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+LAYOUTS = st.tuples(st.booleans(), st.sampled_from([0, 1, 13]))  # transposed, and the margin around it
+PLAIN = (False, 0)
+
+
+def matrix(rows, columns, layout, dtype=torch.float32):
+    """A view into a larger matrix, and that matrix."""
+    transposed, margin = layout
+    if transposed:
+        view, whole = matrix(columns, rows, (False, margin), dtype)
+        return view.T, whole
+    whole = torch.randn(rows + 2 * margin, columns + 2 * margin).to(dtype)
+    return whole[margin : margin + rows, margin : margin + columns], whole
+
+
+def check_product(rows, columns, depth, layouts, dtypes, alpha, beta):
+    torch.manual_seed(0)
+    out, whole = matrix(rows, columns, layouts[0])
+    (a, _), (b, _) = matrix(rows, depth, layouts[1], dtypes[0]), matrix(depth, columns, layouts[2], dtypes[1])
+    want = beta * out.double() + alpha * a.double() @ b.double()
+    bound = 1e-6 * (abs(beta) * out.abs() + abs(alpha) * a.float().abs() @ b.float().abs())
+    if beta == 0:
+        out.fill_(torch.nan)
+    before, old = whole.clone(), out.clone()
+    assert matmul.addmm_(out, a, b, alpha, beta) is out
+    assert ((out - want).abs() <= bound).all()
+    out.copy_(old)
+    assert whole.view(torch.int32).equal(before.view(torch.int32))
+
+
+@pytest.fixture(autouse=True)
+def always_native(monkeypatch):
+    monkeypatch.setenv("OUTGROW_MATMUL", "native")
+    monkeypatch.setattr(matmul, "_LEAST_SIDE", 0)
+    monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 0)
+
+
+class TestOnEveryPath:
+    def test_products_match_float64_and_touch_nothing_else(self, path):
+        side = st.integers(0, 70)
+
+        @examples(path, 60)
+        @given(
+            st.tuples(side, side, side),
+            st.tuples(LAYOUTS, LAYOUTS, LAYOUTS),
+            st.tuples(st.sampled_from(DTYPES), st.sampled_from(DTYPES)),
+            st.sampled_from([1.0, -0.5, 0.0]),
+            st.sampled_from([0.0, 1.0, 0.25]),
+        )
+        @example((1, 1, 1), (PLAIN, PLAIN, PLAIN), DTYPES[:2], 1.0, 0.0)
+        def check(sizes, layouts, dtypes, alpha, beta):
+            check_product(*sizes, layouts, dtypes, alpha, beta)
+
+        check()
+
+    @pytest.mark.parametrize("sizes", [(7, 17, 1301), (2100, 3, 5), (5, 700, 200)], ids=str)
+    def test_products_that_span_several_blocks(self, path, sizes):
+        for transposed, dtype, count in [
+            (False, torch.float32, 3),
+            (True, torch.float32, 1),
+            (False, torch.bfloat16, 1),
+        ]:
+            with threads(count):
+                check_product(*sizes, ((False, 1), (transposed, 1), (not transposed, 0)), (dtype, dtype), 2.0, 0.5)
+
+    def test_nan_and_infinity_reach_their_row_and_column_only(self, path):
+        a, b = torch.ones(9, 20), torch.ones(20, 19)
+        a[8, 19], b[0, 18] = torch.nan, torch.inf
+        torch.testing.assert_close(matmul.addmm_(torch.zeros(9, 19), a, b), a @ b, equal_nan=True)
+
+
+@needs_core
+def test_threads_do_not_change_the_bits():
+    a, b = torch.randn(700, 300).T, torch.randn(700, 330)
+    results = []
+    for count in (1, 2, 16):
+        with threads(count):
+            results.append(matmul.addmm_(torch.empty(300, 330), a, b, beta=0))
+    assert results[0].equal(results[1]) and results[0].equal(results[2])
+
+
+def test_what_the_kernel_cannot_take_goes_to_pytorch():
+    a, b = torch.randn(20, 40), torch.randn(20, 30)
+    for left, dtype in [(a[:, ::2], torch.float32), (a[:, :20], torch.float64), (a[:, :20]._neg_view(), torch.float32)]:
+        out = matmul.addmm_(torch.zeros(20, 30, dtype=dtype), left, b)
+        torch.testing.assert_close(out, left.to(dtype) @ b.to(dtype))
+        assert matmul.takes(left, b) == (dtype is torch.float64 and library.isa() != "torch")
+    emptied = torch.randn(21, 20)[1:]
+    emptied.untyped_storage().resize_(0)
+    assert not matmul.takes(emptied, b) and not matmul.takes(a, b) and not matmul.takes(a.T.to("meta"), b)
+
+
+@needs_core
+def test_bad_shapes_and_overlap_are_refused_and_autograd_notices_the_write():
+    whole, b = torch.randn(20, 40), torch.randn(20, 20)
+    with pytest.raises(InputError, match=r"\(20, 40\), \(20, 20\), \(20, 20\)"):
+        matmul.addmm_(whole, b, b)
+    with pytest.raises(InputError, match="overlap"):
+        matmul.addmm_(whole[:, :20], whole[:, 19:39], b)
+    with pytest.raises(InputError, match="overlap"):
+        matmul.addmm_(torch.zeros(20).expand(20, 20), b, b)
+    version = whole._version
+    torch.testing.assert_close(matmul.addmm_(whole[:, :20], whole[:, 20:], b, beta=0), whole[:, 20:] @ b)
+    assert whole._version > version
+
+
+@needs_core
+class TestBackend:
+    @pytest.fixture(autouse=True)
+    def fresh_cache(self, always_native, monkeypatch, tmp_path):
+        monkeypatch.delenv("OUTGROW_MATMUL")
+        monkeypatch.delenv("OUTGROW_ISA", raising=False)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        matmul._choose.cache_clear()
+        yield
+        matmul._choose.cache_clear()
+
+    def test_it_is_measured_once_and_leaves_random_numbers_alone(self, monkeypatch, tmp_path):
+        state = torch.get_rng_state()
+        first = matmul.backend()
+        assert torch.get_rng_state().equal(state)
+        assert [path.read_text() for path in (tmp_path / "outgrow" / "choices").iterdir()] == [first]
+        matmul._choose.cache_clear()
+        monkeypatch.setattr(matmul, "_race", pytest.fail)
+        assert matmul.backend() == first
+
+    def test_a_slow_kernel_loses_and_is_not_called_again(self, monkeypatch):
+        monkeypatch.setattr(matmul, "_multiply", lambda *_: matmul.time.sleep(0.1))
+        assert matmul.backend() == "torch"
+        assert matmul.addmm_(torch.zeros(9, 9), torch.ones(9, 9), torch.ones(9, 9)).eq(9).all()
+
+    def test_the_first_writer_wins_and_a_damaged_verdict_is_replaced(self, tmp_path):
+        def overtaken():
+            assert choices.remembered("topic", "ab", lambda: "a") == "a"
+            return "b"
+
+        assert choices.remembered("topic", "ab", overtaken) == "a"
+        next(tmp_path.rglob("topic-*")).write_bytes(b"\xff")
+        assert choices.remembered("topic", "ab", lambda: "b") == "b"
+
+    def test_without_a_cache_all_agree_unmeasured(self, monkeypatch, tmp_path):
+        (tmp_path / "outgrow").touch()
+        monkeypatch.setattr(matmul, "_race", pytest.fail)
+        monkeypatch.setattr(matmul.sys, "platform", "linux")
+        assert matmul.backend() == ("torch" if library.isa() == "scalar" else "native")
+
+    def test_the_environment_overrides_it(self, monkeypatch):
+        monkeypatch.setattr(matmul, "_race", pytest.fail)
+        for name in ("torch", "native"):
+            monkeypatch.setenv("OUTGROW_MATMUL", name)
+            assert matmul.backend() == name
+        monkeypatch.setenv("OUTGROW_MATMUL", "mkl")
+        with pytest.raises(InputError, match=r"OUTGROW_MATMUL='mkl'.*native, torch"):
+            matmul.backend()
