@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint unit wheel setup
+.PHONY: demo test lint unit wheel gpu setup
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -23,6 +23,10 @@ unit: $(INSTALLED)
 
 wheel: $(INSTALLED)
 	$(BIN)/python -m scripts.check_install
+
+gpu: $(INSTALLED)
+	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/python -m benchmarks.gpu
 
 setup: $(INSTALLED)
 

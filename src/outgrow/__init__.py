@@ -16,7 +16,12 @@ if TYPE_CHECKING:
     from outgrow.comm import spawn as spawn
     from outgrow.comm import world_size as world_size
     from outgrow.errors import OutgrowError as OutgrowError
+    from outgrow.finetune.trainer import Trainer as Trainer
     from outgrow.layout import Layout as Layout
+    from outgrow.memory.moving import Block as Block
+    from outgrow.memory.moving import move as move
+    from outgrow.memory.moving import move_ as move_
+    from outgrow.memory.tracing import MemoryTracer as MemoryTracer
     from outgrow.tensor import DTensor as DTensor
     from outgrow.tensor import distribute as distribute
     from outgrow.tensor import from_local as from_local
@@ -33,18 +38,24 @@ if TYPE_CHECKING:
     from outgrow.training import plan as plan
     from outgrow.training import prepare as prepare
     from outgrow.training import state_dict as state_dict
+    from outgrow.training.saving import load as load
+    from outgrow.training.saving import save as save
 
 _NAMES = {
     "comm": "Mesh RankError device init rank spawn world_size",
     "errors": "OutgrowError",
+    "finetune.trainer": "Trainer",
     "layout": "Layout",
+    "memory.moving": "Block move move_",
+    "memory.tracing": "MemoryTracer",
     "tensor": "DTensor distribute from_local from_torch local_map register_rule strict trace",
     "training": "LossScaler empty export gradients linear_cross_entropy plan prepare state_dict",
+    "training.saving": "load save",
 }
 _HOMES = {name: package for package, names in _NAMES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
-    __all__ = [*_HOMES, "optim"]
+    __all__ = [*(name for name in _HOMES if name != "Trainer"), "optim"]  # that one needs transformers
 
     def __getattr__(name: str) -> Any:
         if name == "optim":

@@ -146,7 +146,7 @@ def test_the_last_token_restores_the_kernels():
     first, second = widen.widen_slow_kernels(torch.bfloat16), widen.widen_slow_kernels(torch.float16)
     copied, _ = copy.deepcopy(second), pickle.loads(pickle.dumps(second))
     del first, second
-    assert all("widen.py" in table for table in registrations())
+    assert all("overrides.py" in table for table in registrations())
     del copied
     assert registrations() == before
 

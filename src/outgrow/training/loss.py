@@ -13,10 +13,11 @@ import torch
 
 from outgrow import comm
 from outgrow.errors import InputError
+from outgrow.kernels.layers import exp_shifted_, softmax_chunk_
 from outgrow.memory import Store
 from outgrow.tensor import DTensor
 from outgrow.training.handles import HALF, Gradient, Handle, Plain, Slabs, Term, gradient_dtype
-from outgrow.training.handles.layers import add_product, matmul_dtype, matrix_source
+from outgrow.training.handles.layers import add_product, matmul_dtype, matrix_slab, matrix_source
 from outgrow.training.parallel.layouts import made_whole
 
 IGNORED = -100
@@ -75,16 +76,16 @@ class _Chunks:
     def of_slab(self, index: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tuple[torch.Tensor, ...]]]:
         """Yields the rows within the slab, those rows, their logits, and where in the logits the targets are."""
         geometry = self.source.geometry
-        slab, offset = geometry.shaped(index, self.source.read(index)), geometry.rows(index).start
+        slab, offset = matrix_slab(self.source, index, self.dtype), geometry.rows(index).start
         step = -(-len(slab) // -(-len(slab) // self._columns)) if len(slab) else 1
         buffer = self.hidden.new_empty(len(self.hidden) * step)
         for first in range(0, len(slab), step):
-            rows = slab[first : first + step].to(self.dtype)
+            rows = slab[first : first + step]
             out = buffer[: len(self.hidden) * len(rows)].view(len(self.hidden), len(rows))
             columns = self.targets - (offset + first)
             tokens = ((columns >= 0) & (columns < len(rows))).nonzero().squeeze(1)
-            logits = torch.mm(self.hidden, rows.T, out=out).to(self.wide)
-            yield slice(first, first + len(rows)), rows, logits, (tokens, columns[tokens])
+            add_product(out, self.hidden, rows.T, 1, 0)
+            yield slice(first, first + len(rows)), rows, out.to(self.wide), (tokens, columns[tokens])
 
 
 class _Loss(torch.autograd.Function):
@@ -98,7 +99,7 @@ class _Loss(torch.autograd.Function):
         ranks: comm.Communicator | None,
     ) -> Any:
         chunks = _Chunks(hidden, weight, targets)
-        top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=chunks.wide)
+        top = hidden.new_full((len(hidden),), -torch.inf, dtype=chunks.wide)
         total, chosen = torch.zeros_like(top), top.new_zeros(len(hidden))
         expected = top.new_zeros(hidden.shape if slopes else 0)  # the weight's rows, averaged under the softmax
         actual = torch.zeros_like(expected)  # the target's row
@@ -106,22 +107,20 @@ class _Loss(torch.autograd.Function):
             for index in range(len(chunks.source.geometry)):
                 for _, rows, logits, (tokens, columns) in chunks.of_slab(index):
                     chosen[tokens] = logits[tokens, columns]
-                    earlier, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-                    shrink = (earlier - top).exp_()
-                    total = total * shrink + logits.sub_(top).exp_().sum(1, keepdim=True)
+                    shrink = softmax_chunk_(logits, top, total)
                     if slopes:
-                        add_product(expected.mul_(shrink), logits.to(chunks.dtype), rows, 1, 1)
+                        add_product(expected.mul_(shrink[:, None]), logits.to(chunks.dtype), rows, 1, 1)
                         actual[tokens] = rows[columns].to(actual.dtype)
         if ranks is not None:
             own, top = top, top.clone()
             ranks.all_reduce(top, "max", tag="og.linear_cross_entropy()")
             shrink = (own - top).exp_()
-            sums = [total.mul_(shrink), chosen, *([expected.mul_(shrink), actual] if slopes else [])]
+            sums = [total.mul_(shrink), chosen, *([expected.mul_(shrink[:, None]), actual] if slopes else [])]
             ranks.all_reduce(sums, tag="og.linear_cross_entropy()")
         log_total = top + total.log()
-        slope = expected.div_(total).sub_(actual) if slopes else None
+        slope = expected.div_(total[:, None]).sub_(actual) if slopes else None
         ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight, targets, log_total, slope)
-        return log_total.squeeze(1) - chosen
+        return log_total - chosen
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -135,7 +134,7 @@ class _Loss(torch.autograd.Function):
 
         def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
             for within, _, logits, at_targets in chunks.of_slab(index):
-                errors = logits.sub_(log_total).exp_()
+                errors = exp_shifted_(logits, log_total)
                 errors[at_targets] -= 1
                 add_product(out[within], errors.to(chunks.dtype).T, weighted, alpha, beta)
 

@@ -83,6 +83,8 @@ class Cookbook:
 def origin(tensor: torch.Tensor) -> tuple[Callable[..., torch.Tensor], list[Any]] | None:
     """The operator that made `tensor`'s memory, if it is a cheap one, and its operands as the hooks packed them."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
+    if (recipe := getattr(node, "recipe", None)) is not None:  # a fused function, which saves just its operands
+        return recipe, [getattr(saved, "data", None) for saved in getattr(node, "_raw_saved_tensors", ())]
     if node is None or (describe := _OPERATORS.get(type(node).__name__)) is None:
         return None
     operator, names = describe(node)

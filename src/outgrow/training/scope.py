@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
 import threading
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import torch
@@ -20,13 +19,17 @@ from outgrow.errors import OutgrowError
 from outgrow.memory import MIB, Store, reuse_tensor_memory
 from outgrow.training import recompute
 from outgrow.training.activations import Activations
+from outgrow.training.fused import fuse_modules, use_native_operators
 from outgrow.training.handles import HALF, new_key
 from outgrow.training.nested import lent, tensors_in
 from outgrow.training.parallel.team import Team
 from outgrow.training.precision import cast, converter
+from outgrow.training.stand_in import StandIn
 from outgrow.training.widen import widen_slow_kernels
 
 _ROOMY_BYTES = 64 * MIB
+# Nothing else holds them for a frozen model that is not wrapped.
+_tokens: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
 
 
 class Scope:
@@ -40,8 +43,9 @@ class Scope:
         self.inside = threading.local()
         self.stepped = False
         self._saved = Activations(store)
-        self._heap = reuse_tensor_memory() if store.pool.device.type == "cpu" else None
-        self._widened = widen_slow_kernels(dtype) if dtype in HALF and store.pool.device.type == "cpu" else None
+        self._heap = reuse_tensor_memory() if store.device.type == "cpu" else None
+        self._native: object = None
+        self._widened = widen_slow_kernels(dtype) if dtype in HALF and store.device.type == "cpu" else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
         return Scope(self.store, self.activations, self.dtype, self.device, self.team)
@@ -50,7 +54,11 @@ class Scope:
         raise OutgrowError("A prepared model cannot be pickled. Use og.export(), or save its state_dict().")
 
     def install(self, model: nn.Module) -> None:
-        if self.activations == "keep" and not any((self.store.disk, self.dtype, self.device, self.team)):
+        if self.store.device.type == "cpu":
+            fuse_modules(model)
+            self._native = use_native_operators(model)
+        _tokens[model] = self._heap, self._native
+        if self.activations == "keep" and not any((self.store.spills, self.dtype, self.device, self.team)):
             return
         blocks = set(recompute.choose_blocks(model)) if self.activations == "recompute" else set()
         for module in model.modules():
@@ -62,7 +70,7 @@ class Scope:
     def run(self, entry: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any], *, again: bool) -> Any:
         """`again` is for a checkpoint's second run, in backward."""
         with contextlib.ExitStack() as stack:
-            if self.store.disk is not None and not again:
+            if self.store.spills and not again:
                 self._announce(entry.key, (args, kwargs))
                 if torch.is_grad_enabled() and self._should_store_activations():
                     stack.enter_context(self._saved.storing())
@@ -70,29 +78,29 @@ class Scope:
                 convert = converter(torch.float32 if entry.in_fp32 else self.dtype, self.device)
                 args, kwargs = stack.enter_context(lent(convert, (args, kwargs)))
             if self.dtype in HALF:
-                stack.enter_context(torch.autocast(self.store.pool.device.type, self.dtype))
+                stack.enter_context(torch.autocast(self.store.device.type, self.dtype))
             if self.team is not None:
                 self.team.check_same_batch((args, kwargs))
-                stack.enter_context(self.team.random_stream(self.store.pool.device))
+                stack.enter_context(self.team.random_stream(self.store.device))
             self.inside.value = True
             try:
                 result = entry.call(args, kwargs)
             finally:
                 self.inside.value = False
             result = cast(result, torch.float32) if self.dtype in HALF else result
-            if self.store.budget is not None:
-                self.store.budget.check_peak()
+            for budget in self.store.budgets:
+                budget.check_peak()
             return result if self.team is None else self.team.hand_out(result)
 
     def _announce(self, key: int, inputs: Any) -> None:
         store, training = self.store, torch.is_grad_enabled()
-        graph_alive = store.usage("host", "activations") + store.usage("disk", "activations") > 0
-        if store.budget is not None:
+        graph_alive = store.usage(None, "activations") > 0
+        for budget in store.budgets:
             if not graph_alive:
-                store.budget.end_survey()
+                budget.end_survey()
             tensors = [tensor for tensor in tensors_in(inputs) if not tensor.is_nested]
             longest = max((size for tensor in tensors for size in tensor.shape), default=0)
-            store.budget.expect((key, training), (sum(tensor.numel() for tensor in tensors), longest))
+            budget.expect((key, training), (sum(tensor.numel() for tensor in tensors), longest))
         # The first call after a step also does the deferred updates, so its order is a different one.
         store.begin((key, training, self.stepped, graph_alive))
         self.stepped = False
@@ -101,30 +109,20 @@ class Scope:
         store = self.store
         if self.activations in ("keep", "spill"):
             return self.activations == "spill"
-        if store.has_evicted or not self._saved.most_bytes or (store.budget is not None and store.budget.surveying):
+        if store.has_evicted or not self._saved.most_bytes or any(budget.surveying for budget in store.budgets):
             return True
-        return store.capacity_bytes < store.pool.nbytes + 2 * self._saved.most_bytes + _ROOMY_BYTES
+        return store.spare_bytes < 2 * self._saved.most_bytes + _ROOMY_BYTES
 
 
-class _Forward:
+class _Forward(StandIn):
     """Stands in for one module's `forward`."""
 
     def __init__(self, module: nn.Module, scope: Scope, *, in_fp32: bool, recomputed: bool) -> None:
         inner = module.forward
-        self.__wrapped__: Callable[..., Any] = inner.__wrapped__ if isinstance(inner, _Forward) else inner
+        self.__wrapped__ = inner.__wrapped__ if isinstance(inner, _Forward) else inner
         self.module, self.scope, self.in_fp32, self.recomputed = module, scope, in_fp32, recomputed
         self.key = new_key()
         self._was_outermost = False
-
-    def __getattr__(self, name: str) -> Any:
-        # Libraries read a forward method's name, annotations and code. They must not find a way to copy or call it.
-        if name not in ("__name__", "__qualname__", "__annotations__", "__code__", "__globals__", "__self__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
         twin = memo[id(self)] = object.__new__(_Forward)
@@ -146,9 +144,8 @@ class _Forward:
         with contextlib.ExitStack() as stack:
             if self.in_fp32:
                 args, kwargs = stack.enter_context(lent(converter(torch.float32), (args, kwargs)))
-                stack.enter_context(torch.autocast(self.scope.store.pool.device.type, enabled=False))
-            budget = self.scope.store.budget
-            if budget is not None and budget.surveying:
+                stack.enter_context(torch.autocast(self.scope.store.device.type, enabled=False))
+            if any(budget.surveying for budget in self.scope.store.budgets):
                 self.scope.store.settle()
             if self.recomputed:
                 return recompute.recomputed(self.module, self.__wrapped__, args, kwargs)

@@ -1,21 +1,22 @@
 """16-bit matrix work in fp32, on CPUs that have no hardware for it.
 
 There PyTorch's own 16-bit kernels are many times slower than fp32. While a token lives, the CPU kernels of matmul,
-convolution and attention are replaced by ones that widen their operands, compute in fp32 and round the result. That is
-below autograd, so it covers every backward pass, recomputation and custom function, and saved tensors stay 16-bit.
+convolution and attention are replaced by ones that widen their operands, compute in fp32 and round the result. Saved
+tensors stay 16-bit.
 """
 
 import functools
 import math
 import threading
 import time
-import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Final, Literal
 
 import torch
 from torch import Tensor
+
+from outgrow.kernels.matmul import addmm_
+from outgrow.training.overrides import ATTENTION, Kernel, Replacement, Token
 
 TILE_NUMEL: Final = 1 << 21
 SCRATCH_BYTES: Final = 3 * 4 * TILE_NUMEL
@@ -26,10 +27,7 @@ _FEW_ROWS = 4
 
 _HARDWARE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"), torch.float16: ("amx_fp16",)}
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-
-Kernel = Callable[..., Any]
 
 
 def is_slow(dtype: torch.dtype) -> bool:
@@ -50,7 +48,7 @@ def fastest_precision(device: torch.device | str) -> Literal["fp32", "bf16", "fp
 
 def widen_slow_kernels(dtype: torch.dtype) -> object:
     """Widens the kernels for `dtype`, if they are slow here, in the whole process, until the returned token dies."""
-    return _Token(dtype) if is_slow(dtype) else object()
+    return Token(dtype, _replacements(_Scratch())) if is_slow(dtype) else object()
 
 
 @functools.cache
@@ -72,76 +70,21 @@ def _speedup(dtype: torch.dtype) -> float:
     return best[torch.float32] / best[dtype]
 
 
-class _Token:
-    _lock = threading.Lock()
-    _current: Callable[[], "_Overrides | None"] = staticmethod(lambda: None)
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        with self._lock:
-            self._overrides = _Token._current() or _Overrides()
-            _Token._current = weakref.ref(self._overrides)
-            self._overrides.dtypes.append(dtype)
-        weakref.finalize(self, self._overrides.dtypes.remove, dtype)
-
-    def __deepcopy__(self, memo: object) -> "_Token":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return object, ()
-
-
-class _Overrides:
-    """The replaced kernels. Nothing that PyTorch holds refers to this object, and its death restores the originals."""
-
-    # A garbage collection may end the last token while one of its kernels is running, which must then stay in memory.
-    _pinned: Any = None
-
-    def __init__(self) -> None:
-        self.dtypes: list[torch.dtype] = []
-        self._library = torch.library.Library("aten", "IMPL")
-        self._installed: list[object] = []
-        scratch = _Scratch()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name in _PRODUCTS:
-                self._replace(name, functools.partial(_matmul, scratch) if name in ("mm", "addmm") else _in_fp32)
-                self._replace(f"{name}.out", functools.partial(_into_out, getattr(torch, name)))
-                if "add" in name:
-                    self._replace(f"{name}_", functools.partial(_in_place, getattr(torch, name)))
-            self._replace("convolution", _in_fp32)
-            self._replace("convolution_backward", _in_fp32)
-            self._replace(_ATTENTION, _attention, mixed=True)
-            self._replace(f"{_ATTENTION}_backward", _in_fp32, mixed=True)
-            # A recurrent layer would widen its weights at every time step, so it runs in fp32 as a whole, above
-            # autograd. What it saves for backward is fp32.
-            for name in _RECURRENT:
-                self._replace(f"{name}.input", _in_fp32, key="AutogradCPU")
-                self._replace(f"{name}.data", _in_fp32, key="AutogradCPU")
-        _Overrides._pinned = self._installed
-        weakref.finalize(self, self._library._destroy)
-        weakref.finalize(self, scratch.release)
-
-    def _replace(self, name: str, widened: Kernel, key: str = "CPU", mixed: bool = False) -> None:
-        """Other dtypes go to the original kernel, as do operands that disagree, unless they may be `mixed`."""
-        original, dtypes = torch.library.get_kernel(f"aten::{name}", key).call_boxed, self.dtypes
-
-        def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-            dtype = args[0].dtype
-            if dtype not in dtypes or not (mixed or _all_of(dtype, (*args, *kwargs.values()))):
-                return original(keys, *args, **kwargs)
-            with torch._C._DisableAutocast():
-                return widened(functools.partial(original, keys), *args, **kwargs)
-
-        self._library.impl(name, kernel, key, with_keyset=True)
-        self._installed.append(torch.library.get_kernel(f"aten::{name}", key))
-
-
-def _all_of(dtype: torch.dtype, values: Any) -> bool:
-    return all(
-        _all_of(dtype, value) if isinstance(value, (list, tuple)) else value.dtype is dtype
-        for value in values
-        if isinstance(value, (list, tuple)) or (isinstance(value, Tensor) and value.is_floating_point())
-    )
+def _replacements(scratch: "_Scratch") -> Iterator[Replacement]:
+    for name in _PRODUCTS:
+        yield Replacement(name, functools.partial(_matmul, scratch) if name in ("mm", "addmm") else _in_fp32)
+        yield Replacement(f"{name}.out", functools.partial(_into_out, getattr(torch, name)))
+        if "add" in name:
+            yield Replacement(f"{name}_", functools.partial(_in_place, getattr(torch, name)))
+    yield Replacement("convolution", _in_fp32)
+    yield Replacement("convolution_backward", _in_fp32)
+    yield Replacement(ATTENTION, _attention, mixed=True)
+    yield Replacement(f"{ATTENTION}_backward", _in_fp32, mixed=True)
+    # A recurrent layer would widen its weights at every time step, so it runs in fp32 as a whole, above autograd.
+    # What it saves for backward is fp32.
+    for name in _RECURRENT:
+        yield Replacement(f"{name}.input", _in_fp32, key="AutogradCPU")
+        yield Replacement(f"{name}.data", _in_fp32, key="AutogradCPU")
 
 
 def _widened(value: Any, dtype: torch.dtype) -> Any:
@@ -188,9 +131,6 @@ class _Scratch:
     def __init__(self) -> None:
         self._local = threading.local()
 
-    def release(self) -> None:
-        self._local = threading.local()
-
     def matrix(self, role: str, rows: int, columns: int) -> Tensor:
         buffer = getattr(self._local, role, None)
         if buffer is None:
@@ -228,7 +168,7 @@ def _matmul(scratch: _Scratch, original: Kernel, *args: Tensor, beta: float = 1,
                 if left_at != (i, p):
                     left, left_at = scratch.widen("left", a[i : i + tile_m, p : p + tile_k]), (i, p)
                 right = scratch.widen("right", b[p : p + tile_k, j : j + tile_n])
-                total.addmm_(left, right, beta=1 if p else kept, alpha=alpha)
+                addmm_(total, left, right, alpha, 1 if p else kept)
             target.copy_(total)
     return out
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from outgrow.kernels.matmul import addmm_
 from outgrow.training.handles.gradient import HALF, Gradient, Term, blend, gradient_dtype
 from outgrow.training.handles.handle import Handle, whole_source
 from outgrow.training.handles.slabs import Slabs
+from outgrow.training.handles.widened import Widened
 from outgrow.training.widen import is_slow
 
 
@@ -18,11 +20,11 @@ def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def add_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float) -> None:
-    """`out = beta * out + alpha * a @ b`, with no temporary where the dtypes allow."""
+    """`out = beta * out + alpha * a @ b`, with no temporary where the dtypes allow. `b` may be narrower than `a`."""
     if out.dtype == a.dtype:
-        out.addmm_(a, b, beta=beta, alpha=alpha)
+        addmm_(out, a, b, alpha, beta)
     else:
-        blend(out, a @ b, alpha, beta)
+        blend(out, a @ b.to(a.dtype), alpha, beta)
 
 
 def matrix_source(weight: torch.Tensor, *inputs: torch.Tensor) -> Slabs | None:
@@ -37,8 +39,10 @@ def matrix_source(weight: torch.Tensor, *inputs: torch.Tensor) -> Slabs | None:
     return source if all(usable) and all(x.device == weight.device for x in inputs) else None
 
 
-def _matrix(source: Slabs, index: int, rounded: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
-    return source.geometry.shaped(index, source.read(index)).to(rounded).to(dtype)
+def matrix_slab(source: Slabs, index: int, dtype: torch.dtype) -> torch.Tensor:
+    """The slab, rounded to `dtype`. Where it is kept in fewer bits it stays so: the product widens it as it reads."""
+    flat = source.read_stored(index) if isinstance(source, Widened) else source.read(index)
+    return source.geometry.shaped(index, flat if flat.dtype.itemsize < dtype.itemsize else flat.to(dtype))
 
 
 class _Linear(torch.autograd.Function):
@@ -51,8 +55,8 @@ class _Linear(torch.autograd.Function):
         if bias is not None:
             out.copy_(bias.fetched() if isinstance(bias, Handle) else bias)
         for index in range(len(source.geometry)):
-            slab = _matrix(source, index, x.dtype, dtype)
-            out[:, source.geometry.rows(index)].addmm_(rows, slab.T, beta=int(bias is not None))
+            slab = matrix_slab(source, index, x.dtype)
+            add_product(out[:, source.geometry.rows(index)], rows, slab.T, 1, int(bias is not None))
         return result.to(x.dtype)
 
     @staticmethod
@@ -70,7 +74,7 @@ class _Linear(torch.autograd.Function):
             total_dtype = dtype if len(source.geometry) == 1 else gradient_dtype(dtype)
             grad_x = grad.new_empty((*grad.shape[:-1], weight.shape[1]), dtype=total_dtype)
             for index in range(len(source.geometry)):
-                slab = _matrix(source, index, grad.dtype, dtype)
+                slab = matrix_slab(source, index, grad.dtype)
                 add_product(grad_x.view(-1, weight.shape[1]), flat[:, rows(index)], slab, 1, min(index, 1))
         if wants_weight:
             inputs = x.reshape(-1, x.shape[-1]).to(dtype)
