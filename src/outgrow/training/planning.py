@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -143,7 +144,12 @@ def _file_dtypes(model: nn.Module, optimizer: torch.optim.Optimizer | None, opti
     """Only frozen parameters keep their file's dtype, so a model without any opens no file."""
     if options.weights is None or (optimizer is not None and all(p.requires_grad for p in model.parameters())):
         return {}
-    with open_weights(options.weights) as weights:
+    return dtypes_in(options.weights, model)
+
+
+def dtypes_in(source: str | os.PathLike[str], model: nn.Module) -> dict[str, torch.dtype]:
+    """Of the model's tensors that `source` holds. Only headers are read."""
+    with open_weights(source) as weights:
         return {name: read.__self__.dtype for name, read in weights.bind(model).items()}  # type: ignore[attr-defined]
 
 
@@ -174,20 +180,20 @@ def budgeted_store() -> Store | None:
 
 
 def _has_budget(store: Store) -> bool:
-    return bool(store.budget or getattr(store, "device_budget", None))
+    return bool(store.budgets)
 
 
 def _joining(options: Options, shared: Store | None, device: torch.device) -> Options:
     if shared is None:
         return options
-    device_budget = getattr(shared, "device_budget", None)
+    device_budget = shared.device_budget
     settled: dict[str, Any] = {
         "memory": shared.budget and shared.budget.limit_bytes,
         "device_memory": device_budget and device_budget.limit_bytes,
         "disk": shared.disk and shared.disk.folder,
     }
     given = (options.memory, options.device_memory, None if options.disk is None else spill_folder(options.disk))
-    home = getattr(shared, "device", shared.pool.device)
+    home = shared.device
     if device != home or any(new not in (None, old) for new, old in zip(given, settled.values(), strict=True)):
         shown = {name: repr(str(v)) if name == "disk" else format_size(v) for name, v in settled.items() if v}
         raise InputError(

@@ -46,7 +46,7 @@ def plan_job(
     work = read_workload(trainee.model, model, lengths, tp_size=options.tp, chunked=trainee.loss.chunked)
 
     def speeds() -> Speeds:
-        gauge = Gauge(torch.get_num_threads(), trust="any")
+        gauge = Gauge(torch.get_num_threads())
         return gauge.speeds(model.device, model.precision, settings["disk"], crew.local_size)
 
     # A machine's first rank measures alone. The others then find its figures in the cache.

@@ -12,10 +12,10 @@ from outgrow.finetune.planning.workload import Workload
 from outgrow.training.options import Activations
 from outgrow.training.plans import Plan
 
-# Beyond this, a micro-batch only takes cache from the weights: matrix products are at full speed.
-_MOST_USEFUL_TOKENS = 8192
-# Forecasts this close are a tie, which goes to the way that needs less memory. Recomputing must gain more.
-_TIE = 1.01
+# From here on matrix products are at full speed, so a larger micro-batch pays only by the transfers that it saves.
+_FULL_SPEED_TOKENS, _MOST_TOKENS = 8192, 65_536
+# Forecasts this close are a tie, which goes to the way that writes least to disk. Recomputing must gain more.
+_TIE = 1.03
 _WORTH_RECOMPUTING = 1.1
 
 
@@ -62,24 +62,27 @@ def choose(
     """
     ways: tuple[Activations, ...] = ("auto", "recompute") if options.activations == "auto" else (options.activations,)
     sizes = [options.micro_batch_size] if options.micro_batch_size else _equal_sizes(_share(options, model), work)
-    wished = [rows] if rows and not options.micro_batch_size else []
+    wished, longest = [rows] if rows and not options.micro_batch_size else [], work.lengths.longest
     for candidates in (wished, sizes):
         plans = [planned(options, model, work, size, way) for way in ways for size in candidates]
         if fitting := [plan for plan in plans if plan.size.fits]:
-            largest = plans[len(candidates) - 1]
-            if largest.size.fits and not largest.size.evicts:
-                return largest
+            # From stage 2 on, every pass is a round of transfers.
+            ample = [size for size in candidates if model.zero >= 2 or size * longest <= _FULL_SPEED_TOKENS]
+            plain = plans[max(len(ample), 1) - 1]
+            if plain.size.fits and not plain.size.evicts:
+                return plain
             return fitting[0] if len(fitting) == 1 else _fastest(fitting, speeds())
     return plans[0]
 
 
 def _fastest(plans: list[JobPlan], speeds: Speeds) -> JobPlan:
-    """`plans` come in the order of preference."""
+    paces = [plan.pace(speeds) for plan in plans]
     seconds = [
-        plan.pace(speeds).seconds * (_WORTH_RECOMPUTING if plan.passes.activations == "recompute" else 1)
-        for plan in plans
+        own.seconds * (_WORTH_RECOMPUTING if plan.passes.activations == "recompute" else 1)
+        for plan, own in zip(plans, paces, strict=True)
     ]
-    return next(plan for plan, own in zip(plans, seconds, strict=True) if own <= _TIE * min(seconds))
+    tied = (index for index, own in enumerate(seconds) if own <= _TIE * min(seconds))
+    return plans[min(tied, key=lambda index: (paces[index].disk.written, seconds[index]))]
 
 
 def _share(options: Options, model: Plan) -> int:
@@ -88,5 +91,5 @@ def _share(options: Options, model: Plan) -> int:
 
 def _equal_sizes(share: int, work: Workload) -> list[int]:
     """For each number of micro-batches, the fewest rows that make do with it. The smallest comes first."""
-    most = max(1, min(share, _MOST_USEFUL_TOKENS // work.lengths.longest))
+    most = max(1, min(share, _MOST_TOKENS // work.lengths.longest))
     return sorted({-(-share // -(-share // rows)) for rows in range(1, most + 1)})

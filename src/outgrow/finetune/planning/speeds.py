@@ -10,21 +10,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 import torch
 
 from outgrow.finetune.planning import probes
+from outgrow.kernels.choices import cache_folder
 from outgrow.kernels.library import isa
 from outgrow.kernels.matmul import backend
 from outgrow.memory import MIB, trim_heap
 from outgrow.training.options import DTYPES
 
-# Which remembered figures will do: any, those taken on a quiet machine, or none.
-Trust = Literal["any", "quiet", "none"]
-
 _MOST_ENTRIES = 200
+# Figures from a busy machine serve this long, and are then measured again.
+_BUSY_SECONDS = 300
 # Other programs count as a disturbance once they take this share of the cores that the measurement needs.
 _BUSY_SHARE = 0.25
 # For a disk too full to be measured: a SATA SSD.
@@ -48,13 +48,13 @@ class Speeds:
 class Gauge:
     """Measures with `threads` threads. `busy` says whether any figure that it gave was taken on a busy machine."""
 
-    def __init__(self, threads: int, trust: Trust) -> None:
+    def __init__(self, threads: int, *, afresh: bool = False) -> None:
         self.busy = False
-        self._threads, self._trust = threads, trust
+        self._threads, self._afresh = threads, afresh
         self._given: dict[str, list[float]] = {}
 
     def speeds(self, device: torch.device, precision: str, folder: Path, local_ranks: int) -> Speeds:
-        read, write = self.disk(folder)
+        read, write = self.disk(folder) or (_UNKNOWN_DISK_RATE, _UNKNOWN_DISK_RATE)
         on_gpu = device.type == "cuda"
         return Speeds(
             matmul=self.matmul(device, precision),
@@ -75,13 +75,13 @@ class Gauge:
     def link(self, device: torch.device) -> float:
         return self._figures(f"link to {self._name(device)}", 1, lambda: [probes.link_rate(device)])[0]
 
-    def disk(self, folder: Path) -> Sequence[float]:
-        """Read and write. The folders of one file system share their figures."""
+    def disk(self, folder: Path) -> Sequence[float] | None:
+        """Read and write; None for a disk that takes no data. A file system's folders share their figures."""
         mount = next(path for path in (folder.resolve(), *folder.resolve().parents) if os.path.ismount(path))
         try:
             return self._figures(f"disk at {mount}", 2, lambda: probes.disk_rates(folder))
         except OSError:
-            return _UNKNOWN_DISK_RATE, _UNKNOWN_DISK_RATE
+            return None
 
     def _name(self, device: torch.device) -> str:
         if device.type == "cuda":
@@ -93,10 +93,10 @@ class Gauge:
         key = f"{name}; {platform.node()}, {platform.machine()}, {os.cpu_count()} CPUs; {versions}"
         if key not in self._given:
             known = _checked(_read().get(key), count)
-            if known is None or self._trust == "none" or (known["busy"] and self._trust == "quiet"):
+            if known is None or self._afresh or (known["busy"] and abs(time.time() - known["at"]) > _BUSY_SECONDS):
                 fresh = self._measure(probe)
                 _write(key, best := _better(known, fresh))
-                known = fresh if self._trust == "none" else best
+                known = fresh if self._afresh else best
             self._given[key] = known["rates"]
             self.busy |= known["busy"]
         return self._given[key]
@@ -107,23 +107,23 @@ class Gauge:
             rates = list(probe())
             cores_taken = (_others_seconds() - others) / (time.perf_counter() - began)
         trim_heap()
-        return {"rates": rates, "busy": cores_taken > (os.cpu_count() or 1) - (1 - _BUSY_SHARE) * self._threads}
+        busy = cores_taken > (os.cpu_count() or 1) - (1 - _BUSY_SHARE) * min(self._threads, os.cpu_count() or 1)
+        return {"rates": rates, "busy": busy, "at": time.time()}
 
 
 def cache_file() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
-    return Path(cache, "outgrow", "speeds.json")
+    return cache_folder() / "speeds.json"
 
 
 def _better(known: dict[str, Any] | None, fresh: dict[str, Any]) -> dict[str, Any]:
     """A disturbance only ever slows a measurement."""
     if known is None or not fresh["busy"]:
         return fresh
-    return {"rates": list(map(max, known["rates"], fresh["rates"])), "busy": True} if known["busy"] else known
+    return fresh | {"rates": list(map(max, known["rates"], fresh["rates"]))} if known["busy"] else known
 
 
 def _checked(entry: Any, count: int) -> dict[str, Any] | None:
-    if not (isinstance(entry, dict) and isinstance(entry.get("busy"), bool) and isinstance(entry.get("rates"), list)):
+    if not isinstance(entry, dict) or [type(entry.get(key)) for key in ("rates", "busy", "at")] != [list, bool, float]:
         return None
     plausible = (isinstance(rate, float) and 1e3 < rate < 1e18 for rate in entry["rates"])
     return entry if len(entry["rates"]) == count and all(plausible) else None
