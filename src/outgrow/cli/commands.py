@@ -10,6 +10,7 @@ import typer
 
 from outgrow.cli.config import read_config
 from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, data_options, job_options, taking
+from outgrow.cli.imports import import_libraries
 from outgrow.cli.launch import launch
 from outgrow.cli.text import printable
 from outgrow.finetune.options import ExportDtype, Precision
@@ -102,6 +103,7 @@ def show_data(
     """Show DATA as MODEL will see it, with the tokens that count in the loss marked."""
     reading = data_options(flags)
 
+    import_libraries()
     from outgrow.cli.preview import print_json, print_marked
     from outgrow.finetune.pretrained import load_config, load_encoder
 
@@ -125,6 +127,7 @@ def generate(
     **flags: Any,
 ) -> None:
     """Print MODEL's greedy reply to PROMPT, within a memory budget."""
+    import_libraries()
     from outgrow.cli.generate import print_reply
 
     print_reply(model, prompt, max_new_tokens, system=system, chat=chat, precision=precision, **flags)

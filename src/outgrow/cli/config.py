@@ -49,11 +49,12 @@ def _parse(path: Path) -> dict[str, Any]:
             raw = file.read(_MAX_BYTES + 1)
         if len(raw) > _MAX_BYTES:
             raise InputError(f"--config {path} is over the limit of 1MiB. Pass a TOML file of options.")
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except OSError as error:
         raise InputError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from None
     except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Put text in 'single quotes'.") from None
+        raise InputError(f"{path} is not valid TOML: {error}. Write lines such as memory = '4GiB'.") from None
 
 
 def _entries(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -77,8 +78,8 @@ def _checked(path: Path, name: str, value: Any, annotation: Any) -> Any:
     if type(value) is not wanted and (type(value), wanted) != (int, float):
         quoted = " without quotes" * isinstance(value, str)
         raise InputError(f"{path}: {name} is {value!r:.60}. Write {_WORDS[wanted]}{quoted}.")
-    if isinstance(value, str) and "\0" in value:
-        raise InputError(f"{path}: {name} holds a null character. Remove it.")
+    if isinstance(value, str) and ("\0" in value or not value):
+        raise InputError(f"{path}: {name} is {value!r:.60}. Give it a value, or remove the line.")
     if kinds[0] is Path or name in _MAYBE_PATHS:
         beside = os.path.join(path.parent, os.path.expanduser(value))
         is_file_name = name == "eval" and not re.fullmatch(r"[\d.]+", value)

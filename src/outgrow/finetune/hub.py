@@ -3,13 +3,14 @@
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
-from outgrow.checkpoint.sources import MODEL_FILE, hub_file, is_hub_id, weight_files
+from outgrow.checkpoint.sources import INDEX_FILE, hub_file, is_hub_id, weight_files
 from outgrow.errors import InputError
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
 _SMALL_FILES = (
-    *("config.json", "adapter_config.json", "generation_config.json"),
+    *("config.json", "adapter_config.json", "generation_config.json", INDEX_FILE),
     *TOKENIZER_FILES,
     *("merges.txt", "vocab.txt", "tekken.json", "sentencepiece.bpe.model"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -29,20 +30,25 @@ def model_folder(model: str) -> Path:
 
 def weights_folder(model: str) -> Path:
     folder = model_folder(model)
-    if not (folder / MODEL_FILE).is_file():
-        weight_files(model)
+    try:
+        weight_files(folder)
+    except InputError:
+        weight_files(model)  # Downloads what is missing, or says why it cannot.
     return folder
 
 
 @functools.cache
 def _snapshot(repo: str) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars  # type: ignore[attr-defined]
+    from huggingface_hub.utils.tqdm import tqdm
 
-    if not are_progress_bars_disabled():
-        disable_progress_bars("huggingface_hub.snapshot_download")
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
     try:
-        folder = Path(snapshot_download(repo, allow_patterns=[*_SMALL_FILES, "additional_chat_templates/*"]))
+        patterns = [*_SMALL_FILES, "additional_chat_templates/*"]
+        folder = Path(snapshot_download(repo, allow_patterns=patterns, tqdm_class=Silent))
         if folder.is_dir():
             return folder
     except Exception:  # File by file, the hub's answer names the cause, and a cache that lacks some file still serves.

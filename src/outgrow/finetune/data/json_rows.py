@@ -1,7 +1,9 @@
 """JSON Lines and JSON arrays, read as one thing: a stream of values, with or without brackets around it."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +15,7 @@ from outgrow.finetune.data.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TO
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]+|(//|#).*\n|```\w*")
 _WRAPPER = re.compile(r'\{\s*"(data|rows|records|examples|items|train)"\s*:\s*\[(?=\s*\{)', re.IGNORECASE)
 _CHAT = re.compile(r'\[\s*\{\s*"(role|from)"')
+_MAX_PYTHON_CELL_CHARS = 1 << 17  # Python's parser takes hundreds of bytes a character
 
 
 class Number(float):
@@ -59,13 +62,27 @@ def json_records(file: Path, text: IO[str]) -> Iterator[Record]:
 
 
 def json_cell(cell: str, place: Place, column: str) -> Any:
-    """A list that a table keeps as JSON in one cell."""
+    """A list that a table keeps in one cell: as JSON, or as Python prints it, which is how pandas saves one."""
     try:
         return _checked(_DECODER.decode(cell), place)
     except RecursionError:
         raise place.error(TOO_DEEP) from None
     except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and (value := _python_list(cell)) is not None:
+            return _checked(value, place)
         raise place.error(f"{column} must be a JSON list, and {brief(cell)} is not ({error})") from None
+
+
+def _python_list(cell: str) -> list[Any] | None:
+    if len(cell) > _MAX_PYTHON_CELL_CHARS or not cell.lstrip().startswith("[{'"):
+        return None
+    try:
+        with warnings.catch_warnings(action="error"):
+            value = ast.literal_eval(cell.strip())
+        # Through JSON, so that it holds nothing that a JSON cell could not.
+        return list(_DECODER.decode(json.dumps(value))) if isinstance(value, list) else None
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
 
 
 class _Stream:

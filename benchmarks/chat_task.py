@@ -1,0 +1,113 @@
+"""Does a fine-tune make a better model? Teaches a chat model to turn bookings into records, within 1 GiB.
+
+    python -m benchmarks.chat_task [--only base full lora] [--folder DIR]
+
+The fine-tunes go through the command, with its default rate, schedule and batch size. Answers come from plain
+transformers and peft, and must match exactly. No held-out name, city or count occurs in training.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUDGET_BYTES = 1 << 30
+METHODS = {"full": [], "lora": ["--lora", "8"]}
+NAMES = """Anna Ben Carla David Emma Felix Grace Henry Iris Jack Karen Leo Maria Noah Olivia Peter Rosa Sam Tina Victor
+    Wendy Adam Bella Chris Diana Eric Fiona George Hannah Ivan Julia Kevin Laura Martin Nina Oscar Paula Ryan Sarah
+    Tom""".split()  # noqa: SIM905
+CITIES = """Paris Rome Berlin Madrid Lisbon Vienna Prague Dublin Oslo Athens Cairo Tokyo Seoul Delhi Lima Boston Denver
+    Toronto Sydney Nairobi London Warsaw Munich Milan Geneva Dubai Bangkok Manila Chicago Seattle Miami Havana""".split()  # noqa: SIM905
+REQUESTS = (
+    "{name} needs {count} tickets to {city}.",
+    "Book {count} seats to {city} for {name}.",
+    "{city} trip for {name}, party of {count}.",
+    "Can {name} get {count} places going to {city}?",
+)
+
+
+def chats(count, held_out):
+    """Every fourth name, city and count is kept for the test."""
+    draw = random.Random(held_out)
+    pools = [
+        [v for at, v in enumerate(values) if (at % 4 == 0) == held_out] for values in (NAMES, CITIES, range(2, 42))
+    ]
+    for _ in range(count):
+        name, city, seats = map(draw.choice, pools)
+        yield [
+            {"role": "system", "content": "Reply as city|name|count."},
+            {"role": "user", "content": draw.choice(REQUESTS).format(name=name, city=city, count=seats)},
+            {"role": "assistant", "content": f"{city}|{name}|{seats}"},
+        ]
+
+
+def finetune(model, folder, method, rows):
+    """Its seconds, and the kernel's figure for peak memory."""
+    for name, written in (("train", chats(rows, False)), ("held-out", chats(16, True))):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in written))
+    out = folder / f"{method}-run"
+    words = [sys.executable, "-m", "outgrow", "finetune", model, folder / "train.jsonl", "--out", out]
+    words += ["--memory", "1GiB", "--eval", folder / "held-out.jsonl", "--eval-every", "8", *METHODS[method]]
+    began = time.perf_counter()
+    process = subprocess.Popen(words)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def accuracy(source, count):
+    import peft
+    import torch
+    import transformers
+
+    adapter = Path(source, "adapter_config.json").exists()
+    loader = peft.AutoPeftModelForCausalLM if adapter else transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(source, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="left")
+    tests = list(chats(count, True))
+    inputs = tokenizer.apply_chat_template(
+        [chat[:-1] for chat in tests], add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    output = model.generate(**inputs, max_new_tokens=12, do_sample=False)
+    replies = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    print(f"{source}: {tests[0][1]['content']!r} -> {replies[0]!r}")
+    return sum(reply.strip() == chat[-1]["content"] for reply, chat in zip(replies, tests, strict=True)) / count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=["base", *METHODS], default=["base", *METHODS])
+    parser.add_argument("--folder", type=Path, help="Keeps the data and the runs.")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--tests", type=int, default=100)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = flags.folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        # A child's peak starts from its parent's size, so PyTorch is imported only after the last has ended.
+        costs = {name: finetune(flags.model, folder, name, flags.rows) for name in flags.only if name in METHODS}
+        scores = {n: accuracy(str(folder / f"{n}-run") if n in costs else flags.model, flags.tests) for n in flags.only}
+
+    from benchmarks.common import Target, report, table
+
+    spent = {name: (f"{seconds:.0f} s", f"{peak / 2**20:.0f} MiB") for name, (seconds, peak) in costs.items()}
+    rows = [(name, f"{score:.0%}", *spent.get(name, ("", ""))) for name, score in scores.items()]
+    print(table(("Model", f"Right of {flags.tests}", "Whole command", "Peak memory"), rows))
+    targets = [Target(f"{name}: peak memory", "1 GiB", costs[name][1] / BUDGET_BYTES, 1, True) for name in costs]
+    if "base" in scores and scores["base"] < 1:
+        errors = {name: (1 - scores[name]) / (1 - scores["base"]) for name in costs}
+        targets += [Target(f"{name}: wrong answers", "the base model's", errors[name], 0.5, True) for name in costs]
+    return report(targets)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,105 @@
+"""Models by hub id, from a stand-in for the hub on this machine."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+import torch
+
+from outgrow.cli import main
+from outgrow.finetune import hub
+from tests.cli.runs import PLAIN, metrics, plain_loss, write_rows
+from tests.finetune import tiny
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        _, name, *rest = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
+        folder, api = self.server.folder / name, self.path.startswith("/api/")
+        if not folder.is_dir():
+            self.answer(401, error="RepoNotFound")
+        elif api and rest[:1] == ["tree"]:
+            files = [
+                {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": p.name} for p in folder.iterdir()
+            ]
+            self.answer(200, json.dumps(files).encode())
+        elif api:
+            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            self.answer(200, json.dumps({"id": f"us/{name}", "sha": COMMIT, "siblings": siblings}).encode())
+        elif name == "gated":
+            self.answer(401, error="GatedRepo")
+        elif (folder / rest[-1]).is_file():
+            self.answer(200, (folder / rest[-1]).read_bytes())
+        else:
+            self.answer(404, error="EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", error=""):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
+        for name, value in (headers | {"X-Error-Code": error}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests = tmp_path / "hub", []
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+    hub._snapshot.cache_clear()
+
+
+def test_a_sharded_model_downloads_once_and_then_trains_offline(server, tmp_path, monkeypatch):
+    model = tiny.model("qwen2")
+    model.save_pretrained(server.folder / "shards", max_shard_size="20KB")
+    tiny.tokenizer().save_pretrained(server.folder / "shards")
+    assert len(list((server.folder / "shards").glob("*.safetensors"))) > 1
+    want, asked = plain_loss(model, write_rows(tmp_path / "data.jsonl", [9, 20])).item(), []
+    for out in ("first", "cached", "offline"):
+        hub._snapshot.cache_clear()
+        server.requests.clear()
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", out == "offline")
+        assert main(["finetune", "us/shards", "data.jsonl", "--out", out, *PLAIN.split()]) == 0
+        assert metrics(tmp_path / out)[0]["loss"] == pytest.approx(want, rel=1e-5)
+        assert (tmp_path / out / "chat_template.jinja").read_text() == tiny.CHAT_TEMPLATE
+        asked.append(len(server.requests))
+    assert asked[0] > 5 and asked[1:] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("gated", "is gated. Accept its terms"), ("absent", "Check the name"), ("pickled", "no safetensors weights")],
+)
+def test_what_the_hub_will_not_give_is_one_line(server, tmp_path, capsys, name, message):
+    for served in ("gated", "pickled"):
+        tiny.config().save_pretrained(server.folder / served)
+        torch.save({}, server.folder / served / "pytorch_model.bin")
+    write_rows(tmp_path / "data.jsonl", [9])
+    assert main(["finetune", f"us/{name}", "data.jsonl", "--out", "out"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not any(path.endswith(".bin") for path in server.requests)
