@@ -41,6 +41,13 @@ class Weights:
 
     def bind(self, model: nn.Module) -> dict[str, Reader]:
         """A reader for each key of the model's state dict that the files provide. Tied keys share one."""
+        return {key: stored.read for key, stored in self._matched(model).items()}
+
+    def dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
+        """What the files hold, for each key that `bind` gives a reader."""
+        return {key: stored.dtype for key, stored in self._matched(model).items()}
+
+    def _matched(self, model: nn.Module) -> dict[str, Stored]:
         state = {key: t for key, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
         found = under_model_names(model, list(state), self._tensors)
         ties = defaultdict(list)
@@ -57,13 +64,13 @@ class Weights:
             raise self._mismatch(f"the shapes differ for {_some(misshapen)}")
         if quantised := [key for key, stored in found.items() if _is_quantised(stored, state[key])]:
             raise InputError(f"{self._source} holds {_some(quantised)} in quantised form. Use unquantised weights.")
-        readers: dict[str, Reader] = {}
+        matched: dict[str, Stored] = {}
         for keys in ties.values():
             if copies := [found[key] for key in keys if key in found]:
                 if not all(_begin_alike(copies[0], other) for other in copies[1:]):
                     raise self._mismatch(f"the model ties {_some(keys)}, which are stored with different values")
-                readers |= dict.fromkeys(keys, copies[0].read)
-        return readers
+                matched |= dict.fromkeys(keys, copies[0])
+        return matched
 
     def _mismatch(self, cause: str) -> InputError:
         return InputError(f"{self._source} does not match the model: {cause}. Build the model that it was saved from.")

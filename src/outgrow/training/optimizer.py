@@ -16,6 +16,7 @@ from outgrow.optim import pieces
 from outgrow.training.backward import Accumulation, scale_gradients
 from outgrow.training.foreign import ForeignRule
 from outgrow.training.handles import HALF, Gradient, Handle, Stored, whole_source
+from outgrow.training.handles.widened import Widened
 from outgrow.training.native import NativeRule
 from outgrow.training.parallel.joined import exact_source
 from outgrow.training.parallel.layouts import local_part
@@ -25,6 +26,13 @@ from outgrow.training.scaler import Scale
 from outgrow.training.scope import Scope
 
 MOST_HOPELESS_SKIPS = 20
+
+_prepared: weakref.WeakValueDictionary[int, PreparedOptimizer] = weakref.WeakValueDictionary()
+
+
+def prepared_from(optimizer: torch.optim.Optimizer) -> PreparedOptimizer | None:
+    """`optimizer` if `prepare` returned it, or what `prepare` returned for it."""
+    return optimizer if isinstance(optimizer, PreparedOptimizer) else _prepared.get(id(optimizer))
 
 
 class _Skipped(Exception):
@@ -71,6 +79,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
         if self._reducer is not None:
             self._reducer.weights = self._accumulation
         self._enrol()
+        self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        _prepared[id(inner)] = self
 
     def _enrol(self) -> None:
         if self._reducer is not None:
@@ -91,6 +101,42 @@ class PreparedOptimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         return self._scale.value
+
+    @property
+    def inner(self) -> torch.optim.Optimizer:
+        return self._inner
+
+    @property
+    def scale_state(self) -> list[Any] | None:
+        """What a dynamic loss scale goes on from. One that is fixed has none, and takes none."""
+        scale = self._scale
+        return [scale.value, scale.good_steps, scale.overflows] if scale.rules.dynamic else None
+
+    @scale_state.setter
+    def scale_state(self, state: list[Any] | None) -> None:
+        if state is not None and self._scale.rules.dynamic:
+            self._scale.value, self._scale.good_steps, self._scale.overflows = state
+
+    def _note_gradients_used(self) -> None:
+        if self._reducer is None:
+            grads = (grad for param in parameters_of(self._inner) if (grad := param.grad) is not None)
+            self._used = {id(grad): (weakref.ref(grad), grad._version) for grad in grads}
+
+    def has_unused_gradients(self) -> bool:
+        """Whether a backward pass since the last step has left anything for the next."""
+        params = [param for param in parameters_of(self._inner) if param.grad is not None]
+        if self._reducer is not None:
+            return bool(params and self._reducer._calls)
+        used = {id(grad()): version for grad, version in self._used.values()}
+        changed = [param for param in params if used.get(id(param.grad)) != param.grad._version]  # type: ignore[union-attr]
+        return any(total != 0 for _, total in _sum_squares(changed))
+
+    def complete_stored_state(self, param: torch.Tensor, state: dict[str, Any], settings: pieces.Settings) -> bool:
+        """Adds blank state in the store to `state`, if that is where `param` is."""
+        assert isinstance(self._rule, NativeRule)
+        if (weight := whole_source(local_part(param))) is not None:
+            self._rule._stored_state(param, weight, state, settings)
+        return weight is not None
 
     def backward(
         self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, *, retain_graph: bool = False
@@ -142,7 +188,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._team.keep_first_ranks_buffers(model)
         self._accumulation.reset()
         self._inner._opt_called = self._scope.stepped = True  # type: ignore[attr-defined]
-        if (budget := self._scope.store.budget) is not None:
+        self._note_gradients_used()
+        for budget in self._scope.store.budgets:
             budget.end_survey()
         return loss
 
@@ -190,6 +237,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._team.take_first_ranks((p for p in parameters_of(self._inner) if p not in known), "a new group")
         self._enrol()
         for param in self.param_groups[-1]["params"]:
+            if isinstance(frozen := whole_source(local_part(param)), Widened):
+                frozen.widen()  # a weight that trains needs all 32 bits
             if (weight := whole_source(local_part(param))) is not None and weight.exact is weight:
                 kept = weight.owned if weight.collective else weight
                 if isinstance(kept, Stored) and kept.dtype in HALF:
@@ -204,8 +253,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
         masters = {at: exact_source(param) for at, param in enumerate(parameters) if param.dtype in HALF}
         if any(masters.values()):
             saved["masters"] = {at: Handle(master) for at, master in masters.items() if master is not None}
-        if self._scale.rules.dynamic:
-            saved["loss_scale"] = [self._scale.value, self._scale.good_steps, self._scale.overflows]
+        if self.scale_state is not None:
+            saved["loss_scale"] = self.scale_state
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -215,8 +264,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
             saved = state_dict.get("masters", {}).get(at, state_dict["state"].get(at, {}).get("master"))
             if saved is not None and param.dtype in HALF and (master := exact_source(param)) is not None:
                 refine(master, saved, param.dtype)
-        if "loss_scale" in state_dict and self._scale.rules.dynamic:
-            self._scale.value, self._scale.good_steps, self._scale.overflows = state_dict["loss_scale"]
+        self.scale_state = state_dict.get("loss_scale")
 
 
 def hyperparameters(optimizer: torch.optim.Optimizer | None) -> str:

@@ -10,18 +10,34 @@ from typing import Any
 import torch
 from torch import nn
 
-from outgrow.comm import Mesh, RankError, communicator, rank
-from outgrow.errors import InputError
+from outgrow.checkpoint import DamagedCheckpointError
+from outgrow.comm import Communicator, Mesh, RankError, communicator, rank
+from outgrow.errors import DiskError, InputError
 from outgrow.training.nested import tensors_in
 from outgrow.training.parallel.layouts import made_whole
 from outgrow.training.parallel.reducer import Reducer
 from outgrow.training.parallel.replicas import Replicas, alike
 
+_KINDS = (DamagedCheckpointError, DiskError, InputError)
 _teams: weakref.WeakKeyDictionary[nn.Module, Team] = weakref.WeakKeyDictionary()
 
 
 def team_of(model: nn.Module) -> Team | None:
     return next((_teams[module] for module in model.modules() if module in _teams), None)
+
+
+@contextlib.contextmanager
+def together(ranks: Communicator, what: str) -> Iterator[None]:
+    """What fails on one rank in here raises on all, as an error of its kind. No rank may wait for it in the body."""
+    try:
+        yield
+    except Exception as error:
+        kind = next((at for at, kind in enumerate(_KINDS) if isinstance(error, kind)), -1)
+        ranks.gather_objects([kind, f"{error}"], tag=what)
+        raise
+    for member, failure in zip(ranks.ranks, ranks.gather_objects(None, tag=what), strict=True):
+        if failure is not None:
+            raise _KINDS[failure[0]](f"{what} failed on rank {member}: {failure[1]}")
 
 
 class Team:
@@ -35,17 +51,8 @@ class Team:
     def adopt(self, model: nn.Module) -> None:
         _teams.update(dict.fromkeys(model.modules(), self))
 
-    @contextlib.contextmanager
-    def together(self, what: str) -> Iterator[None]:
-        """What fails on one rank in here raises on all. No rank may be waiting for it in the body."""
-        try:
-            yield
-        except Exception as error:
-            self.everyone.gather_objects(f"{error}", tag=what)
-            raise
-        for member, failure in zip(self.everyone.ranks, self.everyone.gather_objects(None, tag=what), strict=True):
-            if failure is not None:
-                raise InputError(f"{what} failed on rank {member}: {failure}")
+    def together(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return together(self.everyone, what)
 
     def check_same(self, values: dict[str, str]) -> None:
         first, *others = self.everyone.gather_objects(values, tag="og.prepare()")
