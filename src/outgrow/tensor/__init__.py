@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from outgrow.tensor import composites as composites
 from outgrow.tensor.create import distribute, from_local, local_map
-from outgrow.tensor.dtensor import DTensor, piece
+from outgrow.tensor.dtensor import DTensor, has_piece, piece, taken_apart
 from outgrow.tensor.register import register_rule
 from outgrow.tensor.tracing import strict, trace
 
@@ -16,10 +16,12 @@ __all__ = [
     "distribute",
     "from_local",
     "from_torch",
+    "has_piece",
     "local_map",
     "piece",
     "register_rule",
     "strict",
+    "taken_apart",
     "trace",
 ]
 
