@@ -23,7 +23,8 @@ NAMES = """Anna Ben Carla David Emma Felix Grace Henry Iris Jack Karen Leo Maria
     Wendy Adam Bella Chris Diana Eric Fiona George Hannah Ivan Julia Kevin Laura Martin Nina Oscar Paula Ryan Sarah
     Tom""".split()  # noqa: SIM905
 CITIES = """Paris Rome Berlin Madrid Lisbon Vienna Prague Dublin Oslo Athens Cairo Tokyo Seoul Delhi Lima Boston Denver
-    Toronto Sydney Nairobi London Warsaw Munich Milan Geneva Dubai Bangkok Manila Chicago Seattle Miami Havana""".split()  # noqa: SIM905
+    Toronto Sydney Nairobi London Warsaw Munich Milan Geneva Dubai Bangkok Manila Chicago Seattle Miami
+    Havana""".split()  # noqa: SIM905
 REQUESTS = (
     "{name} needs {count} tickets to {city}.",
     "Book {count} seats to {city} for {name}.",

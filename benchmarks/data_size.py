@@ -17,9 +17,6 @@ from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import pyarrow
-import pyarrow.parquet
-
 from benchmarks.common import Target, report, table
 from outgrow import system
 from outgrow.finetune.data.cache import TokenCache
@@ -37,6 +34,8 @@ def write(path, nbytes):
         pairs.append(draw.sample(passages, 2))
         nbytes -= sum(map(len, pairs[-1]))
     if path.suffix == ".parquet":
+        import pyarrow.parquet
+
         pyarrow.parquet.write_table(pyarrow.table({"text": ["\n\n".join(pair) for pair in pairs]}), path)
         return
     with path.open("w", encoding="utf-8", newline="") as file:

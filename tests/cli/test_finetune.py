@@ -10,6 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 from outgrow.cli import main
+from outgrow.finetune.data.examples import Tokens
 from outgrow.finetune.loss import CausalLoss
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_loss, plain_run, write_rows
 from tests.finetune import tiny
@@ -29,10 +30,14 @@ def test_each_family_trains_as_in_plain_pytorch(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_are_held_only_where_the_model_needs_them(family):
-    with torch.device("meta"):
-        model = tiny.model(family)
-    assert CausalLoss(model).chunked == (family not in ("gemma2", "phi"))
+def test_each_familys_own_gradients_with_logits_held_only_where_it_needs_them(tmp_path, family):
+    plain, model, rows = tiny.model(family), tiny.model(family), write_rows(tmp_path / "data.jsonl", [30, 4, 17])
+    loss = CausalLoss(model)
+    assert loss.chunked == (family not in ("gemma2", "phi"))
+    got, want = loss([Tokens(**row) for row in rows]), plain_loss(plain, rows)
+    assert_close(got, want)
+    gradients = (torch.autograd.grad(each, list(of.parameters())) for each, of in ((got, model), (want, plain)))
+    assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
 def test_text_with_evaluation_epochs_and_an_export_in_the_sources_dtype(tmp_path, capsys):

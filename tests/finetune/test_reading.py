@@ -85,6 +85,15 @@ def test_any_text_survives_csv_and_json(tmp_path_factory, pairs, separator, inde
         assert examples(folder / "any.json", json.dumps(rows, indent=indent)) == want
 
 
+def test_a_chat_in_a_cell_may_be_spelt_as_pandas_saves_it(read):
+    turns = [{"role": "user", "content": 'It\'s "on"\n'}, {"role": "assistant", "content": "é", "name": None}]
+    cell = repr(turns).replace('"', '""')
+    assert read(f'messages\n"{cell}"', "a.csv") == read([{"messages": turns}])
+    for bad in ("[{'role': open('x')}]", "[{'a': b''}]", "[{'a': " * 5000):
+        with pytest.raises(InputError, match="line 2: messages must be a JSON list"):
+            read(f'messages\n"{bad}"', "b.csv")
+
+
 def test_text_files_lose_only_their_marks_and_last_blank_lines(read):
     clean = read("Café\n\n  two\n", "a.txt")
     assert read("Café\r\n\r\n  two\r\n \r\n\r\n".encode("utf-16"), "b.txt") == clean
@@ -147,7 +156,7 @@ BAD = {
     "line 2: a quote is never closed, or the row is longer": ("a.csv", "text\n" + "a" * (MAX_ROW_CHARS + 1)),
     "line 1: two columns are called text": ("a.csv", "text,Text\na,b\n"),
     "line 1: found 'a,b' and no header": ("a.csv", "a,b\nc,d\n"),
-    "line 2: messages must be a JSON list": ("a.csv", "messages\n[{'role': 'user'}]\n"),
+    "line 2: messages must be a JSON list": ("a.csv", "messages\n[{'role': 'user'}\n"),
     "row 2: the row has values only": ("a.parquet", parquet([ROWS[0], {"prompt": "a"}])),
     "not a whole Parquet file": ("a.parquet", parquet(ROWS)[:-9]),
     "is a spreadsheet": ("a.xlsx", b"PK\x03\x04"),

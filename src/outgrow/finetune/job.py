@@ -1,6 +1,7 @@
 """Everything before the first step. Whatever can be refused is refused here, before a weight is read."""
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, fields
@@ -29,6 +30,7 @@ from outgrow.finetune.pretrained import load_config, load_encoder
 from outgrow.kernels.library import isa
 from outgrow.memory import format_size, spill_folder
 
+_QUIET_SECONDS = 15
 # Where things are and how much there is may differ between machines.
 _OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "device_memory", "timeout")
 
@@ -177,8 +179,12 @@ def _tokenise(
     assert options.data is not None
     share = options.eval if isinstance(options.eval, float) else 0.0
     seen = total = 0
+    spoke = time.monotonic()
     for seen, tokens in enumerate(encoder.sequences(options.data, options.reading, notify), 1):
         total += len(tokens.input_ids)
+        if time.monotonic() > spoke + _QUIET_SECONDS:
+            notify(f"Tokenising: {seen:,} sequences so far.")
+            spoke = time.monotonic()
         # Evenly spaced, so that a sorted file is sampled throughout.
         (held_out if len(held_out) + 1 <= seen * share + 1e-9 < seen else training).append(tokens)
     if isinstance(options.eval, Path):

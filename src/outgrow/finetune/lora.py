@@ -31,8 +31,12 @@ def with_new_adapter(model: Any, options: Options) -> Any:
         fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
     )
     torch.manual_seed(options.seed)
-    with _keeping_new_values():
-        adapted = peft.get_peft_model(model, config)
+    try:
+        with _keeping_new_values():
+            adapted = peft.get_peft_model(model, config)
+    except ValueError as error:
+        cause = str(error).partition(". ")[0][:200]
+        raise InputError(f"peft cannot adapt these layers: {cause}. Name others with --lora-targets.") from None
     # The adapter must find its base from any working folder.
     base = os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
     adapted.peft_config["default"].base_model_name_or_path = base

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -81,7 +82,8 @@ def _find_header(file: Path, text: IO[str], columns: Columns) -> tuple[int, str,
 
 
 def parquet_records(file: Path, columns: Columns) -> Iterator[Record]:
-    # Imported on demand: it adds some 30 MiB to the process.
+    # Imported on demand: it adds some 30 MiB to the process, and its own allocator would keep 20 more.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     import pyarrow  # type: ignore[import-untyped]
     import pyarrow.parquet  # type: ignore[import-untyped]
 
