@@ -18,7 +18,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tests start many processes, which would each compile the source where Python may not cache it.
 unit: $(INSTALLED)
+	$(BIN)/python -m compileall -q src tests benchmarks
 	$(BIN)/python -m pytest
 
 wheel: $(INSTALLED)

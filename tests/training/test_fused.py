@@ -137,7 +137,8 @@ def test_transforms_copies_and_pickles():
     assert_close(*twins.both(lambda model: torch.func.jacfwd(model)(data(0, 8))))
     assert_close(*twins.both(lambda model: torch.autograd.functional.jacobian(model, data(0, 8), vectorize=True)))
     assert_close(*twins.both(lambda model: torch.compile(model, backend="eager", fullgraph=True)(data(0, 5, 8))))
-    assert b"outgrow" not in (pickled := pickle.dumps(twins.model))
+    pickled = pickle.dumps(twins.model)
+    assert b"outgrow" not in pickled
     copies, x = (copy.deepcopy(twins.model), pickle.loads(pickled)), data(0, 5, 8)
     nn.init.zeros_(twins.model[0].weight)
     for twin in copies:

@@ -26,16 +26,17 @@ class Replacement(NamedTuple):
     mixed: bool = False
 
 
-class Token:
-    _lock = threading.Lock()
-    _overrides: "weakref.WeakValueDictionary[tuple[str, str], _Override]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+_overrides: "weakref.WeakValueDictionary[tuple[str, str], _Override]" = weakref.WeakValueDictionary()
 
+
+class Token:
     def __init__(self, dtype: torch.dtype, replacements: Iterable[Replacement]) -> None:
         self._held = []
-        with self._lock:
+        with _lock:
             for replacement in replacements:
                 place = replacement.operator, replacement.key
-                override = self._overrides[place] = self._overrides.get(place) or _Override(*place)
+                override = _overrides[place] = _overrides.get(place) or _Override(*place)
                 self._held.append(override)
                 stack = override.replacements.setdefault(dtype, [])
                 stack.append(replacement)

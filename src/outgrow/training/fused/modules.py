@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from functools import partial
@@ -114,7 +115,7 @@ def _rms_norm(eps: float, offset: float, module: Any, /, *args: Any, **kwargs: A
 def _as_gated(module: nn.Module) -> _Fused | None:
     own = formula_of(partial(forward_on_symbols, module), 1)
     parts = leaves(own)
-    order = {after: name for name, after in zip(parts, parts[1:], strict=False) if name in module._modules}
+    order = {after: name for name, after in itertools.pairwise(parts) if name in module._modules}
     names = gate, up, down = tuple(order.get(at, "") for at in (1, 2, 3))
 
     def formula(x: Any) -> Any:
