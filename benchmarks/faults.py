@@ -33,7 +33,8 @@ NO_MOUNT = 77
 _MAKE_INPUTS = """
 import json, random, sys, torch, transformers
 torch.manual_seed(0)
-config = transformers.GPT2Config(vocab_size=260, n_embd=32, n_layer=1, n_head=2, n_positions=32, bos_token_id=0, eos_token_id=0)
+sizes = {"vocab_size": 260, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 32}
+config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
 transformers.GPT2LMHeadModel(config).save_pretrained(sys.argv[1] + "/model")  # with dropout of 0.1 throughout
 draw = random.Random(0)
 with open(sys.argv[1] + "/data.jsonl", "w") as data:

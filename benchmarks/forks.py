@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -28,7 +29,8 @@ _ENVIRONMENT = {"TRANSFORMERS_VERBOSITY": "error", "TORCH_CPP_LOG_LEVEL": "ERROR
 _MODULES = """
     outgrow.cli.commands outgrow.cli.progress outgrow.comm.worker outgrow.finetune.run outgrow.training.saving
     transformers.models.llama.modeling_llama transformers.models.gpt2.modeling_gpt2 peft torch.distributed.run
-    transformers.models.auto.tokenization_auto torch._dynamo
+    transformers.models.auto.tokenization_auto torch._dynamo transformers.conversion_mapping
+    transformers.core_model_loading outgrow.cli.imports pydantic.type_adapter pydantic.types
 """
 
 
@@ -118,6 +120,7 @@ def run(arguments, prelude="", env=None):
 
 def _serve(arguments, prelude, env, out, err):
     os.setsid()
+    multiprocessing.set_start_method(None, force=True)
     for number, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
     subprocess.Popen._execute_child = _fork_if_python
@@ -163,7 +166,7 @@ def _interpret(arguments, env, prelude=""):
         if mode == "-c":
             exec(program, {"__name__": "__main__"})
         else:
-            sys.modules.pop(program, None) if not hasattr(sys.modules.get(program), "__path__") else None
+            warnings.filterwarnings("ignore", ".* found in sys.modules")
             runpy.run_module(program, run_name="__main__", alter_sys=True)
         status = 0
     except SystemExit as error:
@@ -181,5 +184,9 @@ def _interpret(arguments, env, prelude=""):
 if os.environ.pop(_SERVING, None):
     for module in _MODULES.split():
         importlib.import_module(module)
+    # Each of these builds something once, and keeps it.
+    sys.modules["outgrow.finetune.report.page"]._template()
+    sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
+    sys.modules["typer"].main.get_command(sys.modules["outgrow.cli.commands"].app)
     gc.collect()
     gc.freeze()

@@ -3,21 +3,22 @@
 import contextlib
 import errno
 import gc
-import io
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from unittest import mock
 
-import psutil
 import pytest
 import transformers
 from torch.testing import assert_close
 
 import outgrow as og
+from benchmarks import forks
 from outgrow import system
-from outgrow.cli import main
+from outgrow.checkpoint import verify
 from outgrow.errors import InputError
 from outgrow.finetune import run as training
 from outgrow.finetune.options import Options
@@ -29,6 +30,8 @@ from tests.ranks import run
 # In batches of 5, the last has one row: fewer than there are ranks.
 LENGTHS = [30, 4, 17, 9, 2, 25, 25, 12, 7, 30, 3]
 FLAGS = f"{PLAIN} --batch-size 5"
+TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+TORCHRUN += " --local-addr=127.0.0.1"
 
 
 def inputs(folder, family="llama"):
@@ -45,17 +48,15 @@ def assert_trained_as_in_plain_pytorch(folder, rows):
     assert_close(held_out, [plain_loss(each, rows).item() for each in (before, model, model)], rtol=1e-4, atol=0)
 
 
-def _command(words):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        status = main(words)
-    gc.collect()
-    return status, output.getvalue()
+def command(folder, flags, out="out"):
+    return ["-m", "outgrow", *arguments(folder, flags, out)]
 
 
-def on_ranks(count, folder, flags):
-    """What the first rank printed. The others must be silent."""
-    (status, output), *others = run(count, _command, arguments(folder, flags))
-    assert status == 0 and others == [(0, "")] * (count - 1)
+def on_ranks(count, folder, flags, out="out"):
+    """What was printed. Only the first rank may speak."""
+    status, output, errors = forks.run(command(folder, f"{flags} --nproc {count}", out))
+    assert status == 0 and not errors, errors
+    assert len(set(output.splitlines())) == len(output.splitlines())
     return output
 
 
@@ -140,52 +141,95 @@ def test_a_failed_export_is_no_refusal_on_any_rank(tmp_path):
     assert not refused and message.startswith("rank 0: ") and "No space left" in message and other == (refused, message)
 
 
+def test_four_ranks_resume_on_one_two_and_three(tmp_path):
+    rows = inputs(tmp_path)
+    flags = f"{FLAGS} --eval {tmp_path}/data.jsonl --save-every 1 --keep-checkpoints 3 --resume"
+    on_ranks(4, tmp_path, f"{flags} --steps 1 --zero 3", "four")
+    for count, zero in ((1, 0), (2, 3), (3, 1)):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        shutil.copytree(tmp_path / "four", tmp_path / "out")
+        output = on_ranks(count, tmp_path, f"{flags} --zero {zero}")
+        assert "Resuming after step 1," in output and f"the number of ranks was 4 and is {count}." in output
+        assert_trained_as_in_plain_pytorch(tmp_path, rows)
+
+
+def test_adapters_resume_on_other_ranks(tmp_path):
+    inputs(tmp_path)
+    flags = f"{FLAGS} --lora 2 --save-every 1 --resume"
+    on_ranks(2, tmp_path, f"{flags} --steps 1 --zero 3")
+    runs = finetune(tmp_path, flags), finetune(tmp_path, flags, "alone")
+    assert_close(*([(step["loss"], step["grad_norm"]) for step in steps] for steps in runs), rtol=1e-4, atol=0)
+
+
 @contextlib.contextmanager
-def endless_job(folder, launcher_words, flags):
-    """Yields the launcher, its ranks and the output up to the second step."""
+def endless_job(folder, launcher, prelude=""):
+    """Yields the launcher and its two ranks, after the second step."""
     inputs(folder)
-    words = ["-m", "outgrow", *arguments(folder, f"{FLAGS} --steps 1000000 {flags}")]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *launcher_words, *words], start_new_session=True, **pipes) as launcher:
-        lines, ranks = [], []
-        try:
-            while not lines or not lines[-1].startswith("step 2/"):
-                lines.append(launcher.stdout.readline())
-                assert lines[-1], launcher.stderr.read()
-            ranks += sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.environ()["RANK"])
-            yield launcher, ranks, lines
-        finally:
-            for process in (launcher, *ranks):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+    words = command(folder, f"{FLAGS} --steps 1000000")
+    words = [*TORCHRUN.split(), *words] if launcher == "torchrun" else [*words, "--nproc", "2"]
+    with forks.Process(words, prelude) as job:
+        assert job.wait_for("step 2/"), job.stderr
+        yield job, job.children()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the launcher's memory map")
 @pytest.mark.parametrize(
-    ("event", "line"),
+    ("launcher", "event"),
     [
-        (lambda launcher, ranks: os.killpg(launcher.pid, signal.SIGINT), "outgrow: Interrupted."),
-        (lambda launcher, ranks: ranks[0].kill(), "outgrow: rank 0 was killed by SIGKILL."),
+        ("--nproc", lambda job, ranks: os.killpg(job.pid, signal.SIGINT)),
+        ("--nproc", lambda job, ranks: os.killpg(job.pid, signal.SIGTERM)),
+        ("--nproc", lambda job, ranks: ranks[1].terminate()),
+        ("torchrun", lambda job, ranks: os.killpg(job.pid, signal.SIGINT)),
     ],
-    ids=["Ctrl-C", "a rank is killed"],
+    ids=["Ctrl-C", "SIGTERM to all", "SIGTERM to one rank", "Ctrl-C under torchrun"],
 )
-def test_a_job_that_is_stopped_says_one_line_and_leaves_no_process(tmp_path, event, line):
-    with endless_job(tmp_path, [], "--nproc 2") as (launcher, ranks, lines):
-        assert not any("libtorch" in part.path for part in psutil.Process(launcher.pid).memory_maps())
-        event(launcher, ranks)
-        errors = launcher.communicate(timeout=30)[1]
-        assert [rank.is_running() for rank in ranks] == [False, False]
-    threads = os.environ.get("OMP_NUM_THREADS", max(system.usable_cores() // 2, 1))
-    assert len(set(lines)) == len(lines) and f"threads on each: {threads}." in "".join(lines)
-    assert launcher.returncode == 1 and errors.startswith(line) and errors.count("\n") == 1, errors
+def test_a_job_that_is_asked_to_stop_saves_its_last_step(tmp_path, launcher, event):
+    with endless_job(tmp_path, launcher) as (job, ranks):
+        event(job, ranks)
+        assert job.wait(60) == 1 and not job.strays()
+        last = metrics(tmp_path / "out")[-1]["step"]
+        assert job.stdout.endswith(f"Pass --resume to go on after step {last}.\n")
+        assert job.stderr.count("outgrow: ") == job.stderr.count("outgrow: Interrupted.\n") == 1
+    verify(tmp_path / "out" / "checkpoints" / f"step-{last:06d}")
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
+    with endless_job(tmp_path, "--nproc", "import outgrow, time; outgrow.save = lambda *_: time.sleep(600)") as (
+        job,
+        _,
+    ):
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.wait_for("Ctrl-C again")
+        while job.status is None:
+            os.kill(job.pid, signal.SIGINT)
+            time.sleep(0.5)
+        assert job.stderr == "outgrow: Interrupted.\n" and not job.strays()
+
+
+def test_a_rank_that_is_killed_is_named_in_one_line(tmp_path):
+    with endless_job(tmp_path, "--nproc") as (job, ranks):
+        ranks[0].kill()
+        assert job.wait(60) == 1 and not job.strays()
+        assert job.stderr.startswith("outgrow: rank 0 was killed by SIGKILL.") and job.stderr.count("\n") == 1
 
 
 def test_ranks_end_when_torchrun_is_killed(tmp_path):
-    torchrun = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    with endless_job(tmp_path, torchrun.split(), "") as (launcher, (rank,), _):
-        launcher.kill()
-        launcher.communicate(timeout=30)  # returns when the rank, which shares the pipes, is gone too
-        assert not psutil.wait_procs([rank], timeout=1)[1] or rank.status() == psutil.STATUS_ZOMBIE
+    with endless_job(tmp_path, "torchrun") as (job, ranks):
+        os.kill(job.pid, signal.SIGKILL)
+        assert len(ranks) == 2 and not job.strays()
+
+
+def test_the_launcher_imports_no_pytorch_and_shares_out_the_cores(tmp_path):
+    """Its ranks are a program that says what it was given, and ends."""
+    inputs(tmp_path)
+    program = (
+        "import sys; from outgrow.cli import main; from outgrow.comm import launch; "
+        "launch._BOOT = 'import os; os.write(1, os.environb[b\"OMP_NUM_THREADS\"] + bytes([10]))'; "
+        "main(sys.argv[1:]); print('torch' in sys.modules)"
+    )
+    words = [sys.executable, "-c", program, *arguments(tmp_path, "--nproc 2")]
+    *threads, imported = subprocess.run(words, capture_output=True, text=True, timeout=60).stdout.split()
+    assert set(threads) == {os.environ.get("OMP_NUM_THREADS", str(max(system.usable_cores() // 2, 1)))}
+    assert imported == "False"
 
 
 def test_two_hosts_under_torchrun(tmp_path):
@@ -203,5 +247,6 @@ def test_two_hosts_under_torchrun(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "3 ranks, 3 data-parallel at ZeRO stage 3; 2 on this machine" in done.stdout
+    assert "these machines do not share it. This run saves none." in done.stdout
     assert done.stdout.count("step 1/3") == 1 and not (tmp_path / "far").exists()
     assert_trained_as_in_plain_pytorch(tmp_path, rows)

@@ -14,6 +14,7 @@ from contextlib import closing
 
 import psutil
 
+from outgrow.cli.imports import import_libraries
 from outgrow.cli.text import say
 from outgrow.comm import RankError, Ranks
 from outgrow.errors import InputError, OutgrowError
@@ -77,6 +78,7 @@ def _supervise(ranks: Ranks, options: Options) -> None:
 
 
 def _run(options: Options, launcher_bytes: int = 0, signals: Sequence[int] | None = None) -> None:
+    import_libraries()
     from outgrow.cli.progress import Display
     from outgrow.finetune import run
 
