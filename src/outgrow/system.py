@@ -21,6 +21,8 @@ import psutil
 LINUX = sys.platform == "linux"
 _RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs"})
 _HUGE_PAGE_BYTES = 2 << 20
+_MOST_DIRTY_BYTES = 32 << 20
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _M_MMAP_THRESHOLD = -3
 _MADV_PAGEOUT, _MADV_POPULATE_WRITE = 21, 23
 
@@ -51,27 +53,66 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def container_limit_bytes(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The tightest memory limit on this process's control group and its ancestors, if there is one."""
-    if not LINUX or not proc.exists():
-        return None
-    limits = []
-    for line in proc.read_text().splitlines():
+def _limited_groups(proc: Path, root: Path) -> dict[Path, int]:
+    """This process's control group and its ancestors, as far as they limit memory."""
+    limits: dict[Path, int] = {}
+    for line in proc.read_text().splitlines() if LINUX and proc.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+        base = root / "memory" if controllers else root
         relative = Path(group.lstrip("/"))
-        for folder in (relative, *relative.parents):
-            with contextlib.suppress(OSError, ValueError):  # ValueError: "max"
-                limits.append(int((base / folder / name).read_text()))
-    return min((limit for limit in limits if limit < 1 << 60), default=None)
+        for folder in (base / each for each in (relative, *relative.parents)):
+            for name in ("memory.limit_in_bytes",) if controllers else ("memory.max", "memory.high"):
+                with contextlib.suppress(OSError, ValueError):  # ValueError: "max"
+                    if (limit := int((folder / name).read_text())) < limits.get(folder, 1 << 60):
+                        limits[folder] = limit
+    return limits
+
+
+def container_limit_bytes(proc: Path = _OWN_GROUPS, root: Path = _GROUPS) -> int | None:
+    """The tightest memory limit on this process's control group and its ancestors, if there is one."""
+    return min(_limited_groups(proc, root).values(), default=None)
+
+
+def container_ceiling_bytes(proc: Path = _OWN_GROUPS, root: Path = _GROUPS) -> int | None:
+    """The resident size that its container now leaves this process: the limit, less what others cannot give back."""
+    ceilings = []
+    for folder, limit in _limited_groups(proc, root).items():
+        taken = 0
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            prefix, name = ("", "current") if (folder / "memory.current").exists() else ("total_", "usage_in_bytes")
+            counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            cache = sum(int(counts[f"{prefix}{state}_file"]) for state in ("active", "inactive"))
+            resident, mapped = map(int, os.pread(_statm(os.getpid()), 128, 0).split()[1:3])
+            taken = int((folder / f"memory.{name}").read_text()) - cache - int(counts.get("slab_reclaimable", 0))
+            taken -= (resident - mapped) * mmap.PAGESIZE
+        ceilings.append(limit - max(taken, 0))
+    return min(ceilings, default=None)
 
 
 def available_bytes() -> int:
     """How much more memory this process could take without swapping or passing its container's limit."""
-    free, limit = int(psutil.virtual_memory().available), container_limit_bytes()
-    return free if limit is None else max(0, min(free, limit - resident_bytes()))
+    free, ceiling = int(psutil.virtual_memory().available), container_ceiling_bytes()
+    return free if ceiling is None else max(0, min(free, ceiling - resident_bytes()))
+
+
+class Streamed:
+    """Keeps the page cache of a file that is being written small, where a container's limit counts it.
+
+    The kernel can drop clean pages at once, but not dirty ones, and it may kill a process before they are written.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._dirty_bytes = descriptor, 0
+        self._limited = container_limit_bytes() is not None
+
+    def wrote(self, nbytes: int) -> None:
+        self._dirty_bytes += nbytes
+        if self._limited and self._dirty_bytes >= _MOST_DIRTY_BYTES:
+            self._dirty_bytes = 0
+            os.fdatasync(self._descriptor)
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def trim_heap() -> None:
@@ -136,6 +177,7 @@ class ScratchFile:
         self._file: io.FileIO = tempfile.TemporaryFile(dir=folder, prefix="outgrow-", buffering=0)  # noqa: SIM115
         self._seeking = threading.Lock()
         self.direct = LINUX and self._try_direct()
+        self._streamed = Streamed(self._file.fileno())
 
     def _try_direct(self) -> bool:
         import fcntl
@@ -175,6 +217,7 @@ class ScratchFile:
                 return self._file.write(data) or 0
         count = os.pwrite(self._file.fileno(), data, offset)
         self._leave_cache(offset, count)
+        self._streamed.wrote(0 if self.direct else count)
         return count
 
     def _leave_cache(self, offset: int, nbytes: int) -> None:

@@ -12,6 +12,6 @@ def tiny_slabs(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     yield
     # A failed test's traceback keeps its model alive, and with it a ceiling that later tests would inherit.
-    if any(store.budget for store in planning.stores.values()):
+    if any(store.budgets for store in planning.stores.values()):
         planning.stores.clear()
         gc.collect()

@@ -2,6 +2,7 @@
 
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import MARGIN_BYTES, Budget
+from outgrow.memory.device_store import DeviceStore
 from outgrow.memory.disk import free_bytes, spill_folder
 from outgrow.memory.heap import reuse_tensor_memory, trim_heap
 from outgrow.memory.ledger import Kind
@@ -16,6 +17,7 @@ __all__ = [
     "MIB",
     "Access",
     "Budget",
+    "DeviceStore",
     "Kind",
     "Residency",
     "Store",

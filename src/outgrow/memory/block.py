@@ -10,6 +10,7 @@ from enum import Enum, auto
 import torch
 
 from outgrow.layout import Box
+from outgrow.memory.accelerator import Copy
 from outgrow.memory.ledger import Kind, Tier
 from outgrow.memory.pool import Buffer, whole_pages
 
@@ -20,6 +21,7 @@ class Residency(Enum):
     EVICTING = auto()  # a write is in flight: the buffer may be read, but neither changed nor freed
     SPILLED = auto()  # only the disk has the data
     FETCHING = auto()  # a read is in flight: the buffer may be neither read nor freed
+    ON_DEVICE = auto()  # only the device has the data; in the states above it may have a copy
     RELEASED = auto()
 
 
@@ -44,6 +46,8 @@ class StoreBlock:
     dirty: bool = False  # the buffer is newer than the disk
     offset: int | None = None  # of its extent on disk
     transfer: Future[None] | None = None
+    device_buffer: Buffer | None = None
+    copy: Copy | None = None  # the latest between host and device, while it may be in flight
     partner: Hashable = None  # the key of the block whose next use brings this one's about; its owner may set it
     numel: int = field(init=False)
     nbytes: int = field(init=False)

@@ -89,5 +89,8 @@ class Queue(Generic[T]):
         time, _, item = self._entries[0]
         return time, item
 
+    def before(self, time: int) -> list[T]:
+        return [item for _, _, item in self._entries[: bisect.bisect_left(self._entries, (time,))]]
+
     def latest_first(self) -> Iterator[tuple[int, T]]:
         return ((time, item) for time, _, item in reversed(self._entries))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import mmap
+import weakref
+from collections.abc import Callable
 from operator import attrgetter
 
 import torch
@@ -12,6 +15,7 @@ from outgrow import system
 
 PAGE_BYTES = max(mmap.PAGESIZE, 4096)
 _size = attrgetter("nbytes")
+Allocate = Callable[[int], torch.Tensor]
 
 
 def whole_pages(nbytes: int) -> int:
@@ -26,23 +30,33 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 class Buffer:
     """Page-aligned memory. It is in use for as long as any tensor from `view`, or any view of one, is alive."""
 
-    def __init__(self, nbytes: int, device: torch.device, pages: mmap.mmap | None = None) -> None:
+    def __init__(self, nbytes: int, allocate: Allocate | None = None, pages: mmap.mmap | None = None) -> None:
         self.nbytes = nbytes
+        self._unpin: Callable[[], object] | None = None
         with torch.inference_mode(False):
-            if device.type == "cpu":
+            if allocate is None:
                 self._mapping = system.map_pages(nbytes, pages)
                 self.pages = memoryview(self._mapping)
                 self._bytes = torch.frombuffer(self.pages, dtype=torch.uint8)
             else:
-                self._bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
+                self._bytes = allocate(nbytes)
         self._storage = self._bytes.untyped_storage()
 
     def view(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
         # Through `.data`, so that a write to one view does not bump the version counter of the next.
         return self._bytes.data.view(dtype)[:numel]
 
+    def pin(self, pin: Callable[[torch.Tensor], Callable[[], None]]) -> None:
+        """Has `pin` lock the pages, once. They are unlocked before they are unmapped or moved."""
+        if self._unpin is None:
+            # The finalizer holds the mapping, which would otherwise go first when a cycle is collected.
+            finalizer = weakref.finalize(self, lambda unpin, _: unpin(), pin(self._bytes), self._mapping)
+            finalizer.atexit, self._unpin = False, finalizer
+
     def dissolve(self) -> mmap.mmap | None:
         """Ends this buffer, and gives its pages for another to take over."""
+        if self._unpin is not None:
+            self._unpin()
         mapping = getattr(self, "_mapping", None)
         vars(self).clear()
         return mapping
@@ -55,8 +69,10 @@ class Buffer:
 class Pool:
     """Hands out buffers and keeps the returned ones. `nbytes` counts all that it has mapped."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, allocate: Allocate | None = None) -> None:
+        if allocate is None and device.type != "cpu":
+            allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
+        self.device, self._allocate = device, allocate
         self.nbytes = 0
         self.peak_bytes = 0
         self._idle: list[Buffer] = []
@@ -75,7 +91,7 @@ class Pool:
             self.nbytes -= donor.nbytes
             pages = donor.dissolve()
         self.trim(limit_bytes - nbytes)
-        buffer = Buffer(nbytes, self.device, pages)
+        buffer = Buffer(nbytes, self._allocate, pages)
         self.nbytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
         return buffer

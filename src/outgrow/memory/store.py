@@ -7,14 +7,15 @@ import gc
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 
 from outgrow import system
+from outgrow.memory.accelerator import Accelerator
 from outgrow.memory.block import Access, Residency, StoreBlock
-from outgrow.memory.budget import MARGIN_BYTES, Budget
+from outgrow.memory.budget import Budget
 from outgrow.memory.disk import Disk, outcome
 from outgrow.memory.heap import trim_heap
 from outgrow.memory.ledger import Kind, Ledger, Tier
@@ -23,7 +24,7 @@ from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB
 
 _IDLE_BUFFER_BYTES = 64 * MIB
-_IN_USE = "What is in use at once"
+IN_USE = "What is in use at once"
 
 
 def _working_bytes(capacity_bytes: int) -> int:
@@ -36,6 +37,9 @@ class Store:
 
     There is no pinning call: a block stays in place for as long as a tensor from `fetch` is alive.
     """
+
+    accelerator: Accelerator | None = None
+    device_budget: Budget | None = None
 
     def __init__(
         self,
@@ -84,35 +88,23 @@ class Store:
 
     @property
     def budgets(self) -> list[Budget]:
-        return [] if self.budget is None else [self.budget]
+        return [budget for budget in (self.budget, self.device_budget) if budget is not None]
 
     @property
     def spills(self) -> bool:
         """Whether a block may ever have to leave the tier that computes."""
-        return self.disk is not None
+        return self.disk is not None or self.device_budget is not None
 
     @property
     def spare_bytes(self) -> int:
         """How much more the tier that computes could hold."""
         return self.capacity_bytes - self.pool.nbytes
 
-    def fetch(self, block: StoreBlock, access: Access = Access.READ, what: str = _IN_USE) -> torch.Tensor:
+    def fetch(self, block: StoreBlock, access: Access = Access.READ, what: str = IN_USE) -> torch.Tensor:
         """The block's elements, flat. Write to them only if `access` says so. An error names the need as `what`."""
         with self._lock:
             self._collect()
-            if block.residency is Residency.EVICTING:
-                self._finish(block, keep=True)
-            blank = block.residency is Residency.BLANK
-            if block.buffer is None:
-                self._make_space(block.page_bytes, what)
-                self._attach(block, read=not blank and access is not Access.REPLACE)
-            if block.residency is Residency.FETCHING:
-                self._finish(block)
-            assert block.residency is Residency.RESIDENT and block.buffer is not None
-            flat = block.buffer.view(block.dtype, block.numel)
-            if blank and access is not Access.REPLACE:
-                flat.fill_(block.fill)
-            block.dirty |= blank or access is not Access.READ
+            flat = self._in_memory(block, access, what)
             if self.disk is not None:
                 self._order.note(block.key, block.page_bytes, locates=block.partner is None)
                 block.partner = None
@@ -120,6 +112,10 @@ class Store:
                 self._bytes_since_work += block.page_bytes
                 self._work_ahead()
             return flat
+
+    def fetch_to_host(self, block: StoreBlock, access: Access = Access.READ) -> torch.Tensor:
+        """As `fetch`, for the host's kernels, wherever the model computes."""
+        return self.fetch(block, access)
 
     def release(self, blocks: Iterable[StoreBlock]) -> None:
         """Gives blocks up for good. Safe in a destructor, since it only queues them."""
@@ -130,9 +126,9 @@ class Store:
         with self._lock:
             self._collect()
             self._order.begin(phase)
-            for queue in (self._resident, self._spilled):
+            for queue, next_use in self._queues():
                 for _, block in list(queue.latest_first()):
-                    queue.put(block, self._next_use(block))
+                    queue.put(block, next_use(block))
             self.settle()
 
     def settle(self) -> None:
@@ -140,6 +136,8 @@ class Store:
         with self._lock:
             self._collect()
             self._make_space(0)
+            if self.budget is not None and self.budget.surveying:
+                self.make_room(self.budget.next_stride_bytes(), "What this call holds outside the store")
             self.pool.trim(self._pool_limit())
 
     def make_room(self, nbytes: int, what: str) -> None:
@@ -151,19 +149,48 @@ class Store:
             target = self.pool.nbytes + self.budget.spare_bytes() - nbytes
             self._shrink(target)
             self.pool.trim(target)
-            if self.budget.spare_bytes() + MARGIN_BYTES < nbytes:
+            if not self.budget.holds(nbytes):
                 gc.collect()
                 self._collect()
                 self.pool.trim(0)
                 trim_heap()
-            if self.budget.spare_bytes() + MARGIN_BYTES < nbytes:
+            if not self.budget.holds(nbytes):
                 raise self.budget.refusal(what, system.resident_bytes() + nbytes)
+
+    def make_compute_room(self, nbytes: int, what: str) -> None:
+        """As `make_room`, in the tier that computes."""
+        self.make_room(nbytes, what)
 
     @property
     def capacity_bytes(self) -> int:
         """How much the blocks may hold in memory now. Blocks in use stay regardless."""
         cache = NEVER if self.cache_bytes is None else self.cache_bytes
         return cache if self.budget is None else min(cache, self.budget.store_bytes)
+
+    def _in_memory(self, block: StoreBlock, access: Access, what: str) -> torch.Tensor:
+        if block.residency is Residency.EVICTING:
+            self._finish(block, keep=True)
+        blank = block.residency is Residency.BLANK
+        if block.buffer is None:
+            self._make_space(block.page_bytes, what)
+            self._attach(block, read=not blank and access is not Access.REPLACE)
+        if block.residency is Residency.FETCHING:
+            self._finish(block)
+        assert block.residency is Residency.RESIDENT and block.buffer is not None
+        flat = block.buffer.view(block.dtype, block.numel)
+        if blank and access is not Access.REPLACE:
+            flat.fill_(block.fill)
+        block.dirty |= blank or access is not Access.READ
+        return flat
+
+    def _queues(self) -> list[tuple[Queue[StoreBlock], Callable[[StoreBlock], int]]]:
+        return [(self._resident, self._next_use), (self._spilled, self._next_use)]
+
+    def _catch_up(self) -> None:
+        """Requeues the blocks that were expected, and passed over."""
+        for queue, next_use in self._queues():
+            for block in queue.before(self._order.now):
+                queue.put(block, next_use(block))
 
     def _next_use(self, block: StoreBlock) -> int:
         return self._order.next_use(block.key if block.partner is None else block.partner)
@@ -172,7 +199,7 @@ class Store:
         limit = self._most_held_bytes + self._most_held_bytes // 8 + _IDLE_BUFFER_BYTES
         return limit if self.budget is None else min(limit, max(self.budget.store_bytes, self._held_bytes))
 
-    def _make_space(self, nbytes: int, what: str = _IN_USE) -> None:
+    def _make_space(self, nbytes: int, what: str = IN_USE) -> None:
         if self.budget is not None:
             self.budget.measure()
         capacity = self.capacity_bytes
@@ -200,9 +227,7 @@ class Store:
         if self._bytes_since_work < ahead // 3:
             return
         self._bytes_since_work = 0
-        for queue in (self._resident, self._spilled):
-            while queue and (first := queue.soonest())[0] < now:  # expected, and passed over
-                queue.put(first[1], self._next_use(first[1]))
+        self._catch_up()
         horizon = now + ahead
         reserve = min(capacity // 3, _working_bytes(capacity))
         self._evict_down_to(capacity - reserve, after=horizon)
@@ -281,18 +306,22 @@ class Store:
         if error is not None:
             raise error
 
+    def _abandon(self, block: StoreBlock, residency: Residency) -> None:
+        """Gives up what memory and disk hold of the block."""
+        if block.transfer is not None:
+            assert block.buffer is not None
+            if not block.transfer.cancel():
+                outcome(block.transfer)
+            block.transfer = None
+            del self._moving[block]
+            self._evicting_bytes -= block.buffer.nbytes if block.residency is Residency.EVICTING else 0
+        self._detach(block, residency)
+        self._spilled.discard(block)
+
     def _collect(self) -> None:
         """Takes back released blocks, and ends the transfers that are done."""
         while self._released:
-            block = self._released.popleft()
-            if block.transfer is not None:
-                assert block.buffer is not None
-                if not block.transfer.cancel():
-                    outcome(block.transfer)
-                del self._moving[block]
-                self._evicting_bytes -= block.buffer.nbytes if block.residency is Residency.EVICTING else 0
-            self._detach(block, Residency.RELEASED)
-            self._spilled.discard(block)
+            self._abandon(block := self._released.popleft(), Residency.RELEASED)
             if block.offset is not None and self.disk is not None:
                 self.disk.free(block.offset, block.page_bytes)
         for block in [block for block in self._moving if block.transfer is not None and block.transfer.done()]:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from outgrow.memory import KIB, MIB, Access, Store, storage_users
-from outgrow.tensor.dtensor import DTensor, taken_apart
+from outgrow.tensor import DTensor, taken_apart
 from outgrow.training.handles import Geometry, Handle, Stored, span
 from outgrow.training.recipes import Cookbook, Recipe, checksum, origin
 
 _SLAB_BYTES = 16 * MIB
+_DEVICE_SLAB_BYTES = 256 * MIB
 _SMALLEST_BYTES = 16 * KIB
 _ALIGNMENT_BYTES = 64
 _LARGEST_COPIED_OPERAND_BYTES = 64 * KIB
@@ -67,7 +68,8 @@ class _Kept:
     def move_to(self, store: Store, key: object) -> None:
         assert isinstance(self.data, torch.UntypedStorage)
         raw = torch.empty(0, dtype=torch.uint8, device=self.data.device).set_(self.data)[self.first : self.end]
-        stored = Stored(store, Geometry.of(raw, _SLAB_BYTES), torch.uint8, "activations", key)
+        geometry = Geometry.of(raw, _SLAB_BYTES if store.accelerator is None else _DEVICE_SLAB_BYTES)
+        stored = Stored(store, geometry, torch.uint8, "activations", key)
         for index in range(len(stored.geometry)):
             stored.fetch(index, Access.REPLACE).copy_(stored.geometry.part(index, raw))
         self.data = stored
@@ -158,14 +160,14 @@ class Activations:
         if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
             yield
             return
-        if not self._store.usage("host", "activations") and not self._store.usage("disk", "activations"):
+        if not self._store.usage(None, "activations"):
             self._count = 0
         evicting = self._store.has_evicted  # else part of this call tries no recipes
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.unpack()):
             yield
         self._sweep(last=True)
         self._book.proven = evicting
-        self.most_bytes = max(self.most_bytes, self._store.usage("host", "activations"))
+        self.most_bytes = max(self.most_bytes, self._store.usage(None, "activations"))
 
     def _pack(self, tensor: torch.Tensor) -> _Saved:
         self._sweep()
@@ -186,7 +188,9 @@ class Activations:
             return _Saved(tensor, None)
         storage = tensor.untyped_storage()
         if (kept := self._waiting.get(storage._cdata)) is None:
-            kept = self._waiting[storage._cdata] = _Kept(storage, origin(tensor) if self._store.has_evicted else None)
+            # A recipe's checksum would make the host wait for a GPU.
+            cooks = self._store.has_evicted and self._store.accelerator is None
+            kept = self._waiting[storage._cdata] = _Kept(storage, origin(tensor) if cooks else None)
         kept.cover(*(edge * tensor.dtype.itemsize for edge in span(tensor)))
         return _Saved(tensor, kept)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from outgrow.errors import InputError, OutgrowError
-from outgrow.tensor.dtensor import DTensor, has_piece
+from outgrow.tensor import DTensor, has_piece
 from outgrow.training.handles import Gradient, Handle, whole_source
 from outgrow.training.parallel.layouts import local_part, shaped_like
 from outgrow.training.scaler import Scale

@@ -58,8 +58,8 @@ class ForeignRule:
 
     def step(self, evaluate: Callable[[], Any] | None) -> Any:
         """`evaluate` is the closure, for an optimizer that needs one. It runs on the model's own parameters."""
-        if self._store.budget is not None:
-            self._store.budget.expect(id(self), (1,))
+        for budget in self._store.budgets:
+            budget.expect(id(self), (1,))
             self._store.settle()
         masters = _to_masters(self._optimizer)
 

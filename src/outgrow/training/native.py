@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from outgrow.memory import MIB, Access, Store
-from outgrow.optim import pieces, state_dicts
+from outgrow.memory import MIB, Access, DeviceStore, Store
+from outgrow.optim import fused, pieces, state_dicts
 from outgrow.optim.state import STEP, complete_state, counts_steps, step_counter
 from outgrow.tensor import DTensor
 from outgrow.training.foreign import on_masters
@@ -41,7 +41,10 @@ class _Update:
         return [self.weight, self.grad, *self.state.values(), *filter(None, [self.weight.master])]
 
     def defer(self) -> None:
-        """Leaves the update to whoever next touches its slab, as a rule the next forward pass."""
+        """Leaves the update to whoever next touches its slab, as a rule the next forward pass.
+
+        It then runs on the host, while a GPU is busy with the layers before.
+        """
         for slabs in self._touched:
             if earlier := slabs.due.get(self.index):
                 earlier()
@@ -54,15 +57,20 @@ class _Update:
         for slabs in self._touched:
             del slabs.due[self.index]
         try:
-            piece = self.fetch()
+            piece = self.fetch(to_host=True)
         except BaseException:
             self.defer()
             raise
         self.algorithm.update([piece], self.multiplier)
 
-    def fetch(self) -> pieces.Piece:
+    @property
+    def extra_bytes(self) -> int:
+        """What it needs beside the weight."""
+        return sum(slabs.blocks[self.index].page_bytes for slabs in self._touched[1:])
+
+    def fetch(self, *, to_host: bool = False) -> pieces.Piece:
         def slab(slabs: Stored, access: Access = Access.UPDATE) -> torch.Tensor:
-            return slabs.geometry.shaped(self.index, slabs.fetch(self.index, access))
+            return slabs.geometry.shaped(self.index, slabs.fetch(self.index, access, to_host=to_host))
 
         master = None if self.weight.master is None else slab(self.weight.master)
         state = {name: slab(slabs) for name, slabs in self.state.items()}
@@ -104,7 +112,7 @@ class NativeRule:
                 if (weight := whole_source(local_part(param))) is not None:
                     arrays = self._stored_state(param, weight, state, settings)
                 elif not complete:
-                    self._store.make_room(len(names) * param.nbytes, "The optimizer's state")
+                    self._store.make_compute_room(len(names) * param.nbytes, "The optimizer's state")
                     complete_state(state, param, self._algorithm, settings)
                 if counted:
                     counters.append(state[STEP])
@@ -120,8 +128,11 @@ class NativeRule:
                     torch.autograd.graph.increment_version(param)
                 else:
                     ready.append(pieces.Piece(param, grad.to_dense(), state.get("master"), state, step, settings))
-        self._algorithm.update(ready, multiplier)
-        self._run(updates, multiplier)
+        if isinstance(self._store, DeviceStore):
+            self._run_on_device(self._store, ready, updates, multiplier)
+        else:
+            self._algorithm.update(ready, multiplier)
+            self._run(updates, multiplier)
         if replicated:
             slabs = (parts for weight in replicated for parts in weight.slabs_to_exchange())
             replicated[0].replicas.exchange(slabs, "the updated weights")
@@ -141,6 +152,33 @@ class NativeRule:
                 self._algorithm.update(batch, multiplier)
                 batch, nbytes = [], 0
         self._algorithm.update(batch, multiplier)
+
+    @staticmethod
+    def _run_on_device(
+        store: DeviceStore, batch: list[pieces.Piece], updates: Sequence[_Update], multiplier: float
+    ) -> None:
+        """The first slabs stay on the GPU, as many as fit: it then has work while the host begins on the rest."""
+        if store.device_budget is not None:
+            store.device_budget.end_survey()
+        room, numel = store.update_room_bytes, sum(piece.param.numel() for piece in batch)
+
+        def run() -> None:
+            store.make_compute_room(fused.scratch_bytes(numel), "The optimizer's update")
+            fused.update(batch, multiplier)
+            batch.clear()
+
+        for update in updates:
+            room -= update.extra_bytes
+            if room < 0 and update.weight.pinned is None:
+                update.defer()
+                continue
+            batch.append(update.fetch())
+            numel += batch[-1].param.numel()
+            if 4 * numel > min(_BATCH_BYTES, room // 16):
+                run()
+                numel = 0
+        if batch:
+            run()
 
     def _stored_state(
         self, param: torch.Tensor, weight: Slabs, state: dict[str, Any], settings: pieces.Settings

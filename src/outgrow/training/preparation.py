@@ -12,7 +12,8 @@ from torch import nn
 from outgrow import comm, system
 from outgrow.checkpoint import open_weights
 from outgrow.errors import InputError
-from outgrow.memory import MARGIN_BYTES, Budget, Store, trim_heap
+from outgrow.memory import MARGIN_BYTES, Budget, DeviceStore, Store, accelerator, trim_heap
+from outgrow.memory.disk import Disk
 from outgrow.memory.tracing import announce_model, announce_store
 from outgrow.optim.optimizer import NativeOptimizer
 from outgrow.training import planning
@@ -71,7 +72,7 @@ def prepare(
         announce_store(store)
         if optimizer is None:
             model.requires_grad_(False)
-        with together("Loading the weights"), _loading(store, plan):
+        with together("Loading the weights"), _loading(store, plan), _loading_device(store, plan):
             Converter(plan, store, readers, team.replicas if team else None, comm.rank()).convert(model)
     planning.stores[model] = store
     announce_model(model, optimizer)
@@ -107,7 +108,10 @@ def _description(model: nn.Module, optimizer: torch.optim.Optimizer | None, opti
 
 
 def _store_for(plan: Plan) -> Store:
-    store = planning.budgeted_store() or Store(plan.disk, device=plan.device)
+    gpu = accelerator.accelerator_for(plan.device)
+    store = planning.budgeted_store() or (DeviceStore(gpu, plan.disk) if gpu else Store(plan.disk, device=plan.device))
+    if store.disk is None and plan.disk is not None:  # an earlier model bounded only the GPU
+        store.disk = Disk(plan.disk)
     caches = [cache for cache in (store.cache_bytes, plan.host_cache_bytes) if cache is not None]
     store.cache_bytes = min(caches, default=None)
     return store
@@ -132,3 +136,18 @@ def _loading(store: Store, plan: Plan) -> Iterator[None]:
         store.budget, store.cache_bytes = Budget(plan.memory_bytes, store.pool), cache
     store.settle()
     store.make_room(MARGIN_BYTES, "The model, with all that can be on disk there,")
+
+
+@contextlib.contextmanager
+def _loading_device(store: Store, plan: Plan) -> Iterator[None]:
+    """Likewise for a model that was built on the GPU: until it has moved, the limit counts from what is there."""
+    if not isinstance(store, DeviceStore) or (limit := plan.device_memory_bytes) is None:
+        yield
+        return
+    outside = store.accelerator.used_bytes() - store.device_pool.nbytes
+    store.limit_device(limit if outside < limit // 2 else limit + outside, enforced=False)
+    try:
+        yield
+    finally:
+        store.limit_device(limit, enforced=True)
+    store.make_compute_room(0, "The model, with all that can leave the GPU gone,")

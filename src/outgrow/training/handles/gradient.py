@@ -73,7 +73,7 @@ class Gradient(Stored, Sum):
         self.in_flight = False
         self._pending: Sequence[Term] = ()
         self._factors = [1.0] * len(geometry)  # not yet multiplied into the slabs
-        self._squares: list[float | None] = [0.0] * len(geometry)
+        self._squares: list[float | torch.Tensor | None] = [0.0] * len(geometry)
 
     @classmethod
     def promise(cls, like: Slabs, terms: Sequence[Term]) -> Gradient:
@@ -115,9 +115,9 @@ class Gradient(Stored, Sum):
                     for term in touching:
                         term.add(index, self.geometry.shaped(index, flat), term.alpha, beta)
                         beta = 1.0
-                if self.store.has_evicted and not self.in_flight:
+                if (self.store.has_evicted or self.store.device_budget) and not self.in_flight:
                     # Now, while the slab is at hand: the step's norm then reads nothing from disk.
-                    (self._squares[index],) = pieces.sum_squares([flat])
+                    self._squares[index] = self._sum_squares(flat)
 
     def clear(self) -> None:
         self._pending = ()
@@ -135,12 +135,13 @@ class Gradient(Stored, Sum):
                 work()
             self._factors[index] *= factor
 
-    def fetch(self, index: int, access: Access) -> torch.Tensor:
+    def fetch(self, index: int, access: Access, *, to_host: bool = False) -> torch.Tensor:
         self._compute()
         if access is not Access.READ and (work := self.due.get(index)):
             work()
         factor = 1.0 if access is Access.REPLACE else self._factors[index]
-        flat = self.store.fetch(self.blocks[index], access if factor == 1 else Access.UPDATE)
+        fetch = self.store.fetch_to_host if to_host else self.store.fetch
+        flat = fetch(self.blocks[index], access if factor == 1 else Access.UPDATE)
         known = self._squares[index]
         self._factors[index] = 1.0
         self._squares[index] = known * factor**2 if known is not None and access is Access.READ else None
@@ -148,9 +149,14 @@ class Gradient(Stored, Sum):
 
     def sum_squares(self) -> float:
         self._compute()
-        total = 0.0
+        total: float | torch.Tensor = 0.0
         for index, known in enumerate(self._squares):
             if known is None:
-                known = self._squares[index] = pieces.sum_squares([self.read(index)])[0]
-            total += known * self._factors[index] ** 2
-        return total
+                known = self._squares[index] = self._sum_squares(self.read(index))
+            total = total + known * self._factors[index] ** 2
+        return float(total)
+
+    def _sum_squares(self, flat: torch.Tensor) -> float | torch.Tensor:
+        if self.store.accelerator is None:
+            return pieces.sum_squares([flat])[0]
+        return torch.linalg.vector_norm(flat).double().square()  # type: ignore[no-any-return]  # read later: that waits

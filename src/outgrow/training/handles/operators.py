@@ -138,7 +138,8 @@ def _in_slabs(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     ):
         if not written:
             copies = 1 if len(geometry) == 1 else 1 + len(sources)
-            lead.store.make_room(copies * geometry.numel * lead.dtype.itemsize, f"{func} on shape {geometry.shape}")
+            nbytes = copies * geometry.numel * lead.dtype.itemsize
+            lead.store.make_compute_room(nbytes, f"{func} on shape {geometry.shape}")
         return _whole(func, args, kwargs)
     target = written[0] if written else None
     exact = target is not None and _has_master(target)

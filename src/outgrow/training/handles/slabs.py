@@ -121,10 +121,10 @@ class Stored(Slabs):
     def __del__(self) -> None:
         self.store.release(getattr(self, "blocks", ()))
 
-    def fetch(self, index: int, access: Access) -> torch.Tensor:
+    def fetch(self, index: int, access: Access, *, to_host: bool = False) -> torch.Tensor:
         if work := self.due.get(index):
             work()
-        return self.store.fetch(self.blocks[index], access)
+        return (self.store.fetch_to_host if to_host else self.store.fetch)(self.blocks[index], access)
 
     def read(self, index: int) -> torch.Tensor:
         return self.fetch(index, Access.READ)

@@ -83,7 +83,12 @@ def _own_plan(model: nn.Module) -> dict[str, str]:
             "as {'*.up': 'column', '*.down': 'row'}."
         )
     styles = {name: style.removesuffix("_gather_output").removesuffix("_split_input") for name, style in plan.items()}
-    return {name: _HUGGING_FACE_STYLES[style] for name, style in styles.items() if style in _HUGGING_FACE_STYLES}
+    plan = {name: _HUGGING_FACE_STYLES[style] for name, style in styles.items() if style in _HUGGING_FACE_STYLES}
+    if not hasattr(model, "peft_config") or not hasattr(type(model), "get_base_model"):
+        return plan
+    # Of an adapter's two factors, the one that shares the layer's split dim is split with it.
+    parts = {"column": ("", ".base_layer", ".lora_B.*"), "row": ("", ".base_layer", ".lora_A.*")}
+    return {f"base_model.model.{name}{part}": style for name, style in plan.items() for part in parts[style]}
 
 
 def _output_dim(module: nn.Module) -> int | None:

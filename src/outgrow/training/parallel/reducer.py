@@ -19,6 +19,7 @@ from outgrow.comm import Communicator, RankError
 from outgrow.errors import InputError
 from outgrow.memory import Store
 from outgrow.training.handles import Geometry, Gradient, Handle, Slabs, Stored, stored_gradient, whole_source
+from outgrow.training.handles.widened import Widened
 from outgrow.training.parallel.layouts import copies_of, local_part, shaped_like
 from outgrow.training.parallel.replicas import Replicas
 from outgrow.training.parallel.rounds import Round, Unreduced
@@ -99,7 +100,8 @@ class Reducer:
         grad = member.param.grad
         if grad is not None and isinstance(source := whole_source(local_part(grad)), Unreduced):
             return source
-        split = member.like.split if isinstance(member.like, Sharded | Replicated) else None
+        like = member.like.narrow if isinstance(member.like, Widened) else member.like
+        split = like.split if isinstance(like, Sharded | Replicated) else None
         gradient = Unreduced(member.like, split, member.name)
         if grad is not None:
             gradient.used, gradient.local = True, stored_gradient(member.like, local_part(grad).detach())

@@ -128,8 +128,9 @@ class _Part(Stored):
     def __del__(self) -> None:
         """The blocks are not its to release."""
 
-    def fetch(self, index: int, access: Access) -> torch.Tensor:
-        return self._split.mine(index, self._whole.fetch(index, access if access is Access.READ else Access.UPDATE))
+    def fetch(self, index: int, access: Access, *, to_host: bool = False) -> torch.Tensor:
+        access = access if access is Access.READ else Access.UPDATE
+        return self._split.mine(index, self._whole.fetch(index, access, to_host=to_host))
 
 
 class _ReplicatedMaster(Master):

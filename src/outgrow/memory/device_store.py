@@ -1,0 +1,284 @@
+"""The store with a third tier on top: blocks are fetched to a GPU, and evicted from there to host memory.
+
+Copies run on streams of their own, under two rules. Before a block's device memory is used or freed, its copy is made
+to precede compute, which costs the host nothing. Before its host memory is touched, the host waits for the copy; until
+then a view of that memory keeps the tiers below from moving it.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from outgrow.memory.accelerator import Accelerator, Copy
+from outgrow.memory.block import Access, Residency, StoreBlock
+from outgrow.memory.budget import Budget
+from outgrow.memory.ledger import Tier
+from outgrow.memory.order import NEVER, Queue
+from outgrow.memory.pool import Pool
+from outgrow.memory.store import IN_USE, Store
+
+_WORKING_SHARE = 8  # one part in so many is copied ahead, and one behind
+_HOST_BOUND = 2 * NEVER  # from here on, a block's place in the queue says that the host needs it first
+_Lane = deque[tuple[Copy, StoreBlock, torch.Tensor]]
+
+
+class DeviceStore(Store):
+    """`budget`, `pool` and `cache_bytes` are the host's. The order of use tells the host's uses from the device's."""
+
+    accelerator: Accelerator
+
+    def __init__(self, accelerator: Accelerator, folder: Path | None = None) -> None:
+        super().__init__(folder)
+        self.accelerator, self.device = accelerator, accelerator.device
+        self.device_pool = Pool(self.device, accelerator.allocate)
+        self._above: Queue[StoreBlock] = Queue()  # on the device
+        self._below: Queue[StoreBlock] = Queue()  # written, and not on the device
+        self._uploads: _Lane = deque()
+        self._downloads: _Lane = deque()
+        self._ahead_bytes = self._device_bytes_since_work = self._most_activation_bytes = 0
+        self._unconfine: Callable[[], object] = lambda: None
+
+    def limit_device(self, limit_bytes: int, *, enforced: bool) -> None:
+        """Measures the device afresh. An `enforced` limit binds PyTorch's allocator too, while the store lives."""
+        self._unconfine()
+        self.device_budget = Budget(limit_bytes, self.device_pool, self.accelerator)
+        self.settle()
+        if enforced:
+            self._unconfine = finalizer = weakref.finalize(self, self.accelerator.confine(limit_bytes))
+            finalizer.atexit = False
+
+    @property
+    def spare_bytes(self) -> int:
+        return self._device_capacity() - self.device_pool.nbytes
+
+    @property
+    def update_room_bytes(self) -> int:
+        """What weights, activations and copies in flight leave on the device, for gradients and optimizer state."""
+        capacity = self._device_capacity()
+        return capacity - 2 * capacity // _WORKING_SHARE - self.usage(None, "weights") - self._most_activation_bytes
+
+    def fetch(self, block: StoreBlock, access: Access = Access.READ, what: str = IN_USE) -> torch.Tensor:
+        with self._lock:
+            self._collect()
+            blank = block.residency is Residency.BLANK
+            if block.device_buffer is None:
+                self._make_device_space(block.page_bytes, what)
+                self._raise(block, copy=not blank and access is not Access.REPLACE)
+            assert block.device_buffer is not None
+            if block.copy is not None:
+                block.copy.precede_compute()
+            flat = block.device_buffer.view(block.dtype, block.numel)
+            if blank and access is not Access.REPLACE:
+                flat.fill_(block.fill)
+            if block.residency is not Residency.ON_DEVICE and (blank or access is not Access.READ):
+                self._abandon(block, Residency.ON_DEVICE)
+            if blank and block.kind == "activations":
+                self._most_activation_bytes = max(self._most_activation_bytes, self.ledger.total(None, "activations"))
+            self._note(block, block.key)
+            return flat
+
+    def fetch_to_host(self, block: StoreBlock, access: Access = Access.READ) -> torch.Tensor:
+        with self._lock:
+            self._collect()
+            if access is not Access.REPLACE:
+                self._download(block)
+            self._await(block)
+            flat = self._in_memory(block, access, IN_USE)
+            if access is not Access.READ:
+                self._drop(block)
+            self._note(block, (block.key, "host"))
+            return flat
+
+    def settle(self) -> None:
+        with self._lock:
+            self._collect()
+            self._make_device_space(0, IN_USE)
+            super().settle()
+
+    def make_compute_room(self, nbytes: int, what: str) -> None:
+        if (budget := self.device_budget) is None:
+            return
+        with self._lock:
+            self._collect()
+            self._lower_down_to(self.device_pool.nbytes + budget.spare_bytes() - nbytes)
+            if not budget.holds(nbytes):
+                gc.collect()
+                self._collect()
+            if not budget.holds(nbytes):
+                raise budget.refusal(what, self.accelerator.used_bytes() + nbytes)
+
+    def _device_capacity(self) -> int:
+        return NEVER // 4 if self.device_budget is None else self.device_budget.store_bytes
+
+    def _host_use(self, block: StoreBlock) -> int:
+        if block.partner is None:
+            return self._order.next_use((block.key, "host"))
+        return min(self._order.next_use(block.partner), self._order.next_use((block.partner, "host")))
+
+    def _device_use(self, block: StoreBlock) -> int:
+        host, device = self._host_use(block), self._order.next_use(block.key)
+        return _HOST_BOUND + host if block.partner is not None or host < min(device, NEVER // 2) else device
+
+    def _next_use(self, block: StoreBlock) -> int:
+        """Of its host memory: by the host itself, or for the way up."""
+        if block.device_buffer is not None:
+            return self._host_use(block)
+        return min(self._host_use(block), max(self._order.now, self._device_use(block) - self._ahead_bytes))
+
+    def _queues(self) -> list[tuple[Queue[StoreBlock], Callable[[StoreBlock], int]]]:
+        return [*super()._queues(), (self._above, self._device_use), (self._below, self._device_use)]
+
+    def _requeue(self, block: StoreBlock) -> None:
+        (self._below if block.device_buffer is None else self._above).put(block, self._device_use(block))
+        if block.residency in (Residency.RESIDENT, Residency.SPILLED):
+            (self._spilled if block.buffer is None else self._resident).put(block, self._next_use(block))
+
+    def _note(self, block: StoreBlock, key: object) -> None:
+        if self.spills:
+            self._order.note(key, block.page_bytes, locates=block.partner is None)
+            block.partner = None
+            self._requeue(block)
+            self._bytes_since_work += block.page_bytes
+            self._device_bytes_since_work += block.page_bytes
+            self._copy_ahead()
+            self._work_ahead()
+
+    def _copy_ahead(self) -> None:
+        """Downloads what the host needs or what is next to go, and uploads what is due soon."""
+        capacity = self._device_capacity()
+        self._ahead_bytes = ahead = 0 if self.device_budget is None else capacity // _WORKING_SHARE
+        if not self.has_evicted or self._device_bytes_since_work < ahead // 4:
+            return
+        self._device_bytes_since_work = 0
+        self._catch_up()
+        horizon, excess, leaving = self._order.now + ahead, self.device_pool.nbytes + 2 * ahead - capacity, []
+        for time, block in self._above.latest_first():
+            if time <= horizon or (excess <= 0 and time < _HOST_BOUND):
+                break
+            if block.device_buffer is not None and not block.device_buffer.in_use:
+                leaving.append(block)
+                excess -= block.page_bytes
+        for block in sorted(leaving, key=self._host_use):
+            self._download(block)
+        for block in self._below.before(horizon):
+            # Host memory that is in use is being copied, or is about to be written.
+            if block.residency is Residency.RESIDENT and block.buffer is not None and not block.buffer.in_use:
+                self._lower_down_to(capacity - block.page_bytes, after=horizon)
+                if self.device_pool.nbytes + block.page_bytes > capacity:
+                    break
+                if block.residency is Residency.RESIDENT:  # making room may have sent it to disk
+                    self._raise(block, copy=True)
+
+    def _make_device_space(self, nbytes: int, what: str) -> None:
+        if self.device_budget is not None:
+            self.device_budget.measure()
+            self._lower_down_to(self.device_budget.store_bytes - nbytes)
+            if self.device_pool.nbytes + nbytes > self.device_budget.store_bytes:
+                self.make_compute_room(nbytes, what)
+
+    def _lower_down_to(self, target_bytes: int, after: int = -1) -> None:
+        """Evicts blocks that are not needed until `after`."""
+        excess, victims = self.device_pool.nbytes - target_bytes, []
+        for time, block in self._above.latest_first():
+            if excess <= 0 or time <= after:
+                break
+            if block.device_buffer is not None and not block.device_buffer.in_use:
+                victims.append(block)
+                excess -= block.page_bytes
+        for block in victims:
+            self.has_evicted = True
+            self._download(block)
+            self._drop(block)
+
+    def _raise(self, block: StoreBlock, *, copy: bool) -> None:
+        source = None
+        if copy:
+            self._await(block)
+            source = self._in_memory(block, Access.READ, IN_USE)
+        try:
+            buffer = self.device_pool.take(block.nbytes, 0)
+        except torch.OutOfMemoryError:  # there was room, but not in one piece
+            self._lower_down_to(0)
+            buffer = self.device_pool.take(block.nbytes, 0)
+        block.device_buffer = buffer
+        if source is not None:
+            self._start(self._uploads, self.accelerator.upload, block, buffer.view(block.dtype, block.numel), source)
+        self._count(block, "device")
+        self._below.discard(block)
+        self._requeue(block)
+
+    def _download(self, block: StoreBlock) -> None:
+        if block.residency is Residency.ON_DEVICE:
+            self._make_space(block.page_bytes)
+        if block.residency is Residency.ON_DEVICE:  # else it was released meanwhile
+            self._attach(block, read=False)
+            assert block.buffer is not None and block.device_buffer is not None
+            block.dirty = self.has_evicted = True
+            target, source = (buffer.view(block.dtype, block.numel) for buffer in (block.buffer, block.device_buffer))
+            self._start(self._downloads, self.accelerator.download, block, target, source)
+            self._requeue(block)
+
+    def _start(
+        self, lane: _Lane, start: Callable[..., Copy], block: StoreBlock, target: torch.Tensor, source: torch.Tensor
+    ) -> None:
+        assert block.buffer is not None
+        block.buffer.pin(self.accelerator.pin)
+        block.copy = start(target, source)
+        lane.append((block.copy, block, source if lane is self._uploads else target))
+
+    def _drop(self, block: StoreBlock) -> None:
+        """Frees the block's device memory. The tiers below have its data, or will once its copy ends."""
+        if block.device_buffer is None:
+            return
+        if block.copy is not None:
+            block.copy.precede_compute()
+        self.device_pool.give(block.device_buffer)
+        block.device_buffer = None
+        self.device_pool.trim(0)  # PyTorch's allocator keeps it, for activations too
+        self._above.discard(block)
+        if block.residency is not Residency.RELEASED:
+            self._count(block, "disk" if block.buffer is None else "host")
+            self._requeue(block)
+
+    def _await(self, block: StoreBlock) -> None:
+        if block.copy is not None:
+            block.copy.synchronize()
+            self._reap()
+
+    def _reap(self) -> None:
+        for lane in (self._uploads, self._downloads):
+            while lane and lane[0][0].done():
+                copy, block, _ = lane.popleft()
+                if block.copy is copy:
+                    block.copy = None
+
+    def _abandon(self, block: StoreBlock, residency: Residency) -> None:
+        if self.disk is not None:  # a buffer that only a copy holds would escape the host's budget
+            self._await(block)
+        super()._abandon(block, residency)
+        if residency is Residency.RELEASED:
+            self._drop(block)
+            self._below.discard(block)
+            self._count(block, None)
+
+    def _shrink(self, target_bytes: int) -> None:
+        super()._shrink(target_bytes)
+        while self._held_bytes > target_bytes and (lane := self._downloads or self._uploads):
+            lane[0][0].synchronize()
+            self._reap()
+            super()._shrink(target_bytes)
+
+    def _collect(self) -> None:
+        self._reap()
+        super()._collect()
+        self.device_pool.trim(0)
+
+    def _count(self, block: StoreBlock, tier: Tier | None) -> None:
+        if (tier := tier if block.device_buffer is None else "device") != block.tier:
+            super()._count(block, tier)

@@ -1,0 +1,111 @@
+"""Updates on a GPU, by PyTorch's fused kernels. What they do not cover is left to the general update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from outgrow.kernels import update as general
+from outgrow.kernels.masters import read_weights, write_weights
+from outgrow.kernels.rules import MOMENTS, Piece, memory_order
+from outgrow.kernels.table import PLAIN
+from outgrow.optim.algorithms import AdamSettings, SGDSettings
+
+_BATCH_NUMEL = 4 << 20
+_TEMPORARIES = 6  # in fp32: the scaled gradient, and a bf16 weight's way to its master and back
+
+
+def scratch_bytes(numel: int) -> int:
+    """The most that updating `numel` elements allocates."""
+    return min(numel, 2 * _BATCH_NUMEL) * 4 * _TEMPORARIES
+
+
+@torch.no_grad()
+def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0) -> None:
+    """As `Algorithm.update`, for pieces that share no memory unless they are the same tensor."""
+    batches: dict[tuple[object, ...], list[Piece]] = {}
+    others, seen = [], set()
+    for piece in pieces:
+        if not _is_covered(piece) or (memory := piece.param.untyped_storage()._cdata) in seen:
+            others.append(piece)
+        else:
+            seen.add(memory)
+            batches.setdefault((id(piece.settings), piece.step, piece.param.device), []).extend(_runs(piece))
+            torch.autograd.graph.increment_version(piece.param)
+    for runs in batches.values():
+        first = numel = 0
+        for end, run in enumerate(runs, 1):
+            numel += run.param.numel()
+            if numel >= _BATCH_NUMEL or end == len(runs):
+                _launch(runs[first:end], grad_multiplier)
+                first, numel = end, 0
+    general.update(others, grad_multiplier)
+
+
+def _is_covered(piece: Piece) -> bool:
+    param, settings = piece.param, piece.settings
+    if not isinstance(settings, SGDSettings | AdamSettings) or getattr(settings, "beta_powers", None):
+        return False
+    wide = [piece.grad, *(piece.state[name] for name in MOMENTS[settings.rule])]
+    tensors = [param, *wide, *([] if piece.master is None else [piece.master])]
+    if not all(type(t) in PLAIN and t.layout is torch.strided and t.shape == param.shape for t in tensors):
+        return False
+    order = memory_order(param)
+    return (
+        all(tensor.dtype is torch.float32 for tensor in (*wide, *([param] if piece.master is None else [])))
+        and (piece.master is None or piece.master.dtype in (torch.float32, torch.int16))
+        and all(tensor.device == param.device and tensor.permute(order).is_contiguous() for tensor in tensors)
+    )
+
+
+def _runs(piece: Piece) -> Iterator[Piece]:
+    for start in range(0, piece.param.numel(), _BATCH_NUMEL):
+
+        def run(tensor: torch.Tensor, start: int = start) -> torch.Tensor:
+            return tensor.as_strided((tensor.numel(),), (1,))[start : start + _BATCH_NUMEL]
+
+        master = None if piece.master is None else run(piece.master)
+        state = {name: run(piece.state[name]) for name in MOMENTS[piece.settings.rule]}
+        yield Piece(run(piece.param), run(piece.grad), master, state, piece.step, piece.settings)
+
+
+def _launch(runs: Sequence[Piece], grad_multiplier: float) -> None:
+    settings, step = runs[0].settings, runs[0].step
+    weights, grads = [read_weights(run.param, run.master) for run in runs], [run.grad for run in runs]
+    if grad_multiplier != 1:  # the kernels' own `grad_scale` would write to the gradients
+        grads = list(torch._foreach_mul(grads, grad_multiplier))
+    moments = [[run.state[name] for run in runs] for name in MOMENTS[settings.rule]]
+    if isinstance(settings, AdamSettings):
+        (torch._fused_adamw_ if settings.decoupled else torch._fused_adam_)(
+            weights,
+            grads,
+            moments[0],
+            moments[1],
+            moments[2] if settings.amsgrad else [],
+            [torch.full((), step, dtype=torch.float32, device=weights[0].device)] * len(runs),
+            lr=settings.lr,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            weight_decay=settings.weight_decay,
+            eps=settings.eps,
+            amsgrad=settings.amsgrad,
+            maximize=settings.maximize,
+        )
+    else:
+        assert isinstance(settings, SGDSettings)
+        torch._fused_sgd_(
+            weights,
+            grads,
+            moments[0] if moments else [],
+            weight_decay=settings.weight_decay,
+            momentum=settings.momentum,
+            lr=settings.lr,
+            dampening=settings.dampening,
+            nesterov=settings.nesterov,
+            maximize=settings.maximize,
+            is_first_step=step == 1 and bool(moments),
+        )
+    for run, values in zip(runs, weights, strict=True):
+        if run.master is not None:
+            write_weights(values, run.param, run.master)

@@ -1,0 +1,125 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from outgrow.errors import BudgetError
+from outgrow.layout import Box
+from outgrow.memory import Access, DeviceStore, Residency, StoreBlock
+from outgrow.memory.pool import PAGE_BYTES
+from tests.memory.stand_in import LateCopy, StandIn, standing_in
+
+NUMEL = PAGE_BYTES // 4
+ACTIONS = st.lists(
+    st.tuples(st.sampled_from([*Access, *Access, "release", "hold", "begin"]), st.integers(0, 7), st.booleans()),
+    min_size=20,
+    max_size=100,
+)
+
+
+def store_on(gpu, pages, folder=None, cache_pages=None):
+    store = DeviceStore(gpu, folder)
+    store.cache_bytes = None if cache_pages is None else cache_pages * PAGE_BYTES
+    store.limit_device(pages * PAGE_BYTES, enforced=True)
+    return store
+
+
+def filled(store, count):
+    blocks = [StoreBlock(Box((0,), (NUMEL,)), torch.float32, "weights", key) for key in range(count)]
+    for value, block in enumerate(blocks):
+        store.fetch(block, Access.REPLACE).fill_(value)
+    return blocks
+
+
+def play(store, actions):
+    live, held = {}, None
+    for turn, (action, key, on_host) in enumerate(actions * 3):
+        if key not in live:
+            block = StoreBlock(Box((0,), (key * 400,)), torch.float32, "state", key, fill=key)
+            live[key] = block, torch.full((block.numel,), float(key))
+        (block, want), fetch = live[key], store.fetch_to_host if on_host else store.fetch
+        held = None if held and held[0] is block else held
+        if action == "begin" or turn % len(actions) == 0:
+            store.begin(action == "begin")
+        if action == "release":
+            store.release([live.pop(key)[0]])
+        elif action is Access.REPLACE:
+            fetch(block, action).copy_(want.fill_(turn))
+        elif action is Access.UPDATE:
+            assert fetch(block, action).add_(1).equal(want.add_(1))
+        else:
+            assert fetch(block).equal(want) and store.accelerator.holds(fetch(block)) != on_host
+            held = (block, fetch(block), want) if action == "hold" else held
+        assert not held or held[1].equal(held[2])
+    return [block for block, _ in live.values()]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30, derandomize=True, deadline=None)
+@given(ACTIONS, st.integers(9, 24), st.none() | st.integers(0, 16), st.sampled_from([0, 0.1, 1]))
+def test_any_order_of_use_keeps_the_values_and_the_count(tmp_path, actions, pages, cache_pages, haste):
+    with standing_in(StandIn(haste=haste), 0) as gpu:
+        store = store_on(gpu, pages, None if cache_pages is None else tmp_path, cache_pages)
+        blocks = play(store, actions)
+        store.settle()
+        assert store.usage(None) == sum(block.nbytes for block in blocks if block.residency is not Residency.BLANK)
+        assert store.usage("device") == sum(block.nbytes for block in blocks if block.device_buffer)
+        assert cache_pages is None or store.usage("host") <= cache_pages * PAGE_BYTES
+        store.release(blocks)
+        assert store.usage(None) == gpu.used == 0
+
+
+@pytest.mark.parametrize("forgotten", ["precede_compute", "_await"])
+def test_the_stand_in_shows_a_forgotten_wait(monkeypatch, forgotten):
+    with standing_in(StandIn(haste=0), 0) as gpu:
+        store = store_on(gpu, 6)
+        monkeypatch.setattr(DeviceStore if forgotten == "_await" else LateCopy, forgotten, lambda *_: None)
+        assert (store.fetch_to_host(filled(store, 12)[0]) != 0).all()
+
+
+def test_a_known_order_is_prefetched_through_all_three_tiers(tmp_path):
+    with standing_in(StandIn(haste=1), 0) as gpu:
+        store = store_on(gpu, 48, tmp_path, cache_pages=40)
+        blocks = filled(store, 120)
+        for _ in range(4):
+            store.begin("step")
+            late, uploaded, downloaded = 0, gpu.uploaded_bytes, gpu.downloaded_bytes
+            for value, block in enumerate(blocks):
+                for moving in list(store._moving):  # as if compute took time
+                    moving.transfer.result()
+                late += block.tier != "device"
+                assert store.fetch(block)[0] == value
+        assert late == 0 and store.usage("disk") > 0 and store.pool.peak_bytes <= 40 * PAGE_BYTES
+        # Least-recently-used eviction would upload all 120.
+        assert gpu.uploaded_bytes - uploaded <= 90 * PAGE_BYTES and gpu.downloaded_bytes == downloaded
+
+
+def test_what_the_host_is_about_to_write_is_not_prefetched():
+    with standing_in(StandIn(haste=1), 0) as gpu:
+        store = store_on(gpu, 24)
+        blocks = filled(store, 30)
+        for turn in range(1, 4):
+            store.begin("step")
+            for value, block in enumerate(blocks):
+                store.fetch_to_host(block, Access.UPDATE).add_(1)
+                assert store.fetch(block)[0] == value + turn
+
+
+def test_the_cache_gives_way_to_other_tensors_and_the_limit_goes_with_the_store():
+    with standing_in(StandIn(), 0) as gpu:
+        store = store_on(gpu, 32)
+        blocks = filled(store, 24)
+        store.make_compute_room(20 * PAGE_BYTES, "An activation")
+        other = gpu.allocate(20 * PAGE_BYTES)
+        assert [store.fetch(block)[0].item() for block in blocks] == list(range(24))
+        with pytest.raises(BudgetError, match=r"Logits takes .* device_memory=128KiB\. Raise it to at least"):
+            store.make_compute_room(other.nbytes, "Logits")
+        del store
+        assert gpu.limit == gpu.capacity
+
+
+def test_a_gpu_that_is_smaller_than_the_budget_bounds_the_store():
+    with standing_in(StandIn(capacity=16 * PAGE_BYTES), 0) as gpu:
+        store = store_on(gpu, 1000)
+        blocks = filled(store, 40)
+        with pytest.raises(BudgetError, match="the GPU leaves it 64KiB"):
+            [store.fetch(block) for block in blocks]
