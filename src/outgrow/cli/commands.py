@@ -140,11 +140,14 @@ def export(
     export_dtype: Annotated[
         ExportDtype | None, typer.Option(help="Of the saved weights.", show_default="the run's")
     ] = None,
+    merge: Annotated[
+        bool | None, typer.Option(help="Fold a LoRA adapter into its base model.", show_default="as the run would")
+    ] = None,
 ) -> None:
     """Turn a checkpoint into a model folder, in one process."""
     from outgrow.cli.export import export_checkpoint
 
-    export_checkpoint(checkpoint, out, export_dtype)
+    export_checkpoint(checkpoint, out, export_dtype, merge)
 
 
 @app.command()

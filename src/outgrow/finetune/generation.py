@@ -20,9 +20,10 @@ def greedy(
     *,
     use_cache: bool = True,
     agree: Callable[[int], int] = lambda token: token,
+    enough: Callable[[], bool] = lambda: False,
     streamer: Any = None,
 ) -> list[int]:
-    """The new tokens, up to and with an end token.
+    """The new tokens, up to and with an end token, or until there are `enough`.
 
     With several ranks, `agree` returns the first rank's token, so that all stop together whatever their rounding.
     """
@@ -35,6 +36,9 @@ def greedy(
         chosen = torch.zeros_like(scores)
         chosen[0, agree(int(scores.argmax()))] = 1
         return chosen
+
+    def stop(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.tensor([enough()], device=tokens.device)
 
     modes = {module: module.training for module in model.modules()}
     try:
@@ -51,6 +55,7 @@ def greedy(
             pad_token_id=0,
             prefill_chunk_size=_PREFILL_TOKENS if use_cache and len(prompt) > _PREFILL_TOKENS else None,
             logits_processor=transformers.LogitsProcessorList([choose]),
+            stopping_criteria=transformers.StoppingCriteriaList([stop]),
             streamer=streamer,
         )
     finally:

@@ -1,5 +1,6 @@
 """Everything before the first step. Whatever can be refused is refused here, before a weight is read."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -57,10 +58,16 @@ class Job:
     spare_bytes: int
     """What the budget leaves this rank beyond the least that the model needs."""
 
-    def sample(self, prompt: list[int], max_new_tokens: int) -> list[int]:
-        """The model's greedy reply. Every rank calls this with the same prompt."""
-        cached = working_bytes(self.model.config, len(prompt), max_new_tokens) <= self.spare_bytes
-        return greedy(self.model, prompt, max_new_tokens, use_cache=cached, agree=lambda t: self.crew.gather(t)[0])
+    def sample(self, prompt: list[int], max_new_tokens: int, deadline: float = math.inf) -> list[int]:
+        """The model's greedy reply, cut at the first rank's `time.monotonic()` deadline. Every rank calls this."""
+        return greedy(
+            self.model,
+            prompt,
+            max_new_tokens,
+            use_cache=working_bytes(self.model.config, len(prompt), max_new_tokens) <= self.spare_bytes,
+            agree=lambda token: self.crew.gather(token)[0],
+            enough=lambda: self.crew.gather(time.monotonic() > deadline)[0],
+        )
 
     def decode(self, ids: list[int]) -> str:
         return " ".join(map(str, ids)) if self.tokenizer is None else str(self.tokenizer.decode(ids))

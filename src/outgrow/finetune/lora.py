@@ -1,7 +1,6 @@
 """Low-rank adapters on an empty model, through peft, which is imported only when one is asked for."""
 
 import difflib
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,14 +32,10 @@ def with_new_adapter(model: Any, options: Options) -> Any:
     torch.manual_seed(options.seed)
     try:
         with _keeping_new_values():
-            adapted = peft.get_peft_model(model, config)
+            return peft.get_peft_model(model, config)
     except ValueError as error:
         cause = str(error).partition(". ")[0][:200]
         raise InputError(f"peft cannot adapt these layers: {cause}. Name others with --lora-targets.") from None
-    # The adapter must find its base from any working folder.
-    base = os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
-    adapted.peft_config["default"].base_model_name_or_path = base
-    return adapted
 
 
 def adapter_config(folder: Path) -> Any:
@@ -61,6 +56,7 @@ def adapter_config(folder: Path) -> Any:
 def with_saved_adapter(model: Any, config: Any, file: Path) -> Any:
     import peft
 
+    config.base_model_name_or_path = None  # peft warns if another spelling of it was saved
     config.inference_mode = False  # so that the adapter's parameters are those that want a gradient
     try:
         adapted = peft.get_peft_model(model, config)

@@ -1,5 +1,6 @@
 """A Hugging Face model's config, tokenizer and empty body. Code that comes with a model is never run."""
 
+import os
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ def load_config(model: str) -> Any:
         raise InputError(f"{model} is a {config.model_type} model, not a causal language model such as Llama or GPT-2.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{model} is quantised, and cannot be trained. Name the model that it was made from.")
+    # An adapter records this, and must find its base from any working folder and on any machine.
+    config.name_or_path = os.path.abspath(model) if os.path.isdir(model) else model
     return config
 
 

@@ -70,7 +70,8 @@ def has_16_bit_weights(model: nn.Module) -> bool:
 
 def page_out_if_mapped(tensor: torch.Tensor, files: Sequence[range]) -> bool:
     """Drops the tensor's pages from resident memory if they belong to one of the mapped `files`."""
-    if type(tensor) not in (torch.Tensor, nn.Parameter) or not any(tensor.data_ptr() in file for file in files):
+    address = tensor.data_ptr() if type(tensor) in (torch.Tensor, nn.Parameter) else 0
+    if not address or not any(file.start <= address < file.stop for file in files):
         return False
     first, end = span(tensor)
     system.page_out(tensor.data_ptr(), (end - first) * tensor.dtype.itemsize)
