@@ -22,8 +22,7 @@ from pathlib import Path
 
 from benchmarks import forks
 
-STEPS = 24
-FLAGS = f"--steps {STEPS} --batch-size 4 --micro-batch-size 2 --lr 1e-2 --eval 0.1 --eval-every 5 --save-every 2"
+FLAGS = "--batch-size 4 --micro-batch-size 2 --lr 1e-2 --eval 0.1 --eval-every 5 --save-every 2"
 FLAGS += " --precision fp32 --device cpu --resume"
 # Rank counts, ZeRO stages and whether the model spills.
 SET_UPS = [(1, 0, False), (2, 3, True), (1, 0, True), (2, 1, False)]
@@ -61,18 +60,18 @@ def outcome(out):
     return (out / "model.safetensors").read_bytes(), [[line.get(name) for name in SAME_METRICS] for line in lines]
 
 
-def kill_repeatedly(folder, set_up, kills, draw):
+def kill_repeatedly(folder, set_up, kills, draw, steps=24):
     """Runs the job to its end as often as it takes to kill it that many times. Returns counts of what happened."""
     ranks, zero, spills = set_up
     out, disk, counts = folder / "out", folder / "spill", Counter()
-    words = command(folder, out, disk, f"--nproc {ranks} --zero {zero}")
+    words = command(folder, out, disk, f"--steps {steps} --nproc {ranks} --zero {zero}")
     segments = set(Path("/dev/shm").glob("*"))
     with forks.Process(words, _SPILL * spills) as job:
         began = time.monotonic()
         job.wait_for("step 1/")
         start_seconds = time.monotonic() - began
-        job.wait_for(f"step {STEPS}/")
-        step_seconds = (time.monotonic() - began - start_seconds) / STEPS
+        job.wait_for(f"step {steps}/")
+        step_seconds = (time.monotonic() - began - start_seconds) / steps
         assert job.wait() == 0, job.stderr
     unbroken, saved = outcome(out), 0
     assert ('"peak_disk_bytes": 0' not in (out / "metrics.jsonl").read_text()) == spills
@@ -96,7 +95,7 @@ def kill_repeatedly(folder, set_up, kills, draw):
         counts["losses"] += "damaged" in output or bool(started and int(started[1] or 0) < saved)
         saved = max([saved, *map(int, re.findall(r"Saved \S+step-(\d+)", output))])
         if status:
-            counts.update(["kills", _moment(out, output)])
+            counts.update(["kills", _moment(out, output, steps)])
         else:
             counts["runs"] += 1
             counts["losses"] += outcome(out) != unbroken
@@ -119,12 +118,12 @@ def _kill(job, ranks, draw):
             os.kill(children[rank].pid if victim == "rank" and len(children) == ranks > 1 else job.pid, signal.SIGKILL)
 
 
-def _moment(out, output):
+def _moment(out, output, steps):
     if not re.search(r"^(step \d|Resuming)", output, re.M):
         return "starting"
     if any(out.glob("checkpoints/.*")):
         return "saving"
-    return "ending" if (out / f"checkpoints/step-{STEPS:06d}").exists() else "training"
+    return "ending" if (out / f"checkpoints/step-{steps:06d}").exists() else "training"
 
 
 def full_disk(folder, during):

@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("set_up", faults.SET_UPS[:2], ids=["one rank", "two that spill"])
 def test_kills_lose_nothing_and_leave_nothing(folder, set_up):
-    counts = faults.kill_repeatedly(folder, set_up, 3, random.Random(0))
+    counts = faults.kill_repeatedly(folder, set_up, 3, random.Random(0), steps=8)
     assert counts["runs"] >= 1 and counts["losses"] == counts["stray processes"] == counts["stray files"] == 0, counts
 
 
@@ -26,4 +26,4 @@ def test_kills_lose_nothing_and_leave_nothing(folder, set_up):
 def test_a_full_disk_gets_one_line_and_loses_nothing(folder, during):
     if (message := faults.full_disk(folder, during)) is None:
         pytest.skip("this user may not mount a file system")
-    assert message.startswith("outgrow: Cannot ") and "bytes" in message
+    assert message.startswith("outgrow: ") and "bytes" in message

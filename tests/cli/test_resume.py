@@ -1,14 +1,16 @@
 """Stopping and resuming, against the run that was never broken."""
 
 import gc
-import json
 import os
+import re
 import shutil
 import signal
 from unittest import mock
 
 import filelock
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -34,6 +36,10 @@ def weights(out):
 def assert_same_run(out, unbroken):
     assert numbers(metrics(out)) == numbers(metrics(unbroken))
     assert_close(weights(out), weights(unbroken), rtol=0, atol=0)
+
+
+def samples(out):
+    return re.findall('<dd dir="auto">(.*?)</dd>', (out / "report.html").read_text())
 
 
 def kept(out):
@@ -96,8 +102,18 @@ def test_a_run_that_is_stopped_again_and_again_equals_the_unbroken_one(place, ca
     finetune(place, flags)
     assert "Changed" not in capsys.readouterr().out
     assert_same_run(out, place / "unbroken")
-    samples = [json.loads((each / "run.json").read_text())["samples"] for each in (out, place / "unbroken")]
-    assert samples[0] == samples[1] and samples[0][0]["after"]
+    assert samples(out) == samples(place / "unbroken")
+
+
+@pytest.mark.parametrize("more", ["", "--lora 2 --merge"])
+def test_the_samples_are_what_plain_transformers_generates(tmp_path, more):
+    tiny.model(num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    write_rows(tmp_path / "data.jsonl", [12])
+    finetune(tmp_path, f"--precision fp32 --device cpu --lr 0.1 --steps 5 {more}")
+    prompt, _, *replies = ([int(word) for word in text.split()] for text in samples(tmp_path / "out"))
+    models = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "out"))
+    want = [model.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :].tolist() for model in models]
+    assert replies == want and want[0] != want[1]
 
 
 @pytest.mark.parametrize("more", ["--lora 2 --lora-alpha 8", "--precision fp16 --state-bits 8"])

@@ -92,7 +92,11 @@ class Checkpoints:
 
     def save(self, job: Job, progress: Progress) -> Path:
         path, began = self._folder / f"step-{progress.step.step:06d}", time.monotonic()
-        export = {"files": job.tokenizer_files, "dtype": _DTYPE_NAMES.get(job.export_dtype)}
+        export = {
+            "files": job.tokenizer_files,
+            "dtype": _DTYPE_NAMES.get(job.export_dtype),
+            "merge": self._options.merge,
+        }
         extra = {_KEY: dataclasses.asdict(progress), "outgrow.export": export}
         try:
             with self._crew.together():

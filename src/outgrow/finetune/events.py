@@ -51,8 +51,8 @@ class Sample:
 
     prompt: str
     expected: str
-    before: str
-    after: str | None = None
+    before: str | None = None
+    after: str
 
 
 Watcher = Callable[[str | Started | Step], None]

@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ import filelock
 
 from outgrow.errors import DiskError, InputError
 from outgrow.finetune.crew import Crew
-from outgrow.finetune.events import Sample
 from outgrow.finetune.identity import Identity
 from outgrow.finetune.options import CHECKPOINTS_FOLDER, Options
 
@@ -30,13 +29,11 @@ _LOCK_PATIENCE_SECONDS = 2.0
 class Record:
     identity: Identity
     finished: bool = False
-    samples: list[Sample] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, stored: Any) -> "Record":
         identity = Identity(settings=dict(stored["identity"]["settings"]), parameters=stored["identity"]["parameters"])
-        samples = [Sample(**sample) for sample in stored["samples"]]
-        return cls(identity=identity, finished=stored["finished"] is True, samples=samples)
+        return cls(identity=identity, finished=stored["finished"] is True)
 
     def write(self, out: Path) -> None:
         partial = out / f".{RECORD_FILE}.partial"

@@ -69,9 +69,6 @@ class Job:
             enough=lambda: self.crew.gather(time.monotonic() > deadline)[0],
         )
 
-    def decode(self, ids: list[int]) -> str:
-        return " ".join(map(str, ids)) if self.tokenizer is None else str(self.tokenizer.decode(ids))
-
     def export(self, path: Path) -> None:
         """Every rank calls this. The model stays as it is."""
         if self.merge_into is None:

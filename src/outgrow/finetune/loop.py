@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -13,17 +13,28 @@ from outgrow.errors import OutgrowError
 from outgrow.finetune.checkpoints import Checkpoints, Progress
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.data.batches import Order
-from outgrow.finetune.events import Sample, Started, Step, Watcher
+from outgrow.finetune.events import Started, Step, Watcher
 from outgrow.finetune.folder import Record
 from outgrow.finetune.job import Job
 from outgrow.finetune.journal import Journal
 from outgrow.finetune.options import Options
 from outgrow.finetune.report import Board, Report
-from outgrow.finetune.samples import sample_after, sample_before
+from outgrow.finetune.samples import Comparison
 from outgrow.finetune.schedule import learning_rate
 from outgrow.finetune.steps import evaluate, train
 from outgrow.finetune.stopping import StopRequest
-from outgrow.memory import format_size, parse_size
+from outgrow.memory import parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """What is left for the first rank to do, once the model is exported and has left the memory."""
+
+    journal: Journal | None
+    record: Record
+    comparison: Comparison | None
+    others_bytes: int
+    """The peaks of the job's other processes on this machine."""
 
 
 @dataclass(kw_only=True)
@@ -44,7 +55,7 @@ class Loop:
     _saved_step: int | None = None
     _stop: StopRequest = field(init=False)
 
-    def run(self, resumed: Progress | None, remarks: list[str], board: Board | None, signals: Sequence[int]) -> None:
+    def run(self, resumed: Progress | None, remarks: list[str], board: Board | None, signals: Sequence[int]) -> Ending:
         options, count = self.options, len(self.job.training)
         order = Order(count=count, batch_size=options.batch_size, seed=options.seed if options.shuffle else None)
         done = resumed.step.step if resumed else 0
@@ -58,7 +69,8 @@ class Loop:
                 self._journal = Journal(options.out, self._report(remarks), board, self.watch)
                 self._journal.start(done)
         try:
-            initial = None if resumed else self._look_before_training()
+            if (initial := None if resumed else evaluate(self.job, self.crew)) is not None:
+                self.watch(f"Held-out loss before training: {initial:.4f}")
             with self._stop.listening(signals):
                 self.watch(Started(steps=self._steps, done=done, memory_bytes=self.job.memory_bytes))
                 if resumed:
@@ -69,16 +81,10 @@ class Loop:
                     self._taken += len(sequences)
                     self.watch(step)
                     self._close(dataclasses.replace(step, initial_eval_loss=None if index else initial))
-                self._finish()
+                return self._finish()
         except BaseException as error:
             self._tell_of_end(error)
             raise
-
-    def _look_before_training(self) -> float | None:
-        if (loss := evaluate(self.job, self.crew)) is not None:
-            self.watch(f"Held-out loss before training: {loss:.4f}")
-        self._sample(lambda: sample_before(self.job, self._steps))
-        return loss
 
     def _close(self, step: Step) -> None:
         """Saves before it evaluates, which changes nothing that is saved. A resumed run comes in here."""
@@ -130,36 +136,22 @@ class Loop:
             self.watch(f"Saved {path}.")
         return dataclasses.replace(step, save_seconds=step.save_seconds + time.perf_counter() - began)
 
-    def _finish(self) -> None:
+    def _finish(self) -> Ending:
         """A request to stop that comes now lets the export end."""
         with self.crew.together():
             self.job.export(self.options.out)
-        if self.record.samples and not self._stopping():
-            self._sample(lambda: sample_after(self.job, self._steps, self.record.samples))
-        if self._journal:
-            self._journal.show("finished")
-        self._update(finished=True)
-        peak, budget = self.crew.machine_bytes(system.peak_resident_bytes()), self.job.memory_bytes
-        self.watch(f"Saved the model to {self.options.out}. Peak memory: {format_size(peak)} of {format_size(budget)}.")
-
-    def _sample(self, take: Callable[[], list[Sample]]) -> None:
+        comparison = None
         try:
-            samples = take()
+            comparison = None if self._stopping() else Comparison(self.job, self.options, self._steps)
         except og.RankError:
             raise
         except Exception as error:
             # Raises in turn unless all ranks have failed, since the others are then in some other collective.
             self.crew.gather(None, tag=f"a failure to generate: {type(error).__name__}")
             self.watch(f"The report goes without samples: {error}")
-            samples = []
-        self._update(samples=samples)
-
-    def _update(self, **changes: object) -> None:
-        self.record = dataclasses.replace(self.record, **changes)  # type: ignore[arg-type]
-        with self.crew.together():
-            if self._journal:
-                self._journal.report.samples = self.record.samples
-                self.record.write(self.options.out)
+        own = system.peak_resident_bytes()
+        others = self.crew.machine_bytes(own) - own
+        return Ending(journal=self._journal, record=self.record, comparison=comparison, others_bytes=others)
 
     def _stopping(self) -> bool:
         return any(self.crew.gather(self._stop.made))
@@ -189,5 +181,4 @@ class Loop:
             device_memory_bytes=parse_size(options.device_memory) if options.device_memory else None,
             settings=self.record.identity.settings,
             remarks=remarks,
-            samples=self.record.samples,
         )

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import outgrow as og
+from outgrow import system
 from outgrow.errors import InputError
 from outgrow.finetune.checkpoints import Checkpoints, Progress
 from outgrow.finetune.crew import Crew
@@ -15,10 +16,11 @@ from outgrow.finetune.events import Started, Step, Watcher
 from outgrow.finetune.folder import Record, claimed, read_record, seen_by_all
 from outgrow.finetune.identity import LENGTH, Identity, decides_result, identify
 from outgrow.finetune.job import prepared_job
-from outgrow.finetune.loop import Loop
+from outgrow.finetune.loop import Ending, Loop
 from outgrow.finetune.options import METRICS_FILE, Options
 from outgrow.finetune.report import Board
 from outgrow.finetune.stopping import stop_signals
+from outgrow.memory import format_size
 
 
 class _NothingToDo(Exception):
@@ -34,10 +36,11 @@ def finetune(options: Options, watch: Watcher, launcher_bytes: int = 0, signals:
     crew = Crew(launcher_bytes)
     with crew.naming_the_rank(), claimed(options, crew), suppress(_NothingToDo):
         signals = stop_signals() if signals is None else signals
-        _finetune(options, crew, watch if crew.rank == 0 else lambda event: None, signals)
+        ending = _train(options, crew, watch if crew.rank == 0 else lambda event: None, signals)
+        _end(options, ending, watch)
 
 
-def _finetune(options: Options, crew: Crew, watch: Watcher, signals: Sequence[int]) -> None:
+def _train(options: Options, crew: Crew, watch: Watcher, signals: Sequence[int]) -> Ending:
     crew.check_same({"--resume": str(options.resume), "--save-every": str(options.save_every)})
     with crew.together():
         board = Board(options.out / "tensorboard") if options.tensorboard and crew.rank == 0 else None
@@ -79,7 +82,6 @@ def _finetune(options: Options, crew: Crew, watch: Watcher, signals: Sequence[in
                 remark(f"Micro-batches had {progress.rows} sequences, and now have {job.micro_batching.rows}.")
         elif options.resume:
             remark(f"{options.out} holds no checkpoint yet, so the run starts at its first step.")
-        samples = record.samples if record and progress else []
         loop = Loop(
             options=options,
             crew=crew,
@@ -87,9 +89,25 @@ def _finetune(options: Options, crew: Crew, watch: Watcher, signals: Sequence[in
             tracer=tracer,
             watch=watch,
             checkpoints=checkpoints if can_save else None,
-            record=Record(identity=identities[0], samples=samples),
+            record=Record(identity=identities[0]),
         )
-        loop.run(progress, remarks, board, signals)
+        return loop.run(progress, remarks, board, signals)
+
+
+def _end(options: Options, ending: Ending, watch: Watcher) -> None:
+    if (journal := ending.journal) is None:
+        return
+    try:
+        if ending.comparison:
+            ending.comparison.ask_source_model()
+    except Exception as error:
+        watch(f"The report goes without samples from before training: {error}")
+    finally:
+        journal.report.samples = ending.comparison.samples if ending.comparison else []
+        journal.show("finished")
+        dataclasses.replace(ending.record, finished=True).write(options.out)
+    peak, budget = ending.others_bytes + system.peak_resident_bytes(), journal.report.memory_bytes
+    watch(f"Saved the model to {options.out}. Peak memory: {format_size(peak)} of {format_size(budget)}.")
 
 
 def _earlier_record(options: Options, crew: Crew, progress: Progress | None) -> Record | None:

@@ -1,39 +1,74 @@
-"""A few replies for the report. A generated token reads every weight, so a short run gets few of them."""
+"""A few replies for the report, all taken after the export, so that they can neither delay nor disturb training.
+
+A generated token reads every weight, so a short run gets few of them.
+"""
 
 import dataclasses
-import time
-from collections.abc import Sequence
+import gc
+from typing import Any
 
+import outgrow as og
 from outgrow.finetune.data.examples import IGNORED, Tokens
 from outgrow.finetune.events import Sample
+from outgrow.finetune.generation import greedy, working_bytes
+from outgrow.finetune.hub import weights_folder
 from outgrow.finetune.job import Job
+from outgrow.finetune.options import Options
+from outgrow.finetune.pretrained import empty_model, load_config
 
 _MOST_SAMPLES = 3
-_LEAST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 8, 16, 24
-_LEAST_SECONDS, _SECONDS_PER_STEP = 1.0, 0.05
+_LEAST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 4, 16, 32
 _CANDIDATES = 64
 _TEXT_PROMPT_TOKENS = 24
 _LONG_PROMPT_TOKENS = 256
 _SHOWN_CHARACTERS = 400
 
 
-def sample_before(job: Job, steps: int) -> list[Sample]:
-    samples, deadline = [], time.monotonic() + _LEAST_SECONDS + _SECONDS_PER_STEP * steps
-    for prompt, reply, tokens in _choose(job, steps):
-        before = job.decode(job.sample(prompt, tokens))
-        samples.append(Sample(prompt=_shown(job, prompt), expected=job.decode(reply), before=before))
-        if job.crew.gather(time.monotonic() > deadline)[0]:
-            break
-    return samples
+class Comparison:
+    """Every rank makes one, from the trained model. It keeps no hold on that, whose room the source model needs."""
 
+    def __init__(self, job: Job, options: Options, steps: int) -> None:
+        self._source, self._tokenizer, self._spare_bytes = options.model, job.tokenizer, job.spare_bytes
+        self._chosen, plan = _choose(job, steps), job.optimizer.plan
+        self._settings: dict[str, Any] = {
+            "precision": plan.precision,
+            "device": plan.device,
+            "memory": plan.memory_bytes,
+            "device_memory": plan.device_memory_bytes,
+            "disk": plan.disk,
+        }
+        self.samples = [
+            Sample(prompt=self._shown(prompt), expected=self._text(reply), after=self._text(job.sample(prompt, tokens)))
+            for prompt, reply, tokens in self._chosen
+        ]
+        if options.lora:
+            with job.model.disable_adapter():
+                self._add_before([job.sample(prompt, tokens) for prompt, _, tokens in self._chosen])
 
-def sample_after(job: Job, steps: int, earlier: Sequence[Sample]) -> list[Sample]:
-    """A prompt that the data no longer has is dropped."""
-    samples = []
-    for (prompt, _, tokens), sample in zip(_choose(job, steps), earlier, strict=False):
-        if sample.prompt == _shown(job, prompt):
-            samples.append(dataclasses.replace(sample, after=job.decode(job.sample(prompt, tokens))))
-    return samples
+    def ask_source_model(self) -> None:
+        """One rank calls this, by itself."""
+        if self.samples[0].before is not None:
+            return
+        gc.collect()
+        model = empty_model(self._source, load_config(self._source))
+        alone = og.Mesh({"dp": 1}, ranks=[og.rank()])
+        og.prepare(model, None, weights=weights_folder(self._source), mesh=alone, **self._settings)
+        replies = []
+        for prompt, _, tokens in self._chosen:
+            cached = working_bytes(model.config, len(prompt), tokens) <= self._spare_bytes
+            replies.append(greedy(model, prompt, tokens, use_cache=cached))
+        self._add_before(replies)
+
+    def _add_before(self, replies: list[list[int]]) -> None:
+        pairs = zip(self.samples, replies, strict=True)
+        self.samples = [dataclasses.replace(sample, before=self._text(reply)) for sample, reply in pairs]
+
+    def _text(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids)) if self._tokenizer is None else str(self._tokenizer.decode(ids))
+
+    def _shown(self, prompt: list[int]) -> str:
+        text = self._text(prompt)
+        return text if len(text) <= _SHOWN_CHARACTERS else f"…{text[-_SHOWN_CHARACTERS:]}"
 
 
 def _choose(job: Job, steps: int) -> list[tuple[list[int], list[int], int]]:
@@ -43,9 +78,7 @@ def _choose(job: Job, steps: int) -> list[tuple[list[int], list[int], int]]:
     pairs = sorted((_split(data[index]) for index in spread), key=lambda pair: len(pair[0]) > _LONG_PROMPT_TOKENS)
     count = min(max(steps // _USEFUL_TOKENS, 1), _MOST_SAMPLES)
     tokens = min(max(steps // count, _LEAST_TOKENS), _MOST_TOKENS)
-    # The model's positions may end where the data's longest sequence does.
-    width = job.micro_batching.width
-    return [(prompt, reply[:tokens], min(tokens, width - len(prompt))) for prompt, reply in pairs[:count]]
+    return [(prompt, reply[:tokens], tokens) for prompt, reply in pairs[:count]]
 
 
 def _split(row: Tokens) -> tuple[list[int], list[int]]:
@@ -56,8 +89,3 @@ def _split(row: Tokens) -> tuple[list[int], list[int]]:
         start = max(min(_TEXT_PROMPT_TOKENS, len(counts) // 2), 1)
     end = counts.index(False, start + 1) if False in counts[start + 1 :] else len(counts)
     return row.input_ids[:start], row.input_ids[start:end]
-
-
-def _shown(job: Job, prompt: list[int]) -> str:
-    text = job.decode(prompt)
-    return text if len(text) <= _SHOWN_CHARACTERS else f"…{text[-_SHOWN_CHARACTERS:]}"
