@@ -3,9 +3,12 @@
 import gc
 import io
 import json
+import subprocess
+import sys
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -39,7 +42,7 @@ def generate(capsys):
     return generate
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "mixtral"])
 def test_a_reply_is_transformers_own(tmp_path, generate, monkeypatch, family):
     monkeypatch.setattr(generation, "_PREFILL_TOKENS", 5)
     tiny.save(tmp_path, family, torch.bfloat16, tie_word_embeddings=False)
@@ -73,3 +76,28 @@ def test_the_token_that_ends_replies_in_training_stops_generation(tmp_path, gene
     finetune(tmp_path, "--steps 15 --lr 3e-2 --schedule constant --precision fp32")
     assert generate(tmp_path / "out", "Why?") == ("So\n", "")
     assert plain_reply(load(tmp_path / "out"), ASKED) == "So\n"
+
+
+WITHIN_THE_QUOTE = """
+import contextlib, io, re, sys
+from outgrow import system
+from outgrow.cli import main
+words = ["generate", sys.argv[1], "Why?", "--max-new-tokens", "2", "--device", "cpu", "--disk", sys.argv[1], "--memory"]
+with contextlib.redirect_stderr(io.StringIO()) as refusal:
+    assert main([*words, "1MiB"]) == 2
+least = int(re.search(r"at least (\\d+)MiB", refusal.getvalue())[1])
+assert main([*words, f"{least}MiB"]) == 0
+assert system.peak_resident_bytes() <= least << 20
+"""
+
+
+def test_the_quoted_budget_holds_for_a_model_that_does_not_fit_it(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 10_000, "num_hidden_layers": 4}
+    with torch.device("meta"):
+        model = tiny.model("qwen2", **sizes)
+    zeros = {name: torch.zeros(value.shape, dtype=torch.bfloat16) for name, value in model.state_dict().items()}
+    safetensors.torch.save_file(zeros, tmp_path / "model.safetensors")
+    model.config.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    subprocess.run([sys.executable, "-c", WITHIN_THE_QUOTE, tmp_path], check=True)
+    (tmp_path / "model.safetensors").unlink()

@@ -11,11 +11,13 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+import outgrow as og
 from outgrow.cli import main
 from outgrow.finetune import merging
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_run, write_rows
 from tests.finetune import tiny
 from tests.ranks import run
+from tests.training.twins import sgd
 
 FLAGS = f"{PLAIN} --lr 1e-3 --batch-size 4 --lora 4 --seed 5"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -102,6 +104,17 @@ def test_ranks_train_the_same_adapter(tmp_path, flags):
     model, want = with_peft(tmp_path, rows)
     assert_same_steps(metrics(tmp_path / "out"), want)
     (assert_merged if "merge" in flags else assert_same_adapter)(tmp_path / "out", model)
+
+
+def _split_names():
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2, target_modules=["up_proj", "down_proj"]))
+    og.prepare(model, sgd(model.parameters()), mesh=og.Mesh({"tp": 2}), tensor_parallel="auto")
+    return {name for name, p in model.model.model.layers[0].mlp.named_parameters() if isinstance(p, og.DTensor)}
+
+
+def test_tensor_parallel_ranks_split_a_layer_and_the_factor_that_shares_its_dim():
+    bases = {"gate_proj.weight", "up_proj.base_layer.weight", "down_proj.base_layer.weight"}
+    assert run(2, _split_names)[0] == bases | {"up_proj.lora_B.default.weight", "down_proj.lora_A.default.weight"}
 
 
 def test_adapters_get_a_higher_rate_by_default(tmp_path):

@@ -32,6 +32,7 @@ from outgrow.kernels.library import isa
 from outgrow.memory import format_size, spill_folder
 
 _QUIET_SECONDS = 15
+_FEW_STEPS = 20
 # Where things are and how much there is may differ between machines.
 _OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "device_memory", "timeout")
 
@@ -200,6 +201,9 @@ def _tokenise(
     held_out.flush()
     aside = f", and {len(held_out):,} held out" if held_out else ""
     notify(f"{len(training):,} sequences with {training.targets:,} target tokens{aside}.")
+    steps = -(-len(training) // options.batch_size)
+    if steps < _FEW_STEPS and options.steps is None and options.epochs is None:
+        notify(f"One epoch of this data is {steps} step{'s' * (steps > 1)}, which teaches little. Try --epochs 3.")
     return Lengths(longest=max(training.longest, held_out.longest), mean=total / seen)
 
 
