@@ -86,7 +86,7 @@ def _rows(model: str, outlook: Outlook) -> list[tuple[str, str]]:
     rows += [
         ("Step", f"{batches} of {job.passes.rows} x {job.work.lengths.longest} tokens{each}"),
         ("Holds", ", ".join(f"{kind} {format_size(nbytes)}" for kind, nbytes in kinds.items()) + each),
-        ("Activations", _FATES[job.activations] + f", {format_size(held.activations)} saved" * bool(held.activations)),
+        ("Activations", _FATES[job.activations] + f", {format_size(job.size.saved_bytes)} saved"),
         ("Memory", _tier(outlook.peak_memory_bytes, site.memory.machine_bytes, outlook.min_memory_bytes)),
     ]
     if job.size.device is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -144,13 +143,8 @@ def _file_dtypes(model: nn.Module, optimizer: torch.optim.Optimizer | None, opti
     """Only frozen parameters keep their file's dtype, so a model without any opens no file."""
     if options.weights is None or (optimizer is not None and all(p.requires_grad for p in model.parameters())):
         return {}
-    return dtypes_in(options.weights, model)
-
-
-def dtypes_in(source: str | os.PathLike[str], model: nn.Module) -> dict[str, torch.dtype]:
-    """Of the model's tensors that `source` holds. Only headers are read."""
-    with open_weights(source) as weights:
-        return {name: read.__self__.dtype for name, read in weights.bind(model).items()}  # type: ignore[attr-defined]
+    with open_weights(options.weights) as weights:
+        return weights.dtypes(model)
 
 
 def _check_shareable(model: nn.Module, optimizer: torch.optim.Optimizer | None, entries: tuple[Entry, ...]) -> None:
@@ -174,30 +168,24 @@ def _check_shareable(model: nn.Module, optimizer: torch.optim.Optimizer | None, 
 
 
 def budgeted_store() -> Store | None:
-    if any(_has_budget(store) for store in stores.values()):
+    if any(store.budgets for store in stores.values()):
         gc.collect()  # a model that its owner has dropped lingers in cycles
-    return next((store for store in stores.values() if _has_budget(store)), None)
-
-
-def _has_budget(store: Store) -> bool:
-    return bool(store.budgets)
+    return next((store for store in stores.values() if store.budgets), None)
 
 
 def _joining(options: Options, shared: Store | None, device: torch.device) -> Options:
     if shared is None:
         return options
-    device_budget = shared.device_budget
     settled: dict[str, Any] = {
         "memory": shared.budget and shared.budget.limit_bytes,
-        "device_memory": device_budget and device_budget.limit_bytes,
+        "device_memory": shared.device_budget and shared.device_budget.limit_bytes,
         "disk": shared.disk and shared.disk.folder,
     }
     given = (options.memory, options.device_memory, None if options.disk is None else spill_folder(options.disk))
-    home = shared.device
-    if device != home or any(new not in (None, old) for new, old in zip(given, settled.values(), strict=True)):
+    if device != shared.device or any(new not in (None, old) for new, old in zip(given, settled.values(), strict=True)):
         shown = {name: repr(str(v)) if name == "disk" else format_size(v) for name, v in settled.items() if v}
         raise InputError(
             f"og.prepare(): this process already runs under {', '.join(f'{k}={v}' for k, v in shown.items())} on "
-            f"{home}, which later models share. Pass the same or leave them out, or delete the earlier model first."
+            f"{shared.device}, which later models share. Pass the same or none, or delete the earlier model first."
         )
     return replace(options, **settled)

@@ -55,11 +55,9 @@ def plan_job(
         with crew.together():
             if turn:
                 own = choose(options, model, work, speeds, rows)
-    # Fewer rows never need more memory, but recomputing does.
-    recompute = all(crew.gather(own.passes.activations == "recompute"))
-    job = planned(
-        options, model, work, min(crew.gather(own.passes.rows)), "recompute" if recompute else options.activations
-    )
+    # Neither fewer rows nor "auto" ever needs more memory than a rank's own choice.
+    way, *others = set(crew.gather(own.passes.activations))
+    job = planned(options, model, work, min(crew.gather(own.passes.rows)), "auto" if others else way)
 
     needed = max(crew.gather_on_machine(max(job.size.host.least_bytes, system.peak_resident_bytes())))
     least = max(crew.gather(memory.quote(needed)))  # One figure that works on every machine.

@@ -1,7 +1,7 @@
 """Chooses the micro-batch and the fate of activations. Pure: the job and the machine arrive as data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from outgrow.finetune.options import Options
@@ -17,6 +17,7 @@ _FULL_SPEED_TOKENS, _MOST_TOKENS = 8192, 65_536
 # Forecasts this close are a tie, which goes to the way that writes least to disk. Recomputing must gain more.
 _TIE = 1.03
 _WORTH_RECOMPUTING = 1.1
+_ROOM_TO_KEEP = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +71,18 @@ def choose(
             ample = [size for size in candidates if model.zero >= 2 or size * longest <= _FULL_SPEED_TOKENS]
             plain = plans[max(len(ample), 1) - 1]
             if plain.size.fits and not plain.size.evicts:
-                return plain
+                return _kept_if_safe(plain)
             return fitting[0] if len(fitting) == 1 else _fastest(fitting, speeds())
     return plans[0]
+
+
+def _kept_if_safe(plan: JobPlan) -> JobPlan:
+    """Activations that bypass the store cost no copy, but nothing can make room for more of them than were planned."""
+    size = plan.size
+    spare = (size.device or size.host).cache_bytes - size.held.model
+    if plan.passes.activations == "auto" and plan.work.familiar and spare > _ROOM_TO_KEEP * size.saved_bytes:
+        return replace(plan, passes=replace(plan.passes, activations="keep"))
+    return plan
 
 
 def _fastest(plans: list[JobPlan], speeds: Speeds) -> JobPlan:

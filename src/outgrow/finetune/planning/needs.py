@@ -91,7 +91,7 @@ def device_refusal(job: JobPlan) -> BudgetError | None:
 
 
 def _smaller(job: JobPlan) -> str:
-    if job.passes.activations in ("keep", "recompute"):
+    if job.options.activations in ("keep", "recompute"):
         return "--activations spill needs less"
     return f"a smaller {'--micro-batch-size' if job.passes.rows > 1 else '--seq-len'} needs less"
 
@@ -103,13 +103,13 @@ class Output:
     export_bytes: int
     checkpoint_bytes: int
     frozen_bytes: int
-    """In every checkpoint too, but all of them share one copy."""
+    """In every checkpoint too, but they share it, and there are two copies at most."""
 
     def checkpoints_bytes(self, options: Options, saves: float) -> int:
         """A new checkpoint is complete before the oldest goes. Those of a resumed run have their place already."""
         there = len(list((options.out / CHECKPOINTS_FOLDER).glob("step-*"))) if options.resume else 0
         count = int(min(saves, max(1, options.keep_checkpoints + 1 - there)))
-        return count * self.checkpoint_bytes + self.frozen_bytes * (count > 0)
+        return count * self.checkpoint_bytes + min(count, 2) * self.frozen_bytes
 
 
 def export_dtype(options: Options, source: torch.dtype) -> torch.dtype:

@@ -15,6 +15,7 @@ import transformers
 
 import outgrow as og
 from outgrow import system
+from outgrow.checkpoint import open_weights
 from outgrow.checkpoint.format import main_dtype
 from outgrow.errors import InputError
 from outgrow.finetune.building import Trainee, empty_trainee
@@ -24,7 +25,6 @@ from outgrow.finetune.options import Options
 from outgrow.finetune.planning.workload import Lengths
 from outgrow.finetune.pretrained import load_config, load_encoder
 from outgrow.memory import MIB, trim_heap
-from outgrow.training.planning import dtypes_in
 
 _SIZE = re.compile(r"(\d{1,6}(?:\.\d{1,6})?)([MBT])", re.IGNORECASE | re.ASCII)
 _UNITS = {"M": 1e6, "B": 1e9, "T": 1e12}
@@ -80,8 +80,8 @@ class Subject:
 
     def _file_dtypes(self, model: Any) -> dict[str, torch.dtype]:
         """From the files' headers where those are at hand, and else from the config."""
-        with suppress(InputError):
-            return dtypes_in(model_folder(self._options.model), model)
+        with suppress(InputError), open_weights(model_folder(self._options.model)) as weights:
+            return weights.dtypes(model)
         return {name: self._dtype for name, _ in model.named_parameters() if "lora_" not in name}
 
 

@@ -26,11 +26,6 @@ class Held:
     def model(self) -> int:
         return self.weights + self.gradients + self.state
 
-    def most(self, passes: int) -> int:
-        """The first pass gains its gradients as it gives its activations up."""
-        both = self.gradients + self.activations if passes > 1 else max(self.gradients, self.activations)
-        return self.weights + self.state + both
-
 
 @dataclass(frozen=True)
 class Flow:

@@ -27,6 +27,8 @@ class Workload:
     """All but `fixed_bytes` are for one token."""
 
     lengths: Lengths
+    familiar: bool
+    """Whether the layers are of the usual kind, attention and a gated MLP, so that these figures can be relied on."""
     layers: int
     hidden_bytes: int
     """What one layer hands to the next."""
@@ -76,10 +78,12 @@ def read_workload(model: Any, plan: Plan, lengths: Lengths, *, tp_size: int, chu
     logits = 0 if chunked else size("vocab_size")
 
     attention = 2 * queries + 2 * keys + 3 * scores + mask
-    fused = gated and not chosen and plan.device.type == "cpu" and plan.precision == "fp32" and tp_size == 1
+    # State-space and linear-attention layers have a convolution, and save far more than their sizes say.
+    familiar = gated and not chosen and heads > 1 and not any(isinstance(m, nn.Conv1d) for m in model.modules())
+    fused = familiar and plan.device.type == "cpu" and plan.precision == "fp32" and tp_size == 1
     if fused:
-        live, kept, spilled = 5 * inner + 6 * hidden, 3 * inner + 4 * hidden, 2 * inner + 2 * hidden
-    elif gated and not chosen:
+        live, kept, spilled = 4 * inner + 6 * hidden, 3 * inner + 4 * hidden, 2 * inner + 2 * hidden
+    elif familiar:
         live, kept, spilled = 7 * inner + 6 * hidden, 4 * inner + 8 * hidden, 2 * inner + 6 * hidden
     else:
         live, kept, spilled = 7 * inner + 6 * hidden, 6 * inner + 8 * hidden, 6 * inner + 8 * hidden
@@ -93,6 +97,7 @@ def read_workload(model: Any, plan: Plan, lengths: Lengths, *, tp_size: int, chu
     forward, backward, head, head_trains = _products(model, plan, active)
     return Workload(
         lengths=lengths,
+        familiar=familiar,
         layers=layers,
         hidden_bytes=itemsize * hidden,
         fixed_bytes=_SCRATCH_BYTES + 4 * 3 * stack,
