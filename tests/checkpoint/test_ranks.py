@@ -6,7 +6,6 @@ import json
 import os
 from unittest import mock
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -195,6 +194,8 @@ def test_ranks_that_see_different_folders_are_told(tmp_path):
 
 
 def _adapted():
+    import peft  # slow, and most ranks need none of it
+
     model = Net(width=160)
     config = peft.LoraConfig(r=128, target_modules=["frozen"], init_lora_weights=False)
     return peft.get_peft_model(model, config)
@@ -207,8 +208,8 @@ def _export_adapter(folder):
     og.export(model, folder)
 
 
-@pytest.mark.skip
 def test_adapters_trained_at_stage_3_are_exported_whole(tmp_path):
     on(2, _export_adapter, tmp_path)
     train(*(plain := start(sgd, build=_adapted, prepare=False)), range(2))
-    assert_close(load_file(tmp_path / "adapter_model.safetensors"), peft.get_peft_model_state_dict(plain[0]))
+    want = {name.replace(".default", ""): value for name, value in weights(plain[0]).items() if "lora_" in name}
+    assert_close(load_file(tmp_path / "adapter_model.safetensors"), want)

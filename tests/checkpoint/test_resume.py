@@ -134,7 +134,8 @@ def test_masters_and_moments_keep_their_bits_in_any_precision(ckpt, saved, loade
     train(*(first := start(**saved)), range(2))
     og.save(ckpt, *first)
     og.load(ckpt, *(second := start(seed=1, **loaded)))
-    assert_same((weights(second[0]), moments_of(second[1])), (weights(first[0]), moments_of(first[1])))
+    trained = [name for name, parameter in first[0].named_parameters() if parameter.requires_grad]
+    assert_same(*((og.state_dict(model, trained), moments_of(optimizer)) for model, optimizer in (second, first)))
 
 
 @pytest.mark.parametrize("options", [{}, {"host_cache": 0}])
@@ -160,6 +161,21 @@ def test_weights_alone_load_without_touching_the_rest(ckpt):
     og.save(ckpt, model, None)
     with pytest.raises(InputError, match="saved without an optimizer"):
         og.load(ckpt, model, optimizer)
+
+
+def test_a_model_built_empty_takes_its_weights_from_a_checkpoint(ckpt):
+    og.save(ckpt, *(first := start(host_cache=0)))
+    with og.empty():
+        model = Net()
+    with pytest.raises(InputError, match="no memory yet"):
+        og.load(ckpt, model, None)
+    assert_same(weights(og.prepare(model, None, weights=ckpt)[0]), weights(first[0]))
+
+
+def test_a_wrapper_does_not_change_the_names(ckpt):
+    og.save(ckpt, nn.DataParallel(first := nn.Linear(2, 2)), None)
+    og.load(ckpt, torch.compile(second := nn.Linear(2, 2), backend="eager"), None)
+    assert_same(second.state_dict(), first.state_dict())
 
 
 def test_a_tensor_outside_the_model_and_sparse_state_are_kept(ckpt):

@@ -1,16 +1,20 @@
 """A model to plain safetensors, one piece at a time."""
 
+import contextlib
+import itertools
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from outgrow.checkpoint import huggingface
-from outgrow.checkpoint.format import DTYPE_NAMES, Entry, bytes_of, encode_header, main_dtype
-from outgrow.checkpoint.sources import ADAPTER_FILE, INDEX_FILE, MODEL_FILE
+from outgrow.checkpoint.format import DTYPE_NAMES, encode_header, main_dtype
+from outgrow.checkpoint.sources import CONFIG_FILE, INDEX_FILE, MODEL_FILE
+from outgrow.checkpoint.spool import Spool
 from outgrow.checkpoint.staging import staged
 from outgrow.checkpoint.stored import SCRATCH_BYTES
 from outgrow.errors import InputError
@@ -21,8 +25,43 @@ Rows = Callable[[Tensor], Iterator[Tensor]]
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+class Output(NamedTuple):
+    """A tensor of an exported file. `pieces` yields its values in row-major order, each valid until the next."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Callable[[], Iterator[Tensor]]
+
+
 def export_model(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | None, rows: Rows) -> None:
     """Writes a file if `path` ends in .safetensors, else a folder. `dtype` applies to floating parameters only."""
+    path, as_file = checked_target(path, dtype)
+    state = model.state_dict(keep_vars=True)
+    parameters = {id(parameter) for parameter in model.parameters()}
+    own = {id(tensor) for tensor in state.values()}
+
+    def output(name: str, tensor: Tensor) -> Output:
+        _check_exportable(name, tensor)
+
+        def pieces() -> Iterator[Tensor]:
+            # Some PEFT methods compute what they save.
+            return rows(tensor) if id(tensor) in own else iter([tensor.detach().cpu()])
+
+        chosen = tensor.dtype
+        if id(tensor) in parameters and tensor.is_floating_point():
+            # Only a piece tells whether it has a master.
+            chosen = dtype or (next(iter(pieces()), tensor).dtype if tensor.dtype.itemsize < 4 else tensor.dtype)
+        return Output(chosen, tuple(tensor.shape), pieces)
+
+    files = {path.name: state} if as_file else huggingface.tensors_by_file(model, state)
+    outputs = {file: {name: output(name, t) for name, t in tensors.items()} for file, tensors in files.items()}
+    if as_file:
+        return write_export(path.parent, outputs)
+    return write_export(path, outputs, lambda stage, main: huggingface.save_descriptions(model, stage, main))
+
+
+def checked_target(path: str | os.PathLike[str], dtype: torch.dtype | None) -> tuple[Path, bool]:
+    """The path, and whether it names a file."""
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"export(): dtype is {dtype!r}. Pass None or one of {', '.join(map(str, _DTYPES))}.")
     path = Path(path).expanduser()
@@ -30,75 +69,49 @@ def export_model(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dt
     if path.exists() and path.is_dir() == as_file:
         kind, wanted = ("a folder", "a file") if as_file else ("a file", "a folder")
         raise InputError(f"export(): {path} is {kind}, but its name asks for {wanted}. Choose another path.")
-    state = _tensors(model)
-    parameters = {id(parameter) for parameter in model.parameters()}
-    own = {id(tensor) for tensor in state.values()}
+    return path, as_file
 
-    def pieces(tensor: Tensor) -> Iterator[Tensor]:
-        # Some PEFT methods compute what they save.
-        return rows(tensor) if id(tensor) in own else iter([tensor.detach().cpu()])
 
-    def dtype_of(tensor: Tensor) -> torch.dtype:
-        if id(tensor) not in parameters or not tensor.is_floating_point():
-            return tensor.dtype
-        if dtype is None and tensor.dtype.itemsize < 4:  # Only a piece tells whether it has a master.
-            return next(iter(pieces(tensor)), tensor).dtype
-        return dtype or tensor.dtype
-
-    adapters: dict[str, dict[str, Tensor]] = {}
-    pretrained = not as_file and huggingface.is_transformers(model)
-    if as_file:
-        files = {Path(path.name): state}
-    elif huggingface.is_peft(model):
-        adapters = huggingface.adapter_states(model, state)
-        files = {_adapter_folder(name) / ADAPTER_FILE: tensors for name, tensors in adapters.items()}
-    else:
-        files = {Path(MODEL_FILE): huggingface.without_declared_ties(model, state) if pretrained else state}
-    headers = {
-        file: encode_header({name: (dtype_of(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()})
-        for file, tensors in files.items()
-    }
-    nbytes = sum(len(header) + sum(e.nbytes for e in entries.values()) for header, entries in headers.values())
-    with staged(path.parent if as_file else path, nbytes) as stage:
-        if pretrained:
-            _, entries = headers[Path(MODEL_FILE)]
-            huggingface.save_configs(model, stage, main_dtype((e.dtype, e.shape) for e in entries.values()))
-        for name in adapters:
-            huggingface.save_adapter_config(model, name, stage / _adapter_folder(name))
+def write_export(
+    folder: Path,
+    files: Mapping[str, Mapping[str, Output]],
+    describe: Callable[[Path, torch.dtype], None] = lambda stage, main: None,
+) -> None:
+    """`describe` adds the small files to the folder that it is given, for weights that are mainly of that dtype."""
+    headers = {file: encode_header({n: o[:2] for n, o in outputs.items()}) for file, outputs in files.items()}
+    sizes = {file: len(head) + sum(e.nbytes for e in entries.values()) for file, (head, entries) in headers.items()}
+    with staged(folder, sum(sizes.values())) as stage, contextlib.closing(Spool()) as spool:
+        describe(stage, main_dtype(output[:2] for outputs in files.values() for output in outputs.values()))
+        pretrained = MODEL_FILE in files and (stage / CONFIG_FILE).exists()
         for file, (header, entries) in headers.items():
-            with (stage / file).open("wb") as out:
-                out.write(header)
-                for name, entry in entries.items():
-                    _write(out, name, entry, pieces(files[file][name]))
+            (stage / file).parent.mkdir(parents=True, exist_ok=True)
+            values = (dense for name in entries for dense in _dense(name, files[file][name]))
+            spool.write(stage / file, sizes[file], itertools.chain([header], values))
+        spool.finish()
     if pretrained:
         # Tools that load every shard of a folder would mix an earlier model into this one.
-        for stale in (path / INDEX_FILE, *path.glob("model-?????-of-?????.safetensors")):
+        for stale in (folder / INDEX_FILE, *folder.glob("model-?????-of-?????.safetensors")):
             stale.unlink(missing_ok=True)
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict(keep_vars=True)
-    for name, value in state.items():
-        if not isinstance(value, Tensor) or value.dtype not in DTYPE_NAMES or value.layout != torch.strided:
-            raise InputError(f"export(): safetensors cannot hold {name!r}. Use og.state_dict() and torch.save().")
-        if value.is_meta:
-            raise InputError(f"export(): {name!r} has no values yet. Pass weights= to og.prepare() first.")
-    return dict(state)
+def _check_exportable(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in DTYPE_NAMES or value.layout != torch.strided:
+        raise InputError(f"export(): safetensors cannot hold {name!r}. Use og.save(), or og.state_dict().")
+    if value.is_meta:
+        raise InputError(f"export(): {name!r} has no values yet. Pass weights= to og.prepare() first.")
 
 
-def _adapter_folder(adapter: str) -> Path:
-    return Path("" if adapter == "default" else adapter)
-
-
-def _write(out: IO[bytes], name: str, entry: Entry, pieces: Iterator[Tensor]) -> None:
-    for piece in pieces:
+def _dense(name: str, output: Output) -> Iterator[Tensor]:
+    numel = 0
+    for piece in output.pieces():
         for part in _bounded(piece.detach()):
-            dense = part.to(entry.dtype).resolve_conj().contiguous()
+            dense = part.to(output.dtype).resolve_conj().contiguous()
             if dense.dtype == torch.float16 != part.dtype and not dense.isinf().equal(part.isinf()):
                 raise InputError(f"export(): {name!r} has values beyond the range of fp16. Export in bf16 or fp32.")
-            out.write(bytes_of(dense))
-    if (written := out.tell() - entry.offset) != entry.nbytes:
-        raise RuntimeError(f"export(): got {written:,} of the {entry.nbytes:,} bytes of {name!r}.")
+            numel += dense.numel()
+            yield dense
+    if numel != math.prod(output.shape):
+        raise RuntimeError(f"export(): got {numel:,} of the {math.prod(output.shape):,} values of {name!r}.")
 
 
 def _bounded(piece: Tensor) -> Iterator[Tensor]:

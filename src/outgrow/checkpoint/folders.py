@@ -13,7 +13,7 @@ from pathlib import Path
 
 from outgrow.checkpoint.files import lock, open_regular, sync
 from outgrow.checkpoint.manifest import DATA_FILE, MANIFEST, SIGNATURE
-from outgrow.checkpoint.staging import STAGE_PREFIX, Stage, files_in, remove_abandoned, writing_to
+from outgrow.checkpoint.staging import REMOVED, STAGE_PREFIX, Stage, files_in, remove_abandoned, writing_to
 from outgrow.errors import InputError
 
 
@@ -101,7 +101,7 @@ def remove_checkpoint(path: str | os.PathLike[str]) -> None:
     if not is_checkpoint(folder):
         raise InputError(f"{folder} is not a checkpoint, so it is left alone.")
     # No new folder is needed for it, since this may be what frees a full disk.
-    hidden = folder.with_name(f"{STAGE_PREFIX}{os.getpid()}-{os.urandom(4).hex()}")
+    hidden = folder.with_name(f"{STAGE_PREFIX}{REMOVED}-{os.urandom(4).hex()}")
     with writing_to(folder.parent, 0):
         os.rename(folder, hidden)
         sync(folder.parent)

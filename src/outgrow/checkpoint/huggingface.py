@@ -5,6 +5,7 @@ names, which change with each release, are borrowed from the loaded modules.
 """
 
 import copy
+import functools
 import re
 import sys
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outgrow.checkpoint.sources import ADAPTER_FILE, MODEL_FILE
 from outgrow.checkpoint.stored import Stored
 from outgrow.errors import InputError
 
@@ -32,7 +34,7 @@ def under_model_names(model: nn.Module, keys: list[str], stored: Mapping[str, St
     """The stored tensor for each of the model's `keys` that has one, as `from_pretrained` would pair them."""
     peft = is_peft(model)
     inner = _untyped(model).get_base_model() if peft else model
-    plain = {key: _PEFT_PARTS.sub("", key) if peft else key for key in keys}
+    plain = {key: base_name(key) if peft else key for key in keys}
     converted = _converted(inner, set(plain.values()), stored) if is_transformers(inner) else stored
     found = {}
     for key in keys:
@@ -79,7 +81,22 @@ def _converted(model: Any, wanted: set[str], stored: Mapping[str, Stored]) -> di
     return found
 
 
-def without_declared_ties(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def tensors_by_file(model: nn.Module, state: Mapping[str, Tensor], **peft_options: Any) -> dict[str, dict[str, Tensor]]:
+    """The safetensors files of the model's folder, each with its tensors under their names there."""
+    if is_peft(model):
+        select = functools.partial(sys.modules["peft"].get_peft_model_state_dict, model, **peft_options)
+        return {
+            (_adapter_folder(name) / ADAPTER_FILE).as_posix(): select(state_dict=dict(state), adapter_name=name)
+            for name in _untyped(model).peft_config
+        }
+    return {MODEL_FILE: _without_declared_ties(model, state) if is_transformers(model) else dict(state)}
+
+
+def _adapter_folder(adapter: str) -> Path:
+    return Path("" if adapter == "default" else adapter)
+
+
+def _without_declared_ties(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Drops the names that `from_pretrained` will tie again, and those that the model never saves."""
     declared = getattr(model, "all_tied_weights_keys", None) or {}
     dropped = {alias for alias, origin in declared.items() if alias != origin and state.get(alias) is state.get(origin)}
@@ -87,28 +104,27 @@ def without_declared_ties(model: nn.Module, state: Mapping[str, Tensor]) -> dict
     return {name: tensor for name, tensor in state.items() if name not in dropped}
 
 
-def save_configs(model: nn.Module, folder: Path, dtype: torch.dtype) -> None:
-    config = copy.deepcopy(_untyped(model).config)
-    config.architectures = [type(model).__name__]
-    for part in (config, *(getattr(config, name, None) for name in getattr(config, "sub_configs", ()))):
-        if part is not None:
-            part.dtype = dtype
-    config.save_pretrained(folder)
-    if generation := getattr(model, "generation_config", None):
-        # Its save_pretrained refuses settings that from_pretrained accepts, which must not cost a finished run.
-        generation.to_json_file(folder / "generation_config.json")
+def save_descriptions(model: nn.Module, folder: Path, dtype: torch.dtype) -> None:
+    """The other files of the model's folder."""
+    if is_peft(model):
+        for adapter, config in copy.deepcopy(_untyped(model).peft_config).items():
+            config.inference_mode = True
+            config.save_pretrained(str(folder / _adapter_folder(adapter)))
+    elif is_transformers(model):
+        config = copy.deepcopy(_untyped(model).config)
+        config.architectures = [type(model).__name__]
+        for part in (config, *(getattr(config, name, None) for name in getattr(config, "sub_configs", ()))):
+            if part is not None:
+                part.dtype = dtype
+        config.save_pretrained(folder)
+        if generation := getattr(model, "generation_config", None):
+            # Its save_pretrained refuses settings that from_pretrained accepts, which must not cost a finished run.
+            generation.to_json_file(folder / "generation_config.json")
 
 
-def save_adapter_config(model: nn.Module, adapter: str, folder: Path) -> None:
-    config = copy.deepcopy(_untyped(model).peft_config[adapter])
-    config.inference_mode = True
-    config.save_pretrained(str(folder))
-
-
-def adapter_states(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """For each adapter, the tensors of its file under their names there."""
-    select = sys.modules["peft"].get_peft_model_state_dict
-    return {name: select(model, state_dict=dict(state), adapter_name=name) for name in _untyped(model).peft_config}
+def base_name(key: str) -> str:
+    """What the base model calls a key of a PEFT model's state dict."""
+    return _PEFT_PARTS.sub("", key)
 
 
 def _untyped(model: nn.Module) -> Any:

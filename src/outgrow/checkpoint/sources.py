@@ -10,6 +10,7 @@ from outgrow.checkpoint.format import MAX_HEADER_BYTES, PICKLE_ADVICE
 from outgrow.errors import DiskError, InputError
 
 MODEL_FILE = "model.safetensors"
+CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -45,7 +46,7 @@ def hub_file(repo: str, name: str) -> Path | None:
             f"The model {repo!r} is gated. Accept its terms on its hub page, then run `hf auth login`."
         ) from None
     except errors.LocalEntryNotFoundError:
-        if isinstance(try_to_load_from_cache(repo, "config.json"), str):
+        if isinstance(try_to_load_from_cache(repo, CONFIG_FILE), str):
             return None
         raise InputError(
             f"{repo!r} is not a folder, is not in the local cache, and could not be fetched from the hub. "

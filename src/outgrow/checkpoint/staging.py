@@ -13,6 +13,7 @@ from outgrow.checkpoint.files import lock, make_folder, open_regular, sync
 from outgrow.errors import DiskError, OutgrowError
 
 STAGE_PREFIX = ".outgrow-partial-"
+REMOVED = "removed"
 _LOCK = "lock"
 
 
@@ -53,7 +54,8 @@ def remove_abandoned(folder: Path) -> None:
             free = lock(file.fileno())
         # A lock tells more than a process id, which a restarted container or another machine may have again.
         pid = stage.name.removeprefix(STAGE_PREFIX).partition("-")[0]
-        if free or (free is None and pid.isdecimal() and len(pid) < 10 and not psutil.pid_exists(int(pid))):
+        dead = pid.isdecimal() and len(pid) < 10 and not psutil.pid_exists(int(pid))
+        if pid == REMOVED or (dead if free is None else free):
             _remove(stage)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,10 +12,13 @@ from io import FileIO
 import torch
 from torch import Tensor, nn
 
+from outgrow.checkpoint.folders import is_checkpoint
 from outgrow.checkpoint.format import main_dtype, read_header
 from outgrow.checkpoint.huggingface import under_model_names
+from outgrow.checkpoint.reading import Checkpoint
 from outgrow.checkpoint.sources import weight_files
 from outgrow.checkpoint.stored import Fetcher, Reader, Stored
+from outgrow.checkpoint.values import Reference
 from outgrow.errors import InputError
 from outgrow.layout import Box
 
@@ -77,9 +81,11 @@ class Weights:
 
 
 def open_weights(source: str | os.PathLike[str]) -> Weights:
-    """Opens a safetensors file, a folder (sharded or not) or a hub id, and checks every header."""
+    """Opens a safetensors file, a folder (sharded or not), a checkpoint or a hub id, and checks every header."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(f"weights= takes a safetensors file, a folder or a hub id, not {source!r:.60}.")
+    if is_checkpoint(source):
+        return _checkpoint_weights(source)
     fetcher = Fetcher()
     tensors: dict[str, Stored] = {}
     with ExitStack() as resources:
@@ -93,6 +99,16 @@ def open_weights(source: str | os.PathLike[str]) -> Weights:
             if twice := sorted(tensors.keys() & entries.keys()):
                 raise InputError(f"{path} repeats {_some(twice)} from another shard. Download or export it again.")
             tensors |= {name: fetcher.stored(file, entry) for name, entry in entries.items()}
+        return Weights(os.fspath(source), tensors, resources.pop_all())
+
+
+def _checkpoint_weights(source: str | os.PathLike[str]) -> Weights:
+    with ExitStack() as resources:
+        checkpoint = resources.enter_context(Checkpoint(source))
+        with checkpoint.checking():
+            found = checkpoint.section("model").items()
+            saved = {key: checkpoint.tensors[value.name] for key, value in found if isinstance(value, Reference)}
+        tensors = {key: Stored(t.shape, t.dtype, functools.partial(checkpoint.read, t)) for key, t in saved.items()}
         return Weights(os.fspath(source), tensors, resources.pop_all())
 
 

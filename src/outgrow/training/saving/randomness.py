@@ -26,6 +26,8 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 def check_random_state(state: dict[str, Any]) -> None:
+    if not 0 <= state["numpy"]["state"].get("pos", 0) <= 624:  # NumPy would read past its words
+        raise ValueError("NumPy's position is out of range")
     before = random_state()
     try:
         set_random_state(state)

@@ -14,7 +14,7 @@ from outgrow.errors import InputError
 from outgrow.training.saving import pending
 from outgrow.training.saving.optimizers import Named
 from outgrow.training.saving.randomness import check_random_state, set_random_state
-from outgrow.training.saving.setting import Setting
+from outgrow.training.saving.setting import Setting, unwrapped
 from outgrow.training.saving.states import SavedOptimizer
 from outgrow.training.saving.weights import SavedModel
 
@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     Every rank calls it. It restores the random generators too, unless `optimizer` is None and the checkpoint has
     one: that loads the weights alone.
     """
-    setting = Setting("og.load()", model, reads_only=True)
+    setting = Setting("og.load()", model := unwrapped(model), reads_only=True)
     with contextlib.ExitStack() as stack:
         with setting.together():
             pending.finish_earlier_saves()

@@ -20,6 +20,14 @@ from outgrow.training import planning
 from outgrow.training.parallel.team import team_of, together
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without what `torch.compile` or `DistributedDataParallel` puts around it, and before each of its names."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    compiled = getattr(model, "_modules", {}).get("_orig_mod")
+    return model if compiled is None else unwrapped(compiled)
+
+
 class Setting:
     def __init__(self, call: str, model: nn.Module, *, reads_only: bool = False) -> None:
         if not isinstance(model, nn.Module):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from outgrow.checkpoint import values
+from outgrow.checkpoint.describing import description_of
 from outgrow.checkpoint.format import DTYPE_NAMES
 from outgrow.checkpoint.manifest import checksum
 from outgrow.checkpoint.values import Reference
@@ -36,6 +37,7 @@ class Snapshot:
                 "optimizer.step(), or drop them with optimizer.zero_grad()."
             )
         state = {"model": model.state_dict(keep_vars=True), "optimizer": None, "extra": extra}
+        state["export"] = None if index else description_of(model, state["model"])
         if named:
             state["optimizer"] = named.captured(self._add) | {"outside": named.outside}
         self.state = {key: values.encode(value, key, self._keep) for key, value in state.items()}

@@ -60,7 +60,7 @@ class SavedModel:
         for name, tensor in tensors.items():
             if tensor.is_meta or nn.parameter.is_lazy(tensor):
                 raise InputError(
-                    f"og.load(): {name} has no memory yet. Pass weights= to og.prepare() first, or run a lazy module."
+                    f"og.load(): {name} has no memory yet. Pass weights= to og.prepare() first; a checkpoint will do."
                 )
             if not isinstance(references[name], Reference):
                 raise self._mismatch(f"its {name} is not a dense tensor")

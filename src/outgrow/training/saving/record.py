@@ -21,7 +21,7 @@ from outgrow.checkpoint.writing import Contents, Written, manifest_of
 from outgrow.comm.world import world
 from outgrow.errors import InputError
 from outgrow.training.saving import pending
-from outgrow.training.saving.setting import Setting
+from outgrow.training.saving.setting import Setting, unwrapped
 from outgrow.training.saving.snapshot import Snapshot
 
 PathLike = str | os.PathLike[str]
@@ -42,7 +42,7 @@ def save(
     `extra` may hold numbers, text, bytes and tensors, in lists, tuples and dicts; the first rank's is kept. With
     `wait=False` it returns a future as soon as the state is copied, and training may go on.
     """
-    setting = Setting("og.save()", model)
+    setting = Setting("og.save()", model := unwrapped(model))
     with contextlib.ExitStack() as undo:
         with setting.together():
             pending.finish_earlier_saves()
@@ -54,15 +54,13 @@ def save(
                     stage = folders.begin(folder)
                 undo.callback(stage.remove)
         job = _Job(setting, folder, stage, snapshot)
-        setting.begin(SPOOL_BYTES)
-        spool = Spool() if wait else Spool(max(SPOOL_BYTES, setting.spare_bytes()), setting.borrow)
-        with setting.together(), job.writing(), contextlib.ExitStack() as failing:
+        with setting.together(), job.writing():
+            setting.begin(SPOOL_BYTES)
+            spool = Spool() if wait else Spool(max(SPOOL_BYTES, setting.spare_bytes()), setting.borrow)
             undo.callback(spool.close)
-            failing.callback(spool.close)  # before the first rank hears of it, and removes the stage
             job.copy(model, spool)
             if wait:
                 job.flush(spool)
-            failing.pop_all()
         if not wait:
             cleanup = undo.pop_all()
             return pending.Pending(lambda: job.finish_alone(model, spool, cleanup.close))

@@ -1,0 +1,80 @@
+"""`outgrow export`."""
+
+import os
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+from torch.testing import assert_close
+
+import outgrow as og
+from outgrow.cli import main
+from tests.checkpoint.runs import assert_same
+from tests.finetune import tiny
+
+
+def export(*arguments):
+    return main(["export", *map(str, arguments)])
+
+
+def test_it_writes_what_og_export_does(ckpt, tmp_path):
+    model = tiny.model()
+    model, optimizer = og.prepare(model, torch.optim.AdamW(model.parameters()), precision="bf16", host_cache=0)
+    og.save(ckpt, model, optimizer, {"outgrow.export": {"files": {"vocab.txt": b"a\nb"}, "dtype": "fp16"}})
+    for dtype, flags in (("fp16", []), ("fp32", ["--export-dtype", "fp32"])):
+        og.export(model, tmp_path / "want", dtype)
+        assert export(ckpt, tmp_path / "got", *flags) == 0
+        assert (tmp_path / "got" / "vocab.txt").read_bytes() == b"a\nb"
+        assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("got", "want")))
+        got, want = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("got", "want"))
+        assert_same(got.state_dict(), want.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen2", {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"], "use_rslora": True}),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}),
+    ],
+)
+def test_an_adapter_comes_out_alone_or_merged(ckpt, tmp_path, family, options):
+    model = peft.get_peft_model(tiny.model(family), peft.LoraConfig(r=3, **options))
+    for parameter in model.parameters():
+        parameter.requires_grad and nn.init.normal_(parameter)
+    og.save(ckpt, model, None)
+    assert export(ckpt, tmp_path / "adapter") == export(ckpt, tmp_path / "merged", "--merge") == 0
+    adapted = peft.PeftModel.from_pretrained(tiny.model(family), tmp_path / "adapter")
+    assert_same(adapted.state_dict(), model.state_dict())
+    merged, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
+    assert not any(info.values())
+    assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("options", [{"target_modules": ["q_proj"], "use_dora": True}, {"target_modules": ["lm_head"]}])
+def test_what_is_no_plain_sum_is_not_merged(ckpt, tmp_path, capsys, options):
+    og.save(ckpt, peft.get_peft_model(tiny.model(), peft.LoraConfig(**options)), None)
+    assert export(ckpt, tmp_path / "merged", "--merge") == 2
+    assert "no LoRA adapter that can be merged" in capsys.readouterr().err
+
+
+def test_of_a_run_the_newest_whole_checkpoint_is_taken(tmp_path, capsys):
+    models = {step: nn.Linear(40, 90) for step in (9, 10, 11)}
+    for step, model in models.items():
+        og.save(tmp_path / "checkpoints" / f"step-{step}", model, None)
+    (file,) = (tmp_path / "checkpoints" / "step-11").glob("*.safetensors")
+    file.write_bytes(file.read_bytes().replace(models[11].bias.detach().numpy().tobytes(), bytes(360)))
+    assert export(tmp_path, tmp_path / "out") == 0
+    assert file.name in capsys.readouterr().err
+    assert_same(load_file(tmp_path / "out" / "model.safetensors"), dict(models[10].state_dict()))
+    assert export(file.parent, tmp_path / "other") == export(tmp_path, file.parent) == 2
+    assert not os.listdir(tmp_path / "other")
+
+
+def test_a_checkpoint_cannot_write_outside_the_folder(ckpt, tmp_path, capsys):
+    og.save(ckpt, nn.Linear(1, 1), None, {"outgrow.export": {"files": {"../../../escaped": b"x"}}})
+    assert export(ckpt, tmp_path / "out") == 2
+    assert "outside the folder" in capsys.readouterr().err and os.listdir(tmp_path) == ["saves"]

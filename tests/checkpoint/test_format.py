@@ -1,0 +1,45 @@
+"""Format 1 opens for ever, and is what docs/checkpoints.md says."""
+
+import json
+
+import torch
+import xxhash
+from safetensors.torch import load_file
+
+import outgrow as og
+from tests.checkpoint import format_1
+from tests.checkpoint.runs import assert_same, start, weights
+
+
+def test_the_committed_checkpoint_of_format_1_opens():
+    model, optimizer = og.prepare(*format_1.built(), precision="fp16")
+    extra = og.load(format_1.FOLDER, model, optimizer)
+    assert_same(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(5)))
+    assert_same(extra.pop("tensor"), torch.arange(3))
+    assert extra == format_1.EXTRA
+    want = {name: format_1.value_of(p) for name, p in model.named_parameters(remove_duplicate=False)}
+    want |= {name: value.half().float() for name, value in want.items() if "frozen" in name}
+    assert_same(og.state_dict(model), want | {"count": torch.tensor(7)})
+    saved = optimizer.state_dict()
+    assert saved["loss_scale"] == [8, 1, 0]
+    assert [(group["lr"], group["betas"]) for group in saved["param_groups"]] == [(0, (0.5, 0.75)), (0.25, (0.5, 0.75))]
+    for at, parameter in enumerate((*model.wide.parameters(), *model.narrow.parameters())):
+        gradient = format_1.gradient_of(parameter)
+        want = {"step": torch.tensor(1.0), "exp_avg": gradient / 2, "exp_avg_sq": gradient.square() / 4}
+        assert_same({key: value.clone() for key, value in saved["state"][at].items()}, want)
+
+
+def test_a_new_checkpoint_can_be_read_from_the_specification_alone(ckpt):
+    og.save(ckpt, *(pair := start(host_cache=0)))
+    text = (ckpt / "manifest.json").read_bytes()
+    manifest = json.loads(text)
+    assert manifest["format"] == 1 and manifest["checksum"] == xxhash.xxh3_128_hexdigest(text.partition(b"\n")[2])
+    files = [load_file(ckpt / file["name"]) for file in manifest["files"]]
+    for key, want in weights(pair[0]).items():
+        name = manifest["state"]["model"][key]["$tensor"]
+        got = torch.empty(manifest["tensors"][name]["shape"])
+        for file, start_at, shape, checksum in manifest["tensors"][name]["pieces"]:
+            piece = files[file][f"{name}@{','.join(map(str, start_at))}"]
+            assert xxhash.xxh3_128_hexdigest(piece.numpy().tobytes()) == checksum
+            got[tuple(slice(at, at + n) for at, n in zip(start_at, shape, strict=True))] = piece
+        assert_same(got, want)

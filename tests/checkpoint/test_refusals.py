@@ -1,0 +1,172 @@
+"""What is damaged or does not match is refused by name, before anything changes."""
+
+import copy
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import outgrow as og
+from outgrow.checkpoint import DamagedCheckpointError, manifest, verify
+from outgrow.errors import InputError
+from outgrow.layout import Box
+from tests.checkpoint import format_1
+from tests.checkpoint.runs import Net, assert_same, start, train, weights
+from tests.training.twins import sgd
+
+
+def everything(model, optimizer):
+    state = copy.deepcopy(optimizer.state_dict()["state"])
+    return weights(model), state, model.calls, optimizer.param_groups[0]["lr"], torch.get_rng_state()
+
+
+def refused(ckpt, pair, kind, message):
+    before = everything(*pair)
+    with pytest.raises(kind, match=message) as caught:
+        og.load(ckpt, *pair)
+    assert type(caught.value) is kind
+    assert_same(everything(*pair), before)
+
+
+@pytest.fixture
+def saved(ckpt):
+    train(*(pair := start()), range(1))
+    pair[1].param_groups[0]["lr"] = 0.5
+    og.save(ckpt, *pair, {"tensor": torch.ones(3)})
+    return ckpt
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_any_altered_or_cut_file_is_named(saved, steps):
+    train(*(pair := start(seed=1)), range(steps))
+    for file in saved.iterdir():
+        whole = file.read_bytes()
+        flips = [whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in range(0, len(whole), len(whole) // 7)]
+        for spoilt in (*flips, whole[:-1] + b"?", whole[:-1], whole + b"\0", b"", None):
+            file.unlink() if spoilt is None else file.write_bytes(spoilt)
+            refused(saved, pair, DamagedCheckpointError, file.name)
+        file.write_bytes(whole)
+    verify(saved)
+
+
+def rewrite(folder, change):
+    """Edits the manifest, and gives it the right checksum."""
+    document = json.loads((folder / "manifest.json").read_bytes())
+    change(document)
+    (folder / "manifest.json").write_bytes(manifest.dump({k: document[k] for k in ("files", "state", "tensors")}))
+
+
+def test_a_newer_format_is_not_taken_for_damage(saved):
+    document = json.loads((saved / "manifest.json").read_bytes())
+    (saved / "manifest.json").write_text(json.dumps(document | {"format": 2}, indent=2))
+    refused(saved, start(), InputError, r"manifest\.json has format 2.*Upgrade")
+
+
+def test_a_manifest_cannot_lead_out_of_its_folder(saved):
+    pair, name = start(), json.loads((saved / "manifest.json").read_bytes())["files"][0]["name"]
+    outside = Path(shutil.move(saved / name, saved.parent))
+    (saved / name).symlink_to(outside)
+    refused(saved, pair, DamagedCheckpointError, "it is a link")
+    (saved / name).unlink()
+    os.mkfifo(saved / name)
+    refused(saved, pair, DamagedCheckpointError, "not a regular file")
+    for path in (f"../{name}", str(outside), f"..\\{name}"):
+        rewrite(saved, lambda document, path=path: document["files"][0].update(name=path))
+        refused(saved, pair, DamagedCheckpointError, "outside the folder")
+
+
+def test_a_manifest_cannot_ask_for_more_memory_than_its_files_hold(saved):
+    pair = start()
+    rewrite(saved, lambda document: document["tensors"]["extra/tensor"].update(shape=[1 << 40]))
+    refused(saved, pair, DamagedCheckpointError, "do not cover it")
+    rewrite(saved, lambda document: document["tensors"]["extra/tensor"].update(shape=[0, 1 << 55, 1 << 55], pieces=[]))
+    refused(saved, pair, DamagedCheckpointError, "malformed")
+    os.truncate(saved / "manifest.json", 1 << 40)
+    refused(saved, pair, DamagedCheckpointError, "longer than the limit")
+
+
+def changed(change):
+    def build():
+        change(model := Net())
+        return model
+
+    return {"build": build}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"build": lambda: Net(width=16)}, r"turned \(saved float32 \[24, 24\], expected float32 \[16, 16\]\)"),
+        (changed(lambda model: model.add_module("more", nn.Linear(1, 1))), "lacks more.weight, more.bias"),
+        (changed(lambda model: delattr(model, "gain")), "also has gain"),
+        (changed(lambda model: setattr(model, "shift", model.shift.long())), "shift .*expected int64"),
+        (changed(lambda model: setattr(model.frozen, "bias", model.down.bias)), "ties frozen.bias to down.bias"),
+        (changed(lambda model: model.frozen.requires_grad_()), "group 0 lacks frozen.bias, frozen.weight"),
+        ({"make_optimizer": sgd}, "state of AdamW, not of SGD"),
+        ({"make_optimizer": lambda ps: torch.optim.AdamW([{"params": ps[:2]}, {"params": ps[2:]}])}, "1 parameter g"),
+    ],
+)
+def test_a_mismatch_names_the_tensors(saved, options, message):
+    refused(saved, start(seed=1, **options), InputError, message)
+
+
+def test_what_is_no_checkpoint_is_told_from_damage(tmp_path):
+    refused(tmp_path / "typo", pair := start(), InputError, "does not exist")
+    og.export(nn.Linear(1, 1), tmp_path)
+    refused(tmp_path, pair, InputError, "is not a checkpoint")
+
+
+def places(node, path=()):
+    yield path
+    for key, item in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        yield from places(item, (*path, key))
+
+
+DOCUMENT = json.loads((format_1.FOLDER / "manifest.json").read_bytes())
+PLACES = [path for path in places(DOCUMENT) if path[1:]]
+TAGS = ["$tensor", "$tuple", "$dict", "$bytes", "$sparse", "$quantized", "$float", "shape"]
+LEAVES = st.none() | st.booleans() | st.sampled_from([-1, 0, 1, 7, 2**40, 2**70, 0.5, "", "F64", *DOCUMENT["tensors"]])
+JSON = st.recursive(LEAVES, lambda v: st.lists(v, max_size=3) | st.dictionaries(st.sampled_from(TAGS), v, max_size=1))
+
+
+@pytest.fixture(scope="module")
+def copy_of_format_1(tmp_path_factory):
+    return Path(shutil.copytree(format_1.FOLDER, tmp_path_factory.mktemp("format") / "ckpt"))
+
+
+@settings(max_examples=int(os.environ.get("OUTGROW_EXAMPLES", 150)))
+@given(st.sampled_from(PLACES), JSON)
+def test_any_manifest_loads_or_is_refused_before_a_change(copy_of_format_1, path, value):
+    def change(document):
+        document.update(copy.deepcopy(DOCUMENT))
+        for key in path[:-1]:
+            document = document[key]
+        document[path[-1]] = value
+
+    rewrite(copy_of_format_1, change)
+    model, optimizer = format_1.built()
+    before = copy.deepcopy(dict(model.named_parameters()))
+    try:
+        og.load(copy_of_format_1, model, optimizer)
+    except InputError:
+        assert_same(dict(model.named_parameters()), before)
+
+
+EDGES = st.tuples(st.integers(0, 3), st.integers(1, 3))
+
+
+@given(st.lists(st.tuples(EDGES, EDGES), max_size=2), st.integers(1, 12), st.data())
+def test_boxes_tile_exactly_when_each_element_is_covered_once(more, most, data):
+    boxes = list(manifest.cut(Box.whole((3, 4)), most))
+    assert manifest.tiles(boxes, (3, 4)) and max(box.numel for box in boxes) <= most
+    boxes = boxes[data.draw(st.integers(0, 1)) :] + [Box(*zip(*edges, strict=True)) for edges in more]
+    counts = torch.zeros(6, 6)
+    for box in boxes:
+        counts[box.slices()] += 1
+    assert manifest.tiles(boxes, (3, 4)) == (counts[:3, :4].eq(1).all() and counts.sum() == 12)
