@@ -37,6 +37,12 @@ elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
 endif()
 set(flags_avx2 -mavx2 -mf16c -mfma)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # Scheduling before registers are assigned makes GCC spill the sums of a matrix product's inner loop.
+  set(flags_neon -fno-schedule-insns)
+  # Copies of that loop for particular arguments gain nothing, and take most of the time to compile.
+  add_compile_options(-fno-ipa-cp-clone)
+endif()
 
 # NAME.isa.cpp is compiled once for each instruction set; every other source once, for the baseline.
 file(GLOB isa_sources CONFIGURE_DEPENDS csrc/*.isa.cpp)

@@ -1,4 +1,4 @@
-// Vector arithmetic for the forward and backward pass. It fuses multiply-adds, so its bits depend on the instruction set.
+// Arithmetic for the forward and backward pass. It fuses multiply-adds, so its bits depend on the instruction set.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 #include "table.h"
 
 #define OG_UNROLL _Pragma("GCC unroll 16")
-#define OG_RARE __attribute__((noinline, unused))
+#define OG_APART __attribute__((noinline, unused))
 
 namespace {
 
@@ -67,18 +67,18 @@ struct Whole {
 
 struct Part {
   int64_t count;
-  OG_RARE Floats read(const float* from, float padding = 0) const {
+  OG_APART Floats read(const float* from, float padding = 0) const {
     Floats x = spread(padding);
     std::memcpy(&x, from, 4 * count);
     return x;
   }
-  OG_RARE Floats read(Values from) const {
+  OG_APART Floats read(Values from) const {
     char padded[sizeof(Floats)] = {};
     std::memcpy(padded, from.data, count * item_bytes(from.format));
     return load_as(from.format, padded, 0);
   }
-  OG_RARE void write(float* to, Floats x) const { std::memcpy(to, &x, 4 * count); }
-  OG_RARE void write(Values to, Floats x) const {
+  OG_APART void write(float* to, Floats x) const { std::memcpy(to, &x, 4 * count); }
+  OG_APART void write(Values to, Floats x) const {
     char padded[sizeof(Floats)];
     store_as(to.format, padded, 0, x);
     std::memcpy(to.data, padded, count * item_bytes(to.format));

@@ -17,7 +17,7 @@ struct Strides {
   Lines<> lines(const float* data, int64_t b, int64_t h, int64_t t) const { return {at(data, b, h, t), token}; }
 };
 
-// The keys of a block that a panel of queries attends to: none sees `end` or beyond, and the mask is zero before `plain`.
+// What a panel of queries sees of a block of keys: nothing from `end` on, and a mask of zeros before `plain`.
 struct Sight {
   int64_t plain, end;
 };
@@ -34,6 +34,7 @@ struct Attention {
   Strides of_q, of_k, of_v, of_mask, of_logsumexp;
 
   int64_t group() const { return heads / kv_heads; }
+  // A result lies in memory as (B, T, H, D).
   Strides of_result(int64_t tokens, int64_t count) const { return {tokens * count * width, width, count * width}; }
 
   // How many keys the queries before `query_end` may see.
@@ -78,6 +79,19 @@ struct Attention {
   }
 };
 
+// A tiny weight times a tiny gradient is often denormal, and Intel's CPUs take a hundred times longer over those.
+// While this lives, the thread makes such results zero.
+class FlushToZero {
+#if defined(OG_ISA_AVX2) || defined(OG_ISA_AVX512)
+ public:
+  FlushToZero() { _mm_setcsr(before_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushToZero() { _mm_setcsr(before_); }
+
+ private:
+  const unsigned before_ = _mm_getcsr();
+#endif
+};
+
 // Hands out a task's scratch memory in whole cache lines.
 class Room {
  public:
@@ -91,9 +105,8 @@ class Room {
 constexpr int64_t rows_size(int64_t width) { return kKeys * round_up(width, kLanes); }
 constexpr int64_t bands_size(int64_t width) { return divide_up(width, kRows) * band_size(kKeys); }
 
-// Writes the transpose of panels that are `width` deep to `count` rows; with kAdd, adds it to them.
-template <bool kAdd>
-void unpack_transposed(const float* panels, int64_t count, int64_t width, float* to, int64_t stride) {
+// Writes the transpose of panels that are `width` deep to `count` rows; with `add`, adds it to them.
+void unpack_transposed(const float* panels, int64_t count, int64_t width, float* to, int64_t stride, bool add) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const float* from = panels + i / kColumns * kColumns * width + i % kColumns;
     each_vector(width, [&](int64_t d, auto lanes) {
@@ -102,7 +115,7 @@ void unpack_transposed(const float* panels, int64_t count, int64_t width, float*
       transpose(square);
       for (int r = 0; r < kLanes && i + r < count; ++r) {
         float* at = to + (i + r) * stride + d;
-        lanes.write(at, kAdd ? lanes.read(at) + square[r] : square[r]);
+        lanes.write(at, add ? lanes.read(at) + square[r] : square[r]);
       }
     });
   }

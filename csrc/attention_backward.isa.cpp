@@ -65,7 +65,8 @@ class QueryBlock {
       multiply_panel(end, width_, values, {grads_across_ + i * width_}, {slopes_ + i, kScoreRow});
       a_.hide(meetings[panel], sights[panel], weights_ + i, kScoreRow);
       differentiate(i, end);
-      multiply_panel(width_, end, keys_transposed, {slopes_ + i, kScoreRow}, {dq_across_ + i * width_, kColumns, scale_, 1});
+      const Target dq{dq_across_ + i * width_, kColumns, scale_, 1};
+      multiply_panel(width_, end, keys_transposed, {slopes_ + i, kScoreRow}, dq);
     }
     const Strides of_dk = a_.of_result(a_.keys, a_.kv_heads);
     gather(weights_, grads_, sights, seen, {of_dk.at(call_.dv, b_, kv, key), of_dk.token, 1, 1});
@@ -75,13 +76,14 @@ class QueryBlock {
   void finish(bool first_round) const {
     const Strides of_dq = a_.of_result(a_.queries, a_.heads);
     float* dq = of_dq.at(call_.dq, b_, h_, first_);
-    if (packed_) (first_round ? unpack_transposed<false> : unpack_transposed<true>)(dq_across_, count_, width_, dq, of_dq.token);
+    if (packed_) unpack_transposed(dq_across_, count_, width_, dq, of_dq.token, !first_round);
     else if (first_round) clear_rows(dq, count_, width_, of_dq.token);
   }
 
  private:
   void pack() {
-    const Lines<> queries = a_.of_q.lines(a_.q, b_, h_, first_), grads = call_.of_grad.lines(call_.grad, b_, h_, first_);
+    const Lines<> queries = a_.of_q.lines(a_.q, b_, h_, first_);
+    const Lines<> grads = call_.of_grad.lines(call_.grad, b_, h_, first_);
     pack_panels(queries, width_, count_, queries_);
     pack_panels_transposed(queries, count_, width_, queries_across_);
     pack_panels(grads, width_, count_, grads_);
@@ -91,7 +93,8 @@ class QueryBlock {
     std::fill_n(expected_, kQueries, 0.0f);
     for (int64_t i = 0; i < count_; ++i) {
       logsumexp_[i] = *a_.of_logsumexp.at(call_.logsumexp, b_, h_, first_ + i);
-      expected_[i] = dot(call_.of_grad.at(call_.grad, b_, h_, first_ + i), call_.of_out.at(call_.out, b_, h_, first_ + i), width_);
+      const float* out = call_.of_out.at(call_.out, b_, h_, first_ + i);
+      expected_[i] = dot(call_.of_grad.at(call_.grad, b_, h_, first_ + i), out, width_);
     }
     packed_ = true;
   }
@@ -122,7 +125,8 @@ class QueryBlock {
       const int64_t i = begin * kColumns, depth = std::min(end * kColumns, count_) - i;
       const Left band = Left::of_rows(scores + j * kScoreRow + i, kScoreRow);
       for (int64_t d = 0; d < width_; d += kColumns) {
-        multiply_band(std::min(kRows, keys - j), width_ - d, depth, band, {panels + d * count_ + i * kColumns}, out.at(j, d));
+        const Panel panel{panels + d * count_ + i * kColumns};
+        multiply_band(std::min(kRows, keys - j), width_ - d, depth, band, panel, out.at(j, d));
       }
     }
   }
@@ -138,7 +142,9 @@ class QueryBlock {
   float *logsumexp_, *expected_, *weights_, *slopes_, *key_room_, *value_room_, *band_room_;
 };
 
-void play(const Backward& call, float scale, int64_t b, int64_t kv, int64_t hand, int64_t hands, int64_t round, Room room) {
+void play(const Backward& call, float scale, int64_t b, int64_t kv, int64_t hand, int64_t hands, int64_t round,
+          Room room) {
+  [[maybe_unused]] const FlushToZero flush;
   const Attention& a = call.attention;
   const int64_t first_key = (hand + round) % hands * kKeys;
   const Strides of_dk = a.of_result(a.keys, a.kv_heads);

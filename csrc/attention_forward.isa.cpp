@@ -53,6 +53,7 @@ void weigh(float* scores, int64_t keys, float* tops, float* totals, float* resul
 }
 
 void attend(const Forward& call, float scale, int64_t b, int64_t h, int64_t first, int64_t count, Room room) {
+  [[maybe_unused]] const FlushToZero flush;
   const Attention& a = call.attention;
   const int64_t width = a.width, padded = round_up(count, kColumns), kv = h / a.group();
   float *queries = room.take(padded * width), *results = room.take(padded * width);
@@ -95,14 +96,15 @@ void attend(const Forward& call, float scale, int64_t b, int64_t h, int64_t firs
     scale_panel(results + i * width, width, shares);
   }
   const Strides of_out = a.of_result(a.queries, a.heads);
-  unpack_transposed<false>(results, count, width, of_out.at(call.out, b, h, first), of_out.token);
+  unpack_transposed(results, count, width, of_out.at(call.out, b, h, first), of_out.token, false);
 }
 
 }  // namespace
 
 OG_EXPORT int32_t OG_KERNEL(attention_forward)(const Forward* call, int64_t, const double* scale) {
   const Attention& a = call->attention;
-  const int64_t heads = a.batches * a.heads, most = std::min(kMostQueries, kQueryValues / a.width) / kColumns * kColumns;
+  const int64_t heads = a.batches * a.heads;
+  const int64_t most = std::min(kMostQueries, kQueryValues / a.width) / kColumns * kColumns;
   const int64_t wanted = std::max(divide_up(a.queries, most), divide_up(8 * a.threads, heads));
   const int64_t size = round_up(divide_up(a.queries, wanted), kColumns), blocks = divide_up(a.queries, size);
   return og::for_each_task_with_scratch(blocks * heads, [&](int64_t task, float* scratch) {

@@ -55,7 +55,8 @@ float largest_in(const float* row, int64_t width, float start) {
     unordered |= x != x;
     tops[0] = larger(std::exchange(tops[1], tops[0]), x);  // two chains, taken in turn
   });
-  return sum_of((Floats)unordered) != 0 ? std::numeric_limits<float>::quiet_NaN() : largest_of(larger(tops[0], tops[1]));
+  if (sum_of((Floats)unordered) != 0) return std::numeric_limits<float>::quiet_NaN();
+  return largest_of(larger(tops[0], tops[1]));
 }
 
 // In these calls, each `char*` has values in the call's `format`.
@@ -116,7 +117,9 @@ OG_EXPORT int32_t OG_KERNEL(rms_norm)(const Norm* call, int64_t, const double* e
     const Values x = values_at(call, call->x, row * width), y = values_at(call, call->y, row * width);
     const float* weight = call->weight;
     const float rstd = call->rstd[row] = 1 / __builtin_sqrtf(dot(x, x, width) / width + float(*eps));
-    each_vector(width, [&](int64_t i, auto lanes) { lanes.write(y + i, lanes.read(x + i) * rstd * lanes.read(weight + i)); });
+    each_vector(width, [&](int64_t i, auto lanes) {
+      lanes.write(y + i, lanes.read(x + i) * rstd * lanes.read(weight + i));
+    });
   });
 }
 

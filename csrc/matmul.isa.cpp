@@ -4,15 +4,11 @@
 
 namespace {
 
-#ifdef TUNE
-int64_t kDepth = 320, kPanelValues = 64 << 10, kPackedRows = 1032, PA=1, PB=1, PC=1;
-#else
 // A band of `a` stays in the first cache while a block of b's panels streams past it from the second.
-constexpr int64_t kDepth = 320, kPanelValues = 64 << 10, kPackedRows = 1032, PA=1, PB=1, PC=1;
+constexpr int64_t kDepth = 320, kPanelValues = 56 << 10, kPackedRows = 1032;
 static_assert(4 * (kPanelValues + kPackedRows / kRows * band_size(kDepth)) <= og::kScratchBytes);
-#endif
 
-// A matrix whose rows or columns are `Lines`. "Across" is along the rows of `a`, or the columns of `b`.
+// Strides from row to row of `a`, or column to column of `b`, and along the depth. One of the two is 1.
 struct Operand {
   int64_t format, across, step;
 };
@@ -23,26 +19,6 @@ struct Product {
   int64_t rows, columns, depth, out_row;
   Operand left, right;
   int64_t threads;
-};
-
-// Asks the cache for a block a few lines at a time, so that it arrives while the one before it is multiplied.
-class Lookahead {
- public:
-  Lookahead() = default;
-  Lookahead(const char* start, int64_t lines, int64_t line_bytes, int64_t stride_bytes, int64_t turns)
-      : line_(start), lines_(lines), bytes_(line_bytes + 63), stride_(stride_bytes),
-        each_turn_(std::min<int64_t>(divide_up(lines * divide_up(bytes_, 64), turns), 16)) {}
-
-  OG_INLINE void advance() {
-    for (int64_t i = 0; i < each_turn_ && lines_ > 0; ++i) {
-      __builtin_prefetch(line_ + offset_, 0, 2);
-      if ((offset_ += 64) >= bytes_) offset_ = 0, line_ += stride_, --lines_;
-    }
-  }
-
- private:
-  const char* line_ = nullptr;
-  int64_t lines_ = 0, bytes_ = 0, stride_ = 0, each_turn_ = 0, offset_ = 0;
 };
 
 // `count` rows of `a` or columns of `b`, over a part of the depth.
@@ -61,7 +37,8 @@ struct Block {
   auto pack(const Pack& pack) const {
     int64_t stride = lines_run_deep() ? across : step;
     if (format == Format::kFp32) return pack(Lines<Format::kFp32>(data, stride));
-    return format == Format::kBf16 ? pack(Lines<Format::kBf16>(data, stride)) : pack(Lines<Format::kFp16>(data, stride));
+    if (format == Format::kBf16) return pack(Lines<Format::kBf16>(data, stride));
+    return pack(Lines<Format::kFp16>(data, stride));
   }
 
   Left as_left(float* room) const {
@@ -74,12 +51,6 @@ struct Block {
     if (lines_run_deep()) pack([&](auto lines) { pack_panels_transposed(lines, count, depth, room); });
     else pack([&](auto lines) { pack_panels(lines, count, depth, room); });
   }
-
-  Lookahead lookahead(int64_t turns) const {
-    int64_t item = item_bytes(format);
-    if (lines_run_deep()) return {data, count, depth * item, across * item, turns};
-    return {data, depth, count * item, step * item, turns};
-  }
 };
 
 bool is_read_in_place(const Operand& left) { return Format(left.format) == Format::kFp32 && left.step == 1; }
@@ -90,22 +61,11 @@ int64_t even_part(int64_t count, int64_t most, int64_t unit) {
 }
 
 void multiply_block(int64_t rows, int64_t columns, int64_t depth, const Left& left, const float* panels,
-                    const Target& out, Lookahead next_block) {
-  const int64_t turns = divide_up(columns, kColumns);
+                    const Target& out) {
   for (int64_t i = 0; i < rows; i += kRows) {
-    const Left band = left.from_band(i / kRows);
     const int64_t height = std::min(kRows, rows - i);
-    const char* following = reinterpret_cast<const char*>(band.data + band.band);
-    Lookahead next_band = band.step == 1 ? Lookahead(following, kRows, 4 * depth, 4 * band.row, turns)
-                                         : Lookahead(following, 1, 4 * band.band, 0, turns);
     for (int64_t j = 0; j < columns; j += kColumns) {
-      const Target tile = out.at(i, j);
-      if (PC) for (int64_t r = 0; r < height; ++r) {
-        OG_UNROLL for (int64_t c = 0; c < kColumns; c += 16) __builtin_prefetch(tile.at(r, c + 15).data, 1);
-      }
-      if (PA) next_band.advance();
-      if (PB) next_block.advance();
-      multiply_band(height, columns - j, depth, band, {panels + j * depth}, tile);
+      multiply_band(height, columns - j, depth, left.from_band(i / kRows), {panels + j * depth}, out.at(i, j));
     }
   }
 }
@@ -116,20 +76,14 @@ struct Rectangle {
 
 void multiply_rectangle(const Product& p, const Rectangle& r, float alpha, float beta, float* scratch) {
   const int64_t depth = even_part(p.depth, kDepth, 16), width = even_part(r.columns, kPanelValues / depth, kColumns);
-  auto right_block = [&](int64_t j, int64_t k) {
-    return Block(p.b, p.right, r.first + j, std::min(width, r.columns - j), k, std::min(depth, p.depth - k));
-  };
   for (int64_t k = 0; k < p.depth; k += depth) {
-    const Left left = Block(p.a, p.left, r.top, r.rows, k, std::min(depth, p.depth - k)).as_left(scratch + kPanelValues);
+    const int64_t steps = std::min(depth, p.depth - k);
+    const Left left = Block(p.a, p.left, r.top, r.rows, k, steps).as_left(scratch + kPanelValues);
     const Target out{p.out + r.top * p.out_row + r.first, p.out_row, alpha, k ? 1 : beta};
     for (int64_t j = 0; j < r.columns; j += width) {
-      const Block right = right_block(j, k);
-      right.as_panels(scratch);
-      const int64_t turns = divide_up(r.rows, kRows) * divide_up(right.count, kColumns);
-      Lookahead next;
-      if (j + width < r.columns) next = right_block(j + width, k).lookahead(turns);
-      else if (k + depth < p.depth) next = right_block(0, k + depth).lookahead(turns);
-      multiply_block(r.rows, right.count, right.depth, left, scratch, out.at(0, j), next);
+      const int64_t columns = std::min(width, r.columns - j);
+      Block(p.b, p.right, r.first + j, columns, k, steps).as_panels(scratch);
+      multiply_block(r.rows, columns, steps, left, scratch, out.at(0, j));
     }
   }
 }

@@ -28,10 +28,13 @@ constexpr int64_t kLinesAtOnce = 8;
 
 // A left operand from lines that are its rows. Takes count * round_up(depth, kLanes) values.
 template <Format kFormat>
-Left pack_rows(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+OG_APART Left pack_rows(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
   const int64_t row = round_up(depth, kLanes);
   for (int64_t i = 0; i < count; ++i) {
-    for (int64_t k = 0; k < depth; k += kLanes) store(to + i * row + k, from.read(i, k, depth));
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      __builtin_prefetch(from.address(i + kLinesAtOnce, k));
+      store(to + i * row + k, from.read(i, k, depth));
+    }
   }
   return Left::of_rows(to, row);
 }
@@ -40,13 +43,14 @@ constexpr int64_t band_size(int64_t depth) { return round_up(kRows * depth + kLa
 
 // A left operand from lines that are its columns. Takes divide_up(count, kRows) * band_size(depth) values.
 template <Format kFormat>
-Left pack_bands(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+OG_APART Left pack_bands(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
   const int64_t band = band_size(depth);
   for (int64_t first = 0; first < depth; first += kLinesAtOnce) {
     const int64_t last = std::min(first + kLinesAtOnce, depth);
     float* start = to;
     for (int64_t i = 0; i < count; i += kRows, start += band) {
       for (int64_t k = first; k < last; ++k) {
+        __builtin_prefetch(from.address(k + kLinesAtOnce, i));
         // The lanes beyond kRows are overwritten by the next step.
         OG_UNROLL for (int64_t v = 0; v < kRows; v += kLanes) store(start + k * kRows + v, from.read(k, i + v, count));
       }
@@ -57,11 +61,12 @@ Left pack_bands(const Lines<kFormat> from, int64_t count, int64_t depth, float* 
 
 // Panels, one after another and padded with zeros, from lines that are the right operand's rows.
 template <Format kFormat>
-void pack_panels(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+OG_APART void pack_panels(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
   for (int64_t first = 0; first < depth; first += kLinesAtOnce) {
     const int64_t last = std::min(first + kLinesAtOnce, depth);
     for (int64_t j = 0; j < count; j += kColumns) {
       for (int64_t k = first; k < last; ++k) {
+        __builtin_prefetch(from.address(k + kLinesAtOnce, j));
         float* step = to + j * depth + k * kColumns;
         OG_UNROLL for (int64_t v = 0; v < kColumns; v += kLanes) store(step + v, from.read(k, j + v, count));
       }
@@ -71,7 +76,7 @@ void pack_panels(const Lines<kFormat> from, int64_t count, int64_t depth, float*
 
 // The same from lines that are the right operand's columns.
 template <Format kFormat>
-void pack_panels_transposed(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
+OG_APART void pack_panels_transposed(const Lines<kFormat> from, int64_t count, int64_t depth, float* to) {
   for (int64_t j = 0; j < round_up(count, kColumns); j += kLanes) {
     float* lanes = to + j / kColumns * kColumns * depth + j % kColumns;
     int64_t k = 0;

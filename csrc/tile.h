@@ -46,13 +46,20 @@ OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right
   }
   const float *a = left.data, *b = right.data;
   const int64_t a_row = left.row, a_step = left.step, b_step = right.step;
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_step) {
+  auto step = [&]() __attribute__((always_inline)) {
     Floats across[kVectors];
     OG_UNROLL for (int v = 0; v < kVectors; ++v) across[v] = load<Floats>(b + v * kLanes);
     OG_UNROLL for (int i = 0; i < kHeight; ++i) {
       Floats factor = spread(a[i * a_row]);
       OG_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add(factor, across[v], sums[i][v]);
     }
+    a += a_step, b += b_step;
+  };
+  // Only the shortest of the full steps is short enough for the loop's own instructions to count.
+  if constexpr (kHeight == kRows && kVectors == 2) {
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) step();
+  } else {
+    for (int64_t k = 0; k < depth; ++k) step();
   }
   auto finish = [&, c = out.data, row = out.row](auto result) __attribute__((always_inline)) {
     OG_UNROLL for (int i = 0; i < kHeight; ++i) {
@@ -62,16 +69,14 @@ OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right
       }
     }
   };
-  const float alpha = out.alpha, beta = out.beta;
-  if (beta == 0 && alpha == 1) finish([](Floats sum, float*) { return sum; });
-  else if (beta == 0) finish([=](Floats sum, float*) { return sum * alpha; });
-  else if (beta == 1) finish([=](Floats sum, float* to) { return multiply_add(sum, spread(alpha), load<Floats>(to)); });
-  else finish([=](Floats sum, float* to) { return multiply_add(sum, spread(alpha), load<Floats>(to) * beta); });
+  const Floats alpha = spread(out.alpha), beta = spread(out.beta);
+  if (out.beta == 0) finish([=](Floats sum, float*) { return sum * alpha; });
+  else if (out.beta == 1) finish([=](Floats sum, float* to) { return multiply_add(sum, alpha, load<Floats>(to)); });
+  else finish([=](Floats sum, float* to) { return multiply_add(sum, alpha, load<Floats>(to) * beta); });
 }
 
 // The product of `rows` rows with one panel.
-__attribute__((noinline, unused)) void multiply_panel(int64_t rows, int64_t depth, const Left& bands, const Panel& right,
-                                                      const Target& target) {
+OG_APART void multiply_panel(int64_t rows, int64_t depth, const Left& bands, const Panel& right, const Target& target) {
   Left left = bands;
   Target out = target;
   for (; rows >= kRows; rows -= kRows, left = left.from_band(1), out = out.at(kRows, 0)) {
@@ -90,6 +95,10 @@ __attribute__((noinline, unused)) void multiply_panel(int64_t rows, int64_t dept
 // The product of one band with a panel, of which the target has room for the first `columns` only.
 OG_INLINE void multiply_band(int64_t rows, int64_t columns, int64_t depth, const Left& left, const Panel& right,
                              const Target& out) {
+  // The target is seldom in the cache, and is not needed until the last step.
+  for (int64_t i = 0; i < rows; ++i) {
+    OG_UNROLL for (int64_t j = 0; j < kColumns; j += 16) __builtin_prefetch(out.at(i, kColumns - 1 - j).data, 1);
+  }
   if (columns >= kColumns) return multiply_panel(rows, depth, left, right, out);
   alignas(64) float room[kRows][kColumns] = {};
   for (int64_t i = 0; i < rows && out.beta != 0; ++i) std::memcpy(room[i], out.at(i, 0).data, 4 * columns);

@@ -112,6 +112,7 @@ def test_threads_that_share_a_head_repeat_their_bits(count):
         check_attention(1, 1, 3, 500, 500, 64, True, "none", (True, True))
         grad, q, k, v = (heads(1, number, 500, 64, True) for number in (3, 3, 1, 1))
         first, second = (both_passes(grad, q, k, v, causal=True, scale=0.1) for _ in range(2))
+        assert (torch.full((1 << 17,), 1e-30) * 1e-10).view(torch.int32).all(), "a thread still flushes denormals"
     assert all(map(torch.equal, first, second))
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -133,10 +135,19 @@ class TestBackend:
         monkeypatch.setattr(matmul, "_race", pytest.fail)
         assert matmul.backend() == first
 
-    def test_a_slow_kernel_loses_and_is_not_called_again(self, monkeypatch):
-        monkeypatch.setattr(matmul, "_multiply", lambda *_: matmul.time.sleep(0.1))
-        assert matmul.backend() == "torch"
-        assert matmul.addmm_(torch.zeros(9, 9), torch.ones(9, 9), torch.ones(9, 9)).eq(9).all()
+    @pytest.mark.parametrize(
+        ("ours", "verdict"),
+        [([(2, 2)], "torch"), ([(1.05, 1.05)], "native"), ([(9, 1)], "native"), ([(9, 9)] * 6 + [(1, 1)], "native")],
+        ids=["slower", "about as fast", "kept waiting", "slow at first"],
+    )
+    def test_pytorch_needs_a_clear_lead(self, monkeypatch, ours, verdict):
+        times, calls = itertools.chain(ours, itertools.repeat(ours[-1])), []
+        monkeypatch.setattr(matmul, "_RACE_SECONDS", 0)
+        monkeypatch.setattr(matmul, "_time", lambda who, *_: next(times) if who is matmul._multiply else (1, 1))
+        assert matmul.backend() == verdict
+        monkeypatch.setattr(matmul, "_multiply", lambda *_: calls.append("native"))
+        matmul.addmm_(torch.zeros(9, 9), torch.ones(9, 9), torch.ones(9, 9))
+        assert calls == ["native"] * (verdict == "native")
 
     def test_the_first_writer_wins_and_a_damaged_verdict_is_replaced(self, tmp_path):
         def overtaken():

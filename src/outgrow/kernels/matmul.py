@@ -4,8 +4,10 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,10 +19,11 @@ from outgrow.kernels.overlap import are_apart, check_overlap
 from outgrow.kernels.table import FORMATS
 
 Backend = Literal["native", "torch"]
+_Seconds = tuple[float, float]  # on the wall clock, and of CPU time
 _BACKENDS: tuple[Backend, ...] = ("native", "torch")
 # Below these, packing and the call from Python cost more than the faster loop gains.
-_LEAST_SIDE, _LEAST_MULTIPLICATIONS = 8, 1 << 22
-_RACE_SECONDS, _RACE_ROUNDS, _CLEAR_LEAD = 0.2, 8, 1.1
+_LEAST_SIDE, _LEAST_MULTIPLICATIONS = 8, 1 << 23
+_RACE_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 0.2, 3, 8, 1.1
 
 
 def backend() -> Backend:
@@ -82,19 +85,22 @@ def _choose(forced: str, path: str) -> Backend:
 
 
 def _race() -> Backend:
-    """Times the three products of a linear layer. Each one's best time counts, so other work disturbs it little."""
+    """Times the three products of a linear layer.
+
+    The verdict is kept, so other work must not sway it: each product's best time counts, and PyTorch has to lead both
+    on the wall clock and in CPU time.
+    """
     x, y, weight = (torch.full((rows, 512), 0.5, dtype=torch.float32, device="cpu") for rows in (384, 384, 512))
     forms = [(y, x, weight.T), (y, x, weight), (weight, x.T, x)]
-    ours, theirs = [float("inf")] * len(forms), [float("inf")] * len(forms)
+    rounds: list[list[tuple[_Seconds, _Seconds]]] = []
     deadline = time.perf_counter() + _RACE_SECONDS
-    for _ in range(_RACE_ROUNDS):
-        for number, (out, a, b) in enumerate(forms):
-            start = time.perf_counter()
-            _multiply(out, a, b, 1.0, 0.0)
-            middle = time.perf_counter()
-            out.addmm_(a, b, beta=0.0)
-            end = time.perf_counter()
-            ours[number], theirs[number] = min(ours[number], middle - start), min(theirs[number], end - middle)
-        if time.perf_counter() > deadline:
-            break
-    return "torch" if sum(ours) > _CLEAR_LEAD * sum(theirs) else "native"
+    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _LEAST_ROUNDS):
+        rounds.append([(_time(_multiply, *form), _time(Tensor.addmm_, *form)) for form in forms])
+    ours, theirs = np.min(rounds, axis=0).sum(axis=0)
+    return "torch" if (ours > _CLEAR_LEAD * theirs).all() else "native"
+
+
+def _time(multiply: Callable[..., object], out: Tensor, a: Tensor, b: Tensor) -> _Seconds:
+    wall, cpu = time.perf_counter(), time.process_time()
+    multiply(out, a, b, alpha=1.0, beta=0.0)
+    return time.perf_counter() - wall, time.process_time() - cpu
