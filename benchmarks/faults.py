@@ -1,6 +1,6 @@
 """Kills the command at random moments, fills its disks, and checks that `--resume` loses nothing.
 
-python -m benchmarks.faults [--kills 200] [--seed 0] [--no-full-disks]
+python -m benchmarks.faults [--kills 200] [--seed 0] [--rows 0 1 2 3] [--no-full-disks]
 """
 
 import argparse
@@ -41,7 +41,7 @@ with open(sys.argv[1] + "/data.jsonl", "w") as data:
         print(json.dumps({"input_ids": draw.choices(range(260), k=draw.randint(4, 24))}), file=data)
 """
 # No budget that holds PyTorch makes so small a model spill, and the command has no flag for that.
-_SPILL = "import functools, outgrow; outgrow.prepare = functools.partial(outgrow.prepare, host_cache=0)\n"
+_SPILL = "import functools, outgrow; outgrow.prepare = functools.partial(outgrow.prepare, host_cache=192 << 10)\n"
 
 
 def make_inputs(folder):
@@ -65,7 +65,7 @@ def kill_repeatedly(folder, set_up, kills, draw, steps=24):
     ranks, zero, spills = set_up
     out, disk, counts = folder / "out", folder / "spill", Counter()
     words = command(folder, out, disk, f"--steps {steps} --nproc {ranks} --zero {zero}")
-    segments = set(Path("/dev/shm").glob("*"))
+    segments = _segments()
     with forks.Process(words, _SPILL * spills) as job:
         began = time.monotonic()
         job.wait_for("step 1/")
@@ -88,8 +88,8 @@ def kill_repeatedly(folder, set_up, kills, draw, steps=24):
             status, output = job.wait(), job.stdout
             assert status in (0, 1, -signal.SIGKILL) and "Traceback" not in job.stderr, job.stderr
             assert status != 1 or "SIGKILL" in job.stderr, job.stderr
-            counts["stray processes"] += len(job.strays())
-        counts["stray files"] += len([*disk.glob("*"), *set(Path("/dev/shm").glob("*")) - segments])
+            counts["stray processes"] += _named(job.strays())
+        counts["stray files"] += _named([*disk.glob("*"), *_segments() - segments])
         # A checkpoint that was announced must be the one, or older than the one, that the next run starts from.
         started = re.search(r"Resuming after step (\d+)|starts at its first step", output)
         counts["losses"] += "damaged" in output or bool(started and int(started[1] or 0) < saved)
@@ -99,10 +99,20 @@ def kill_repeatedly(folder, set_up, kills, draw, steps=24):
         else:
             counts["runs"] += 1
             counts["losses"] += outcome(out) != unbroken
-            counts["stray files"] += sum(path.name != ".lock" for path in out.rglob(".*"))
+            counts["stray files"] += _named([path for path in out.rglob(".*") if path.name != ".lock"])
             shutil.rmtree(out)
             saved = 0
     return counts
+
+
+def _segments():
+    return {path for path in Path("/dev/shm").glob("*") if path.is_file()}
+
+
+def _named(strays):
+    for stray in strays:
+        print(f"Left behind: {stray}")
+    return len(strays)
 
 
 def _kill(job, ranks, draw):
@@ -188,21 +198,24 @@ def _mount_small_disk(folder):
 
 
 def main():
-    from benchmarks.common import hardware, table
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--full-disks", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--rows", type=int, nargs="+", choices=range(len(SET_UPS)), default=range(len(SET_UPS)))
     options = parser.parse_args()
+    _mount_small_disk("/dev/shm")  # so that other programs' segments do not count, where it is allowed
     columns = ["kills", "starting", "training", "saving", "ending", "runs", "losses", "stray processes", "stray files"]
-    draw, rows, faults = random.Random(options.seed), [], 0
+    rows, faults = [], 0
     with tempfile.TemporaryDirectory() as name:
         make_inputs(folder := Path(name))
-        for index, set_up in enumerate(SET_UPS):
+        for index in options.rows:
+            set_up, draw = SET_UPS[index], random.Random(f"{options.seed} {index}")
             counts = kill_repeatedly(folder, set_up, len(range(index, options.kills, len(SET_UPS))), draw)
             rows.append([*set_up, *(counts[column] for column in columns)])
             faults += sum(counts[column] for column in columns[-3:])
+        from benchmarks.common import hardware, table
+
         print(hardware())
         print(table(["Ranks", "ZeRO", "Spills", *map(str.capitalize, columns)], rows))
         for during in ("spill", "save", "export") if options.full_disks else ():

@@ -140,9 +140,9 @@ class Loop:
         """A request to stop that comes now lets the export end."""
         with self.crew.together():
             self.job.export(self.options.out)
-        comparison = None
+        comparison, seconds = None, sum(self._journal.report.history.seconds.values()) if self._journal else 0
         try:
-            comparison = None if self._stopping() else Comparison(self.job, self.options, self._steps)
+            comparison = None if self._stopping() else Comparison(self.job, self.options, self._steps, seconds)
         except og.RankError:
             raise
         except Exception as error:

@@ -5,6 +5,8 @@ A generated token reads every weight, so a short run gets few of them.
 
 import dataclasses
 import gc
+import time
+from collections.abc import Callable
 from typing import Any
 
 import outgrow as og
@@ -18,6 +20,7 @@ from outgrow.finetune.pretrained import empty_model, load_config
 
 _MOST_SAMPLES = 3
 _LEAST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 4, 16, 32
+_LEAST_SECONDS, _SHARE_OF_TIME = 3.0, 0.04  # for each of the two models
 _CANDIDATES = 64
 _TEXT_PROMPT_TOKENS = 24
 _LONG_PROMPT_TOKENS = 256
@@ -27,7 +30,7 @@ _SHOWN_CHARACTERS = 400
 class Comparison:
     """Every rank makes one, from the trained model. It keeps no hold on that, whose room the source model needs."""
 
-    def __init__(self, job: Job, options: Options, steps: int) -> None:
+    def __init__(self, job: Job, options: Options, steps: int, trained_seconds: float) -> None:
         self._source, self._tokenizer, self._spare_bytes = options.model, job.tokenizer, job.spare_bytes
         self._chosen, plan = _choose(job, steps), job.optimizer.plan
         self._settings: dict[str, Any] = {
@@ -37,13 +40,16 @@ class Comparison:
             "device_memory": plan.device_memory_bytes,
             "disk": plan.disk,
         }
-        self.samples = [
-            Sample(prompt=self._shown(prompt), expected=self._text(reply), after=self._text(job.sample(prompt, tokens)))
-            for prompt, reply, tokens in self._chosen
-        ]
+        self._seconds = max(_LEAST_SECONDS, _SHARE_OF_TIME * trained_seconds)
+        deadline, self.samples = time.monotonic() + self._seconds, list[Sample]()
+        for prompt, reply, tokens in self._chosen:
+            after = self._text(job.sample(prompt, tokens, deadline))
+            self.samples.append(Sample(prompt=self._shown(prompt), expected=self._text(reply), after=after))
+            if job.crew.gather(time.monotonic() > deadline)[0]:
+                break
         if options.lora:
             with job.model.disable_adapter():
-                self._add_before([job.sample(prompt, tokens) for prompt, _, tokens in self._chosen])
+                self._add_before(job.sample)
 
     def ask_source_model(self) -> None:
         """One rank calls this, by itself."""
@@ -53,15 +59,17 @@ class Comparison:
         model = empty_model(self._source, load_config(self._source))
         alone = og.Mesh({"dp": 1}, ranks=[og.rank()])
         og.prepare(model, None, weights=weights_folder(self._source), mesh=alone, **self._settings)
-        replies = []
-        for prompt, _, tokens in self._chosen:
-            cached = working_bytes(model.config, len(prompt), tokens) <= self._spare_bytes
-            replies.append(greedy(model, prompt, tokens, use_cache=cached))
-        self._add_before(replies)
 
-    def _add_before(self, replies: list[list[int]]) -> None:
-        pairs = zip(self.samples, replies, strict=True)
-        self.samples = [dataclasses.replace(sample, before=self._text(reply)) for sample, reply in pairs]
+        def reply(prompt: list[int], tokens: int, deadline: float) -> list[int]:
+            cached = working_bytes(model.config, len(prompt), tokens) <= self._spare_bytes
+            return greedy(model, prompt, tokens, use_cache=cached, enough=lambda: time.monotonic() > deadline)
+
+        self._add_before(reply)
+
+    def _add_before(self, reply: Callable[[list[int], int, float], list[int]]) -> None:
+        for index, (prompt, _, tokens) in enumerate(self._chosen[: len(self.samples)]):
+            before = self._text(reply(prompt, tokens, time.monotonic() + self._seconds / len(self.samples)))
+            self.samples[index] = dataclasses.replace(self.samples[index], before=before)
 
     def _text(self, ids: list[int]) -> str:
         return " ".join(map(str, ids)) if self._tokenizer is None else str(self._tokenizer.decode(ids))
