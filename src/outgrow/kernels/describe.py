@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from array import array
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -23,9 +24,10 @@ def describe(tensors: Sequence[Tensor]) -> npt.NDArray[np.int64] | None:
     core, shim = library(), _shim()
     if core is None or shim is None or not PLAIN.issuperset(map(type, tensors)):
         return None
-    pointers = np.fromiter(map(_IMPLEMENTATION, tensors), np.uintp, len(tensors))
-    rows = np.empty((len(tensors), 3), np.int64)
-    return rows if _function(core)(shim, pointers.ctypes.data, len(tensors), rows.ctypes.data) else None
+    pointers, rows = array("Q", map(_IMPLEMENTATION, tensors)), array("q", bytes(24 * len(tensors)))
+    if not _function(core)(shim, pointers.buffer_info()[0], len(tensors), rows.buffer_info()[0]):
+        return None
+    return np.frombuffer(rows, np.int64).reshape(-1, 3)
 
 
 @functools.cache

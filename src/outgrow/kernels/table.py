@@ -1,6 +1,8 @@
 """Hands lists of tensors to C++ as a table of addresses (see `csrc/table.h`). No other pointer of ours gets there."""
 
 import ctypes
+import functools
+from array import array
 from collections.abc import Sequence
 from typing import Final
 
@@ -43,8 +45,12 @@ class Table:
     """
 
     def __init__(self, cells: list[int], variants: Sequence[Sequence[Slot]]) -> None:
-        self.rows = np.fromiter(cells, np.int64, len(cells)).reshape(-1, 2 + len(variants[0]))
-        self.variants = variants
+        # Asking NumPy for an address takes longer than a small kernel runs.
+        self._cells, self._width, self.variants = array("q", cells), 2 + len(variants[0]), variants
+
+    @functools.cached_property
+    def rows(self) -> npt.NDArray[np.int64]:
+        return np.frombuffer(self._cells, np.int64).reshape(-1, self._width)
 
     def array_bytes(self) -> npt.NDArray[np.int64]:
         slots = np.array(self.variants, np.int64)
@@ -58,8 +64,7 @@ class Table:
 
     def run(self, name: str, values: Sequence[float]) -> list[float]:
         """Runs a kernel over the rows. It reads its numbers from `values` and returns them with its results."""
-        numbers = np.array(values, np.float64)
+        numbers = array("d", values)
         function = kernel(name, None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-        function(self.rows.ctypes.data, len(self.rows), numbers.ctypes.data)
-        results: list[float] = numbers.tolist()
-        return results
+        function(self._cells.buffer_info()[0], len(self._cells) // self._width, numbers.buffer_info()[0])
+        return numbers.tolist()

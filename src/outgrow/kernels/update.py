@@ -55,14 +55,11 @@ def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0, *, follow_edit
     return None
 
 
-def run_call(call: Call, grad_multiplier: float, written: list[Tensor]) -> bool:
-    """Makes the call, unless two of its arrays overlap."""
-    if not call.table.is_disjoint():
-        return False
+def run_call(call: Call, grad_multiplier: float, written: list[Tensor]) -> None:
+    """No two of the call's arrays may overlap."""
     numbers = [number for settings, step in call.variants for number in settings.coefficients(step, grad_multiplier)]
     call.table.run("update", numbers)
     torch.autograd.graph.increment_version(written)
-    return True
 
 
 class _Variant(NamedTuple):
@@ -128,7 +125,10 @@ class _Batch:
         if not self.pieces:
             return None
         call = Call(Table(self._cells, self._slots), self._sources)
-        return call if run_call(call, self._grad_multiplier, self._written) else None
+        if not call.table.is_disjoint():
+            return None
+        run_call(call, self._grad_multiplier, self._written)
+        return call
 
     def _new_variant(self, piece: Piece) -> _Variant | None:
         param, grad, master, _, step, settings = piece
