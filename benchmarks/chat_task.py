@@ -88,7 +88,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=["base", *METHODS], default=["base", *METHODS])
     parser.add_argument("--folder", type=Path, help="Keeps the data and the runs.")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--rows", type=int, default=192)
     parser.add_argument("--tests", type=int, default=100)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

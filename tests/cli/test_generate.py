@@ -66,6 +66,10 @@ def test_an_adapter_is_put_on_its_base(tmp_path, generate):
     adapted = peft.get_peft_model(base, config)
     adapted.save_pretrained(tmp_path / "adapter")
     assert generate(tmp_path / "adapter", "Why?").out == plain_reply(adapted, ASKED) != unadapted
+    tensors = safetensors.torch.load((file := tmp_path / "adapter" / "adapter_model.safetensors").read_bytes())
+    del tensors[max(tensors)]
+    file.write_bytes(safetensors.torch.save(tensors))
+    assert "lacks" in generate(tmp_path / "adapter", "Why?", status=2).err
     (tmp_path / "base").rename(tmp_path / "moved")
     assert "needs its base model" in generate(tmp_path / "adapter", "Why?", status=2).err
 

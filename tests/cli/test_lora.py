@@ -117,6 +117,13 @@ def test_tensor_parallel_ranks_split_a_layer_and_the_factor_that_shares_its_dim(
     assert run(2, _split_names)[0] == bases | {"up_proj.lora_B.default.weight", "down_proj.lora_A.default.weight"}
 
 
+def test_adapters_larger_than_free_memory_are_refused_before_they_are_made(tmp_path, monkeypatch, capsys):
+    inputs(tmp_path)
+    monkeypatch.setattr("outgrow.system.available_bytes", lambda: 1 << 20)
+    assert main(arguments(tmp_path, "--lora 1024")) == 2
+    assert "Pass a smaller --lora" in capsys.readouterr().err
+
+
 def test_adapters_get_a_higher_rate_by_default(tmp_path):
     inputs(tmp_path)
     flags = "--steps 1 --warmup 0 --schedule constant"

@@ -72,6 +72,7 @@ def offline_among_the_inputs(inputs, monkeypatch, capsys):
         ("model ids.jsonl --device cuda:99", "GPUs"),
         ("model ids.jsonl --disk ids.jsonl", "not a folder that can be written to"),
         ("model ids.jsonl --eval 1.5", "between 0 and 1"),
+        ("model ids.jsonl --eval 150%", "--eval is 1.5"),
         ("model ids.jsonl --eval 0.1", "holds out none"),
         ("model ids.jsonl --encoding rot13", "--encoding rot13 is unknown"),
         ("model ids.jsonl --chat-template absent.jinja", "Pass a Jinja file"),

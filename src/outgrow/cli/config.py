@@ -82,7 +82,7 @@ def _checked(path: Path, name: str, value: Any, annotation: Any) -> Any:
         raise InputError(f"{path}: {name} is {value!r:.60}. Give it a value, or remove the line.")
     if kinds[0] is Path or name in _MAYBE_PATHS:
         beside = os.path.join(path.parent, os.path.expanduser(value))
-        is_file_name = name == "eval" and not re.fullmatch(r"[\d.]+", value)
+        is_file_name = name == "eval" and not re.fullmatch(r"[\d.]+%?", value)
         if kinds[0] is Path or is_file_name or value.startswith(("./", "../")) or os.path.exists(beside):
             return beside
     return value

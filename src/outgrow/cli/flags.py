@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -143,6 +144,8 @@ def _file_or_fraction(flag: str | None) -> Path | float | None:
     if flag is None:
         return None
     try:
-        return Path(flag) if Path(flag).exists() else float(flag)
+        if os.path.exists(flag):
+            return Path(flag)
+        return float(flag[:-1]) / 100 if flag.endswith("%") else float(flag)
     except ValueError:
         return Path(flag)

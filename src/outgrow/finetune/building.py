@@ -1,5 +1,6 @@
 """The model as it will train, still without weights, and the options that it will be prepared with."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +24,11 @@ class Trainee:
     """For `og.prepare`: those that follow from the flags alone."""
 
 
-def empty_trainee(options: Options, config: Any) -> Trainee:
+def empty_trainee(options: Options, config: Any, free_bytes: float = math.inf) -> Trainee:
     body = empty_model(options.model, config)
     if options.tp > 1 and not config.get_text_config().base_model_tp_plan:
         raise InputError(f"--tp needs the model's own plan, and {type(body).__name__} has none. Use --nproc alone.")
-    model = with_new_adapter(body, options) if options.lora else body
+    model = with_new_adapter(body, options, free_bytes) if options.lora else body
     groups = _parameter_groups(model, options.weight_decay)
     return Trainee(
         model=model,

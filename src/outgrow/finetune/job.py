@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import outgrow as og
+from outgrow import system
 from outgrow.checkpoint import open_weights
 from outgrow.errors import DiskError, InputError
 from outgrow.finetune.building import choose_device, empty_trainee
@@ -101,12 +102,12 @@ def prepared_job(
             encoder = load_encoder(options.model, config, options.reading)
             lengths = _tokenise(options, encoder, training, held_out, notify)
 
-            trainee = empty_trainee(options, config)
+            trainee = empty_trainee(options, config, system.available_bytes() // crew.local_size)
             model, loss, optimizer = trainee.model, trainee.loss, trainee.optimizer
             if (end := encoder.reply_end_id()) is not None and end not in end_ids(model):
                 # Otherwise the model would learn to end its replies with a token that does not stop `generate`.
                 model.generation_config.eos_token_id = [*end_ids(model), end]
-            settings = trainee.settings | {
+            settings: dict[str, Any] = trainee.settings | {
                 "device": device,
                 "memory": memory.rank_bytes,
                 "device_memory": needs.device_memory(options, device),

@@ -13,14 +13,21 @@ from transformers.pytorch_utils import Conv1D
 
 from outgrow.errors import InputError
 from outgrow.finetune.options import Options
+from outgrow.memory import format_size
 
 
-def with_new_adapter(model: Any, options: Options) -> Any:
+def with_new_adapter(model: Any, options: Options, free_bytes: float) -> Any:
     """Its first values are those that peft draws after `torch.manual_seed(options.seed)`."""
     import peft
 
     assert options.lora is not None
     layers = _targets(model, options.lora_targets)
+    nbytes = 4 * options.lora * sum(sum(layer.get_parameter("weight").shape) for layer in layers.values())
+    if nbytes > free_bytes:
+        raise InputError(
+            f"Adapters of rank {options.lora} take {format_size(nbytes)} as they are made, and "
+            f"{format_size(int(free_bytes))} of memory is free. Pass a smaller --lora, or fewer --lora-targets."
+        )
     alpha: Any = options.lora_alpha or 2 * options.lora
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -65,21 +72,20 @@ def with_saved_adapter(model: Any, config: Any, file: Path) -> Any:
             owner, _, attribute = name.rpartition(".")
             blank = torch.empty_like(adapted.get_parameter(name), device="cpu")
             setattr(adapted.get_submodule(owner), attribute, nn.Parameter(blank))
-        missing = set(own) & set(peft.set_peft_model_state_dict(adapted, safetensors.torch.load_file(file))[0])
+        loaded: Any = peft.set_peft_model_state_dict(adapted, safetensors.torch.load_file(file))
     except (ValueError, RuntimeError, KeyError, safetensors.SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{file} does not fit its base model: {cause}. Check adapter_config.json.") from None
-    if missing:
+    if missing := set(own) & set(loaded.missing_keys):
         raise InputError(f"{file} lacks {min(missing)}. Export the adapter again.")
     return adapted
 
 
 def _targets(model: Any, names: str | None) -> dict[str, nn.Module]:
     """The linear layers, but for the output layer, whose names end in one of `names`."""
-    head = model.get_output_embeddings()
-    layers = {n: m for n, m in model.get_decoder().named_modules() if isinstance(m, nn.Linear | Conv1D)}
-    own = set(layers.values()) - {head}
-    layers = {name: module for name, module in model.named_modules() if module in own}
+    linear = {module for module in model.get_decoder().modules() if isinstance(module, nn.Linear | Conv1D)}
+    own = linear - {model.get_output_embeddings()}
+    layers: dict[str, nn.Module] = {name: module for name, module in model.named_modules() if module in own}
     if not layers:
         raise InputError(f"{type(model).__name__} has no linear layers for --lora to adapt. Leave the flag out.")
     if names in (None, "all-linear"):
