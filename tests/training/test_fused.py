@@ -94,6 +94,10 @@ def test_code_that_differs_is_left_alone(twist):
     assert not outputs(Twins(lambda: Norm(twist)))
 
 
+def test_modules_of_one_class_are_told_apart():
+    assert outputs(Twins(lambda: nn.Sequential(Norm(), Norm("clamp"), Norm("dim"), Gated(), Gated(nn.Tanh()))))
+
+
 def test_other_activations_are_left_alone():
     assert not outputs(Twins(lambda: Gated(nn.GELU())))
 

@@ -11,7 +11,7 @@ import inspect
 import itertools
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,50 +24,61 @@ from outgrow.training.handles import Handle
 from outgrow.training.stand_in import StandIn
 
 _ROTARY = "apply_rotary_pos_emb"
+_MOST_READINGS = 1024
+_MACHINERY = {"forward", *vars(nn.Module())} - {"training"}
 _Fused = Callable[..., Any]  # takes the module and its arguments, and may answer NotImplemented
+
+
+class _Readings(dict[tuple[Any, ...], _Fused | None]):
+    """What one model's modules have been found to compute, by all that their code may branch on."""
+
+    def of(self, module: nn.Module) -> _Fused | None:
+        if (state := _state(module)) not in self:
+            if len(self) > _MOST_READINGS:
+                self.clear()
+            self[state] = _recognise(module)
+        return self.get(state)
 
 
 def fuse_modules(model: nn.Module) -> None:
     if library() is None:
         return
+    readings = _Readings()
     for module in model.modules():
         forward = type(module).forward
         # PyTorch's own modules are single operators already.
         if "forward" in vars(module) or not inspect.isfunction(forward) or forward.__module__.startswith("torch."):
             continue
-        if _recognise(module) is not None:
-            vars(module)["forward"] = _FusedForward(module)
+        if readings.of(module) is not None:
+            vars(module)["forward"] = _FusedForward(module, readings)
 
 
 class _FusedForward(StandIn):
-    def __init__(self, module: nn.Module) -> None:
-        self.__wrapped__, self.module = types.MethodType(type(module).forward, module), module
-        self._known: dict[tuple[Any, ...], _Fused | None] = {}
+    def __init__(self, module: nn.Module, readings: _Readings) -> None:
+        self.__wrapped__ = types.MethodType(type(module).forward, module)
+        self._module, self._readings = module, readings
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.module, "forward")  # a pickle holds the module's own code, and nothing of ours
+        return getattr, (self._module, "forward")  # a pickle holds the module's own code, and nothing of ours
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _FusedForward:
-        return _FusedForward(copy.deepcopy(self.module, memo))
+        return _FusedForward(copy.deepcopy(self._module, memo), memo.setdefault(id(self._readings), _Readings()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
-        if not torch.compiler.is_compiling():
-            if (state := _state(module)) not in self._known:
-                if len(self._known) > 8:
-                    self._known.clear()
-                self._known[state] = _recognise(module)
-            if (fused := self._known[state]) and (result := fused(module, *args, **kwargs)) is not NotImplemented:
-                return result
-        return self.__wrapped__(*args, **kwargs)
+        fused = None if torch.compiler.is_compiling() else self._readings.of(self._module)
+        result = NotImplemented if fused is None else fused(self._module, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs) if result is NotImplemented else result
 
 
 def _state(module: nn.Module) -> tuple[Any, ...]:
-    """What a module's code may branch on."""
-    settings = (value for value in vars(module).values() if isinstance(value, int | float | str | None))
-    traced = (child for child in module.children() if not child._modules and not child._parameters)
-    children = (_is_observed(child) or _state(child) for child in traced)
-    return type(module).forward, torch.is_grad_enabled(), *settings, *map(id, module.children()), *children
+    own = ((name, value) for name, value in vars(module).items() if name not in _MACHINERY)
+    settings = ((name, value if isinstance(value, int | float | str) else id(value)) for name, value in own)
+    children = (
+        (name, None if child._modules or child._parameters else _is_observed(child) or _state(child))
+        for name, child in module.named_children()
+    )
+    kind = type(module), type(module).forward, *module._parameters, *module._buffers
+    return kind, torch.is_grad_enabled(), *settings, *children
 
 
 def _is_observed(module: nn.Module) -> bool:
@@ -145,6 +156,7 @@ class _Globals(dict[str, Any]):
         return self._real[name]
 
 
+@cache
 def _with_fused_rotary(forward: Any) -> _Fused | None:
     """A copy of `forward` and its decorators, for which the name of the rotary function means ours."""
     names, closure = forward.__globals__, forward.__closure__
