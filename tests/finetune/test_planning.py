@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import outgrow as og
+from outgrow import system
 from outgrow.finetune.loss import CausalLoss
 from outgrow.finetune.options import Options
 from outgrow.finetune.planning.choice import choose, planned
@@ -179,3 +180,23 @@ def test_tensor_parallel_ranks_share_weights_and_work(job):
     one, two = (planned(*job(64 * GIB, tp=tp), 8, "auto") for tp in (1, 2))
     assert two.size.held.model / one.size.held.model == pytest.approx(0.5, rel=0.01)
     assert 0.5 < two.pace(SPEEDS).seconds / one.pace(SPEEDS).seconds < 0.6
+
+
+def test_a_containers_limit_is_a_budget_for_a_model_that_nears_it(monkeypatch):
+    limit = system.resident_bytes() + GIB
+    monkeypatch.setattr(system, "container_limit_bytes", lambda: limit)
+    small, large = (torch.nn.Embedding(rows, 1024, device="meta") for rows in (1 << 10, 1 << 16))
+    plans = [og.plan(model, torch.optim.AdamW(model.parameters())) for model in (small, large)]
+    assert [plan.memory_bytes for plan in plans] == [None, limit] and plans[1].disk_bytes == GIB
+    assert og.plan(small, memory=2 * limit).memory_bytes == limit
+
+
+def test_frozen_matrices_are_counted_in_the_dtype_of_their_file(tmp_path):
+    tiny.save(tmp_path, dtype=torch.bfloat16)
+    with og.empty():
+        model = tiny.model()
+    model.model.layers[0].requires_grad_(False)
+    plan = og.plan(model, torch.optim.SGD(model.model.layers[1].parameters()), weights=tmp_path)
+    for parameter, placement in zip(model.parameters(), plan.placements, strict=True):
+        itemsize = 2 if parameter.ndim > 1 and not parameter.requires_grad else 4
+        assert (placement.dtype, placement.weight_bytes) == (torch.float32, itemsize * parameter.numel())

@@ -76,6 +76,8 @@ def footprint(plan: Plan, work: Workload, passes: Passes) -> Footprint:
     host, device, below = fastest, None, wanted
     if on_gpu:
         device, below = fastest, evicts * int(max(0, held.model + held.activations - fastest.cache_bytes))
+        # The host's kernels need a copy of the weights whose gradients and state it holds.
+        below += int(held.trained * min(1, below / max(held.gradients + held.state, 1)))
         host = _room(*host_sizes, live=0, fixed=_CUDA_LIBRARY_BYTES, wanted=below)
     limits = ((host, plan.memory_bytes), (device, plan.device_memory_bytes))
     return Footprint(

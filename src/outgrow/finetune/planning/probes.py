@@ -37,7 +37,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 def memory_rate(device: torch.device) -> float:
     """Bytes read and written in a second, by an elementwise operator on more than the caches hold."""
     target, source = torch.ones(2, 8 * MIB if device.type == "cpu" else 16 * MIB, device=device, dtype=torch.float32)
-    return 3 * source.nbytes / _best_seconds(lambda: target.add_(source), device)
+    return 3 * int(source.nbytes) / _best_seconds(lambda: target.add_(source), device)
 
 
 def link_rate(device: torch.device) -> float:

@@ -66,6 +66,8 @@ class Sites:
         if not gpus and not imagined and (options.device or "").startswith("cuda"):
             raise InputError(f"--device is {options.device}, and there is no GPU. Describe one with --device-memory.")
         device = torch.device("cuda") if imagined else choose_device(options.device, 1 if hardware.ranks else local)
+        if imagined and not gpus:
+            notes.append("This machine has no GPU. The plan is for one of the size that --device-memory gives.")
         precision: str = options.precision
         if precision == "auto":
             precision = "bf16" if imagined else fastest_precision(device)

@@ -53,15 +53,14 @@ class Subject:
 
     def __init__(self, options: Options, notes: list[str]) -> None:
         importlib.import_module("outgrow.finetune.run")  # A job's process holds this code too.
-        self._options, self._built = options, dict[tuple[int | None, int], Built]()
+        self._options, self._built = options, dict[int | None, Built]()
         self.config = load_config(options.model)
         self._dtype = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
         self._encoder = load_encoder(options.model, self.config, options.reading)
         self.lengths, self.sequences = _read(options, self._encoder, notes)
 
     def built(self, options: Options) -> Built:
-        key = (options.lora, options.state_bits)
-        if key not in self._built:
+        if options.lora not in self._built:
             with og.empty():
                 trainee = empty_trainee(options, self.config)
             dtypes = self._file_dtypes(trainee.model)
@@ -75,8 +74,11 @@ class Subject:
             )
             # This process has grown since its first model, as no job would.
             first = next(iter(self._built.values()), now)
-            self._built[key] = replace(first, trainee=trainee, file_dtypes=dtypes)
-        return self._built[key]
+            self._built[options.lora] = replace(first, trainee=trainee, file_dtypes=dtypes)
+        built = self._built[options.lora]
+        for group in built.trainee.optimizer.param_groups:
+            group["state_bits"] = options.state_bits
+        return built
 
     def _file_dtypes(self, model: Any) -> dict[str, torch.dtype]:
         """From the files' headers where those are at hand, and else from the config."""
