@@ -63,3 +63,15 @@ def test_no_targets_give_what_pytorch_gives():
 def test_bad_input(labels, reduction, message):
     with pytest.raises(ValueError, match=message):
         og.linear_cross_entropy(data(0, 2, 8), data(1, 20, 8), torch.tensor(labels), reduction)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_cap_bounds_each_logit_as_tanh_does(stored):
+    torch.manual_seed(0)
+    head, hidden, labels = torch.nn.Linear(8, 700), torch.randn(9, 8).requires_grad_(), torch.randint(700, (9,))
+    labels[2] = -100
+    want = F.cross_entropy(0.5 * torch.tanh(hidden @ head.weight.T / 0.5), labels)
+    want_hidden, want_weight = torch.autograd.grad(want, (hidden, head.weight))
+    og.prepare(head, torch.optim.SGD(head.parameters()), **({"host_cache": 0} if stored else {}))
+    (got := og.linear_cross_entropy(hidden, head.weight, labels, cap=0.5)).backward()
+    assert_close((got, hidden.grad, og.gradients(head)["weight"]), (want, want_hidden, want_weight))

@@ -6,6 +6,7 @@ up to each token's factor, so backward reads the weight only if the weight itsel
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,15 +27,18 @@ _FEWEST_COLUMNS = 256
 
 
 def linear_cross_entropy(
-    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, reduction: str = "mean"
+    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, reduction: str = "mean", *, cap: float = 0
 ) -> torch.Tensor:
     """`cross_entropy(linear(hidden, weight), labels)` without ever holding the logits, or all of a stored `weight`.
 
-    `labels` has the shape of `hidden` less its last dim and is not shifted. Label -100 is ignored.
+    `labels` has the shape of `hidden` less its last dim and is not shifted. Label -100 is ignored. With a `cap`, each
+    logit becomes `cap * tanh(logit / cap)`, as in Gemma 2.
     """
     call = "og.linear_cross_entropy()"
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"{call}: got reduction={reduction!r}. Pass 'mean', 'sum' or 'none'.")
+    if not 0 <= cap < math.inf:
+        raise InputError(f"{call}: got cap={cap!r}. Pass a positive number, or 0 for none.")
     if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:] or labels.shape != hidden.shape[:-1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, weight, labels))
         raise InputError(f"{call}: got shapes {shapes}. Pass (..., width), (classes, width) and (...).")
@@ -55,7 +59,7 @@ def linear_cross_entropy(
         ranks = layout.mesh.communicator(layout.shard[0])
         targets, weight = targets - layout.box(weight.shape, comm.rank()).start[0], weight.to_local()
     slopes = torch.is_grad_enabled() and rows.requires_grad
-    losses = _Loss.apply(rows, made_whole(weight), targets, slopes, ranks)  # type: ignore[no-untyped-call]
+    losses = _Loss.apply(rows, made_whole(weight), targets, slopes, ranks, cap)  # type: ignore[no-untyped-call]
     if reduction == "none":
         return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
     return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
@@ -88,6 +92,15 @@ class _Chunks:
             yield slice(first, first + len(rows)), rows, out.to(self.wide), (tokens, columns[tokens])
 
 
+def _cap_(logits: torch.Tensor, cap: float) -> torch.Tensor | None:
+    """Caps the logits in place, and returns the derivative of each."""
+    if not cap:
+        return None
+    derivative = logits.div_(cap).tanh_().square().neg_().add_(1)
+    logits.mul_(cap)
+    return derivative
+
+
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -97,7 +110,9 @@ class _Loss(torch.autograd.Function):
         targets: torch.Tensor,
         slopes: bool,
         ranks: comm.Communicator | None,
+        cap: float,
     ) -> Any:
+        ctx.cap = cap
         chunks = _Chunks(hidden, weight, targets)
         top = hidden.new_full((len(hidden),), -torch.inf, dtype=chunks.wide)
         total, chosen = torch.zeros_like(top), top.new_zeros(len(hidden))
@@ -106,11 +121,15 @@ class _Loss(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             for index in range(len(chunks.source.geometry)):
                 for _, rows, logits, (tokens, columns) in chunks.of_slab(index):
+                    derivative = _cap_(logits, cap)
                     chosen[tokens] = logits[tokens, columns]
                     shrink = softmax_chunk_(logits, top, total)
                     if slopes:
-                        add_product(expected.mul_(shrink[:, None]), logits.to(chunks.dtype), rows, 1, 1)
                         actual[tokens] = rows[columns].to(actual.dtype)
+                        if derivative is not None:
+                            logits.mul_(derivative)
+                            actual[tokens] *= derivative[tokens, columns, None]
+                        add_product(expected.mul_(shrink[:, None]), logits.to(chunks.dtype), rows, 1, 1)
         if ranks is not None:
             own, top = top, top.clone()
             ranks.all_reduce(top, "max", tag="og.linear_cross_entropy()")
@@ -128,19 +147,22 @@ class _Loss(torch.autograd.Function):
         hidden, weight, targets, log_total, slope = ctx.saved_tensors
         grad_hidden = None if slope is None else slope * grad[:, None]
         if hidden is None:
-            return grad_hidden, None, None, None, None
+            return grad_hidden, None, None, None, None, None
         chunks = _Chunks(hidden, weight, targets)
-        weighted = (hidden * grad[:, None]).to(chunks.dtype)
+        weighted, cap = (hidden * grad[:, None]).to(chunks.dtype), ctx.cap
 
         def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
             for within, _, logits, at_targets in chunks.of_slab(index):
+                derivative = _cap_(logits, cap)
                 errors = exp_shifted_(logits, log_total)
                 errors[at_targets] -= 1
+                if derivative is not None:
+                    errors.mul_(derivative)
                 add_product(out[within], errors.to(chunks.dtype).T, weighted, alpha, beta)
 
         if chunks.stored is not None:
-            return grad_hidden, Handle(Gradient.promise(chunks.stored, [Term(add)])), None, None, None
+            return grad_hidden, Handle(Gradient.promise(chunks.stored, [Term(add)])), None, None, None, None
         grad_weight = torch.empty(weight.shape, dtype=chunks.wide, device=weight.device)
         with torch.autocast(weight.device.type, enabled=False):
             add(0, grad_weight, 1, 0)
-        return grad_hidden, grad_weight, None, None, None
+        return grad_hidden, grad_weight, None, None, None, None
