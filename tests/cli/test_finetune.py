@@ -33,7 +33,7 @@ def test_each_family_trains_as_in_plain_pytorch(tmp_path, family):
 def test_each_familys_own_gradients_with_logits_held_only_where_it_needs_them(tmp_path, family):
     plain, model, rows = tiny.model(family), tiny.model(family), write_rows(tmp_path / "data.jsonl", [30, 4, 17])
     loss = CausalLoss(model)
-    assert loss.chunked == (family not in ("gemma2", "phi"))
+    assert loss.chunked == (family != "phi")
     got, want = loss([Tokens(**row) for row in rows]), plain_loss(plain, rows)
     assert_close(got, want)
     gradients = (torch.autograd.grad(each, list(of.parameters())) for each, of in ((got, model), (want, plain)))

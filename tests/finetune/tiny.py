@@ -28,7 +28,7 @@ FAMILIES = {
     "mistral": _SIZES | {"sliding_window": 8},
     "gemma": _SIZES,
     "gemma3_text": _SIZES | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
-    "gemma2": _SIZES | {"final_logit_softcapping": 1.0},
+    "gemma2": _SIZES | {"final_logit_softcapping": 0.7},
     "granite": _SIZES | {"logits_scaling": 4.0},
     "phi": _SIZES,
     "gpt2": {"vocab_size": VOCAB, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 128}

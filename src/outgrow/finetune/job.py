@@ -141,7 +141,7 @@ def prepared_job(
             budget = format_size(memory.machine_bytes)
             notify(f"What does not fit in {budget} goes to {disk}: up to {format_size(spill_bytes)}.")
         if not loss.chunked:
-            notify("This model does more to its logits than scale them, so they are held whole.")
+            notify("This model does more to its logits than scale or cap them, so they are held whole.")
 
         with crew.together():
             files = _start_output(options, encoder.tokenizer, model) if crew.rank == 0 else {}

@@ -2,14 +2,14 @@
 
 The model's forward pass always runs as written, so its auxiliary losses and logit scaling apply by themselves. Only
 its output layer is deferred: it returns a stand-in, which reaches `og.linear_cross_entropy` through the model's loss
-function. A model that does anything to its logits but scale them keeps the real ones.
+function. A model that does anything to its logits but scale and cap them keeps the real ones.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -49,13 +49,21 @@ class CausalLoss:
 
 @dataclass(frozen=True)
 class _Logits:
-    """Stands for `hidden @ head.weight.T`."""
+    """Stands for `scale * hidden @ head.weight.T`, or with a `cap` for that times the tanh of it."""
 
     hidden: Tensor
     head: nn.Linear
+    scale: Any = 1
+    cap: Any = 0
 
-    def __mul__(self, scale: Any) -> _Logits:
-        return _Logits(self.hidden * scale, self.head) if isinstance(scale, int | float) else NotImplemented
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return replace(args[0], cap=1) if func is torch.tanh and not kwargs and not args[0].cap else NotImplemented
+
+    def __mul__(self, factor: Any) -> _Logits:
+        if not isinstance(factor, int | float) or factor <= 0:
+            return NotImplemented
+        return replace(self, cap=self.cap * factor) if self.cap else replace(self, scale=self.scale * factor)
 
     __rmul__ = __mul__
 
@@ -77,9 +85,11 @@ def _chunked_loss(
     """Takes the arguments of transformers' `ForCausalLMLoss`."""
     targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels
     hidden, targets = logits.hidden.flatten(0, 1), targets.flatten().to(logits.hidden.device)
-    if num_items_in_batch is None:
-        return og.linear_cross_entropy(hidden, logits.head.weight, targets)
-    return og.linear_cross_entropy(hidden, logits.head.weight, targets, "sum") / num_items_in_batch
+    if (scale := logits.scale * (logits.cap or 1)) != 1:
+        hidden = hidden * scale
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    loss = og.linear_cross_entropy(hidden, logits.head.weight, targets, reduction, cap=logits.cap)
+    return loss if num_items_in_batch is None else loss / num_items_in_batch
 
 
 @contextmanager
@@ -117,7 +127,7 @@ class _BackboneOutput:
 
 
 def _only_scales_its_logits(model: Any) -> bool:
-    """Runs the code between the backbone and the loss on the stand-in, which allows scaling and nothing else."""
+    """Runs the code between the backbone and the loss on the stand-in, which allows scaling, a cap and nothing else."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or head.bias is not None or model.loss_function is not ForCausalLMLoss:
         return False
