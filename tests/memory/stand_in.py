@@ -151,7 +151,7 @@ def standing_in(gpu, workspace_bytes=None):
     def host_update(algorithm, pieces, multiplier):
         assert not any(gpu.holds(t) for piece in pieces for t in (piece.param, piece.grad, *piece.state.values()))
         gpu.host_updates += len(pieces)
-        on_host(algorithm, pieces, multiplier)
+        return on_host(algorithm, pieces, multiplier)
 
     def device_update(pieces, multiplier):
         assert all(len({gpu.holds(t) for t in (p.param, p.grad, *p.state.values())}) == 1 for p in pieces)

@@ -20,7 +20,7 @@ ACTIONS = st.lists(
 def store_on(gpu, pages, folder=None, cache_pages=None):
     store = DeviceStore(gpu, folder)
     store.cache_bytes = None if cache_pages is None else cache_pages * PAGE_BYTES
-    store.limit_device(pages * PAGE_BYTES, enforced=True)
+    store.limit_device(pages * PAGE_BYTES)
     return store
 
 

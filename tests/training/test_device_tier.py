@@ -83,7 +83,7 @@ def test_any_other_optimizer_runs_on_the_gpu_slab_by_slab():
     assert gpu.downloaded_bytes
 
 
-@pytest.mark.parametrize(("precision", "bits"), [("bf16", 32), ("fp16", 32), ("bf16", 8)])
+@pytest.mark.parametrize(("precision", "bits"), [("bf16", 32), ("fp16", 8)])
 def test_16_bit_training_is_the_same_wherever_the_state_is(precision, bits):
     def trained(**options):
         twins = Twins(deep, lambda p: og.optim.SGD(p, lr=0.1, momentum=0.9, state_bits=bits), **options)
@@ -99,10 +99,14 @@ def test_16_bit_training_is_the_same_wherever_the_state_is(precision, bits):
     assert gpu.device_updates and gpu.host_updates
 
 
-def test_a_model_with_room_never_leaves_the_gpu():
-    with on_gpu(2048) as (gpu, limit):
-        Twins(deep, adamw, device_memory=limit).train(deep_loss)
-    assert gpu.device_updates and not (gpu.host_updates or gpu.downloaded_bytes)
+def test_a_model_with_room_stays_on_the_gpu_once_it_is_measured():
+    with on_gpu(1100) as (gpu, limit):
+        twins = Twins(deep, adamw, device_memory=limit)
+        twins.train(lambda model, step: model(data(step, 300, 16)).square().mean(), steps=2)
+        traffic = gpu.uploaded_bytes, gpu.downloaded_bytes
+        twins.train(deep_loss)
+    assert all(traffic) and traffic == (gpu.uploaded_bytes, gpu.downloaded_bytes)
+    assert not twins.model[0][0].weight.source.store.has_evicted
 
 
 @pytest.mark.parametrize("below", BELOW)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import torch
@@ -42,16 +42,17 @@ class DeviceStore(Store):
         self._uploads: _Lane = deque()
         self._downloads: _Lane = deque()
         self._ahead_bytes = self._device_bytes_since_work = self._most_activation_bytes = 0
+        self._has_lowered = False  # in this phase
         self._unconfine: Callable[[], object] = lambda: None
 
-    def limit_device(self, limit_bytes: int, *, enforced: bool) -> None:
-        """Measures the device afresh. An `enforced` limit binds PyTorch's allocator too, while the store lives."""
+    def limit_device(self, limit_bytes: int) -> Budget:
+        """Measures the device afresh. The limit binds PyTorch's allocator too, while the store lives."""
         self._unconfine()
         self.device_budget = Budget(limit_bytes, self.device_pool, self.accelerator)
         self.settle()
-        if enforced:
-            self._unconfine = finalizer = weakref.finalize(self, self.accelerator.confine(limit_bytes))
-            finalizer.atexit = False
+        self._unconfine = finalizer = weakref.finalize(self, self.accelerator.confine(limit_bytes))
+        finalizer.atexit = False
+        return self.device_budget
 
     @property
     def spare_bytes(self) -> int:
@@ -94,6 +95,13 @@ class DeviceStore(Store):
                 self._drop(block)
             self._note(block, (block.key, "host"))
             return flat
+
+    def begin(self, phase: Hashable) -> None:
+        with self._lock:
+            self._collect()
+            # A model that only gave way while the device was being measured stops paying for it.
+            self.has_evicted, self._has_lowered = self._has_lowered or bool(self._below), False
+            super().begin(phase)
 
     def settle(self) -> None:
         with self._lock:
@@ -139,7 +147,7 @@ class DeviceStore(Store):
         if block.residency in (Residency.RESIDENT, Residency.SPILLED):
             (self._spilled if block.buffer is None else self._resident).put(block, self._next_use(block))
 
-    def _note(self, block: StoreBlock, key: object) -> None:
+    def _note(self, block: StoreBlock, key: Hashable) -> None:
         if self.spills:
             self._order.note(key, block.page_bytes, locates=block.partner is None)
             block.partner = None
@@ -192,7 +200,7 @@ class DeviceStore(Store):
                 victims.append(block)
                 excess -= block.page_bytes
         for block in victims:
-            self.has_evicted = True
+            self.has_evicted = self._has_lowered = True
             self._download(block)
             self._drop(block)
 
@@ -219,7 +227,7 @@ class DeviceStore(Store):
         if block.residency is Residency.ON_DEVICE:  # else it was released meanwhile
             self._attach(block, read=False)
             assert block.buffer is not None and block.device_buffer is not None
-            block.dirty = self.has_evicted = True
+            block.dirty = self.has_evicted = self._has_lowered = True
             target, source = (buffer.view(block.dtype, block.numel) for buffer in (block.buffer, block.device_buffer))
             self._start(self._downloads, self.accelerator.download, block, target, source)
             self._requeue(block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import time
@@ -14,9 +15,10 @@ from outgrow import system
 from outgrow.errors import DiskError, InputError, OutgrowError
 from outgrow.memory.extents import Extents
 from outgrow.memory.ledger import traffic
-from outgrow.memory.sizes import format_size
+from outgrow.memory.sizes import GIB, MIB, format_size
 
 _THREADS = 2  # each way; two transfers in flight keep an SSD busy between requests
+_DOUBLING_BYTES, _LARGEST_STEP_BYTES = 64 * MIB, GIB
 
 
 def _nearest_existing(folder: Path) -> Path:
@@ -79,13 +81,24 @@ class Disk:
         offset = self._extents.take(nbytes)
         try:
             if self._extents.end > self._reserved_bytes:
-                self._open().reserve(self._reserved_bytes, self._extents.end - self._reserved_bytes)
-                self._reserved_bytes = self._extents.end
+                self._reserve(self._extents.end - self._reserved_bytes)
         except OSError as error:
             failure = self._failure("write", nbytes, error.strerror)
             self._extents.give(offset, nbytes)
             raise failure from error
         return offset
+
+    def _reserve(self, nbytes: int) -> None:
+        """In large steps, because ext4 makes each wait for all direct transfers in flight; on a full disk, exactly."""
+        file = self._open()
+        step = min(max(self._reserved_bytes // 4, min(self._reserved_bytes, _DOUBLING_BYTES)), _LARGEST_STEP_BYTES)
+        if nbytes < step <= free_bytes(self.folder) // 16:
+            with contextlib.suppress(OSError):  # a quota, which the free space does not show
+                file.reserve(self._reserved_bytes, step)
+                self._reserved_bytes += step
+                return
+        file.reserve(self._reserved_bytes, nbytes)
+        self._reserved_bytes += nbytes
 
     def free(self, offset: int, nbytes: int) -> None:
         self._extents.give(offset, nbytes)

@@ -1,5 +1,6 @@
 """The step that the four optimizer classes share."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,11 +12,11 @@ from torch.optim.optimizer import ParamsT
 
 from outgrow.errors import InputError, OutgrowError
 from outgrow.kernels.masters import master_dtype
-from outgrow.kernels.rules import Piece, state_names
+from outgrow.kernels.rules import Piece
 from outgrow.optim import distributed, state_dicts
 from outgrow.optim.algorithms import Algorithm, Settings, family_of
-from outgrow.optim.replay import Replay
-from outgrow.optim.state import MASTER, STEP, Group, complete_state, counts_steps, step_counter
+from outgrow.optim.replay import Repeater
+from outgrow.optim.state import MASTER, STEP, Group, advance_counters, complete_state, groups_of
 
 MAX_SKIPS = 100
 """So many skipped steps in a row end in an error."""
@@ -32,8 +33,6 @@ class NativeOptimizer(torch.optim.Optimizer):
     max_grad_norm: float | None
     grad_norm: float | None = None
     _skips_in_a_row = 0
-    _replay: Replay | None = None
-    _param_ids: list[list[int]] | None = None
 
     def __init__(
         self,
@@ -53,6 +52,10 @@ class NativeOptimizer(torch.optim.Optimizer):
     @property
     def skipped(self) -> bool:
         return self._skips_in_a_row > 0
+
+    @functools.cached_property
+    def _repeater(self) -> Repeater:
+        return Repeater()
 
     @property
     def _call(self) -> str:
@@ -88,7 +91,7 @@ class NativeOptimizer(torch.optim.Optimizer):
 
     def _step(self) -> None:
         algorithm = self._algorithm
-        groups = [_with_gradients(group["params"], algorithm, algorithm.settings(group)) for group in self.param_groups]
+        groups = groups_of(self, algorithm)
         multiplier = 1.0
         if self.max_grad_norm is not None:
             sums = distributed.sum_squares([grad for group in groups for grad in group.grads])
@@ -98,21 +101,12 @@ class NativeOptimizer(torch.optim.Optimizer):
                 return self._skip(next(p for p, total in zip(params, sums, strict=True) if not math.isfinite(total)))
             multiplier = min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))  # as clip_grad_norm_ has it
         self._skips_in_a_row = 0
-        # Where the parameters with gradients keep changing, recording the call would only cost time.
-        last_ids, self._param_ids = self._param_ids, [list(map(id, group.params)) for group in groups]
-        steady = last_ids in (None, self._param_ids)
-        if steady and self._replay is not None and self._replay.run(groups, self.state, multiplier):
+        if self._repeater.repeat(groups, self.state, multiplier):
             return
-
-        self._replay = None
         pieces = [self._piece(*pair, group) for group in groups for pair in zip(group.params, group.grads, strict=True)]
         call = distributed.update(pieces, multiplier, follow_edits=True)
-        counters = [self.state[param][STEP] for group in groups if group.counted for param in group.params]
-        if counters:
-            # A Python 1 would be wrapped in a tensor once for each counter.
-            torch._foreach_add_(counters, step_counter(1), alpha=1.0)
-        if steady and call is not None:
-            self._replay = Replay.record(call, groups, self.state)
+        advance_counters(groups, self.state)
+        self._repeater.remember(call, groups, self.state)
 
     def _piece(self, param: Tensor, grad: Tensor, group: Group) -> Piece:
         state = self.state.get(param) or {}
@@ -167,13 +161,3 @@ class NativeOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(imported), prepend=True),
         ):
             super().load_state_dict(state_dict)
-
-
-def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settings) -> Group:
-    grads = [param.grad for param in params]
-    present = [grad for grad in grads if grad is not None]
-    if len(present) < len(params):
-        params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
-    counted = counts_steps(algorithm, settings)
-    needed = frozenset((*state_names(settings), *([STEP] if counted else [])))
-    return Group(params, present, settings, counted, needed)

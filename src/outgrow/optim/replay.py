@@ -7,12 +7,13 @@ checks every tensor, by comparing descriptions. A replay keeps no tensor alive.
 from __future__ import annotations
 
 import ctypes
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from itertools import repeat
+from operator import add, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -27,9 +28,31 @@ States = Mapping[Tensor, Any]
 class _Survey(NamedTuple):
     fingerprint: object
     """All that the table and the counters depend on, but for the gradients' addresses."""
-    grad_addresses: npt.NDArray[np.int64]
+    grad_addresses: list[int]
     written: list[Tensor]
     counters: list[Tensor]
+
+
+class Repeater:
+    """One optimizer's replay. Where the parameters with gradients keep changing, recording would only cost time."""
+
+    def __init__(self) -> None:
+        self._replay: Replay | None = None
+        self._param_ids: list[list[int]] | None = None
+        self._steady = True
+
+    def repeat(self, groups: Sequence[Group], states: States, grad_multiplier: float) -> bool:
+        """As `Replay.run`. After False the caller makes the step itself, and passes its call to `remember`."""
+        last_ids, self._param_ids = self._param_ids, [list(map(id, group.params)) for group in groups]
+        self._steady = last_ids in (None, self._param_ids)
+        if self._steady and self._replay is not None and self._replay.run(groups, states, grad_multiplier):
+            return True
+        self._replay = None
+        return False
+
+    def remember(self, call: Call | None, groups: Sequence[Group], states: States) -> None:
+        if self._steady and call is not None:
+            self._replay = Replay.record(call, groups, states)
 
 
 class Replay:
@@ -40,6 +63,15 @@ class Replay:
         # Advancing a 0-d tensor through PyTorch takes half as long as updating a thousand values.
         self._counters = [ctypes.c_float.from_address(counter.data_ptr()) for counter in survey.counters]
         self._counts = [counter.value for counter in self._counters]
+        sizes = call.table.array_bytes()
+        starts = call.table.rows[:, GRAD_COLUMN + 1 :]
+        self._grad_bytes: list[int] = sizes[:, 0].tolist()
+        self._starts, self._ends = (np.sort(edges[starts != 0]).tolist() for edges in (starts, starts + sizes[:, 1:]))
+
+    def _lie_apart(self, grads: list[int]) -> bool:
+        """From the written arrays: as many of them end before each gradient as begin before its end."""
+        ended = map(bisect_right, repeat(self._ends), grads)
+        return list(ended) == list(map(bisect_left, repeat(self._starts), map(add, grads, self._grad_bytes)))
 
     @classmethod
     def record(cls, call: Call, groups: Sequence[Group], states: States) -> Replay | None:
@@ -56,11 +88,12 @@ class Replay:
             return False
         if [counter.value for counter in self._counters] != self._counts:
             return False
+        if not self._lie_apart(survey.grad_addresses):
+            return False
         self._table.rows[:, GRAD_COLUMN] = survey.grad_addresses
         variants = [(number, step + 1) for number, step in self._variants]
         call = Call(self._table, [(groups[number].settings, step) for number, step in variants])
-        if not run_call(call, grad_multiplier, survey.written):
-            return False
+        run_call(call, grad_multiplier, survey.written)
         self._variants, self._counts = variants, [count + 1 for count in self._counts]
         for counter, count in zip(self._counters, self._counts, strict=True):
             counter.value = count
@@ -86,7 +119,7 @@ def _survey(groups: Sequence[Group], states: States) -> _Survey | None:
     rows = describe([*grads, *counters, *written])
     if rows is None or any(map(Tensor.is_neg, grads)):
         return None
-    grad_addresses = rows[: len(grads), 0].copy()
+    grad_addresses = rows[: len(grads), 0].tolist()
     rows[: len(grads), 0] = 0
     outline = [(len(group.params), group.settings.rule, group.settings.state_bits) for group in groups]
     return _Survey((outline, rows.tobytes()), grad_addresses, written, counters)

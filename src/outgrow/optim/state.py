@@ -1,13 +1,14 @@
 """The state that the optimizer classes keep for one parameter."""
 
 import math
-from typing import Final, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
 
 from outgrow.kernels.masters import master_dtype
-from outgrow.kernels.rules import MOMENTS
+from outgrow.kernels.rules import MOMENTS, state_names
 from outgrow.kernels.update import as_real
 from outgrow.optim.algorithms import Algorithm, Settings
 from outgrow.optim.sharding import sharding_of
@@ -35,6 +36,26 @@ def counts_steps(algorithm: Algorithm, settings: Settings) -> bool:
 
 def step_counter(count: float) -> Tensor:
     return torch.tensor(count, dtype=torch.float32, device="cpu")
+
+
+def groups_of(optimizer: torch.optim.Optimizer, algorithm: Algorithm) -> list[Group]:
+    return [_with_gradients(group["params"], algorithm, algorithm.settings(group)) for group in optimizer.param_groups]
+
+
+def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settings) -> Group:
+    grads = [param.grad for param in params]
+    present = [grad for grad in grads if grad is not None]
+    if len(present) < len(params):
+        params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+    counted = counts_steps(algorithm, settings)
+    needed = frozenset((*state_names(settings), *([STEP] if counted else [])))
+    return Group(params, present, settings, counted, needed)
+
+
+def advance_counters(groups: Sequence[Group], states: Mapping[Tensor, Any]) -> None:
+    if counters := [states[param][STEP] for group in groups if group.counted for param in group.params]:
+        # A Python 1 would be wrapped in a tensor once for each counter.
+        torch._foreach_add_(counters, step_counter(1), alpha=1.0)
 
 
 def complete_state(state: dict[str, Tensor], param: Tensor, algorithm: Algorithm, settings: Settings) -> None:

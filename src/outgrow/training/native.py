@@ -11,7 +11,8 @@ import torch
 
 from outgrow.memory import MIB, Access, DeviceStore, Store
 from outgrow.optim import fused, pieces, state_dicts
-from outgrow.optim.state import STEP, complete_state, counts_steps, step_counter
+from outgrow.optim.replay import Repeater
+from outgrow.optim.state import STEP, Group, advance_counters, complete_state, counts_steps, groups_of, step_counter
 from outgrow.tensor import DTensor
 from outgrow.training.foreign import on_masters
 from outgrow.training.handles import Geometry, Handle, Slabs, Stored, stored_gradient, storing_results, whole_source
@@ -92,22 +93,23 @@ class NativeRule:
 
     def __init__(self, optimizer: torch.optim.Optimizer, algorithm: pieces.Algorithm, store: Store) -> None:
         self._optimizer, self._algorithm, self._store = optimizer, algorithm, store
+        self._repeater = Repeater()
+
+    def update(self, multiplier: float) -> None:
+        groups = groups_of(self._optimizer, self._algorithm)
+        if not self._repeater.repeat(groups, self._optimizer.state, multiplier):
+            self._update(groups, multiplier)
 
     @torch.no_grad()
-    def update(self, multiplier: float) -> None:
+    def _update(self, groups: Sequence[Group], multiplier: float) -> None:
         ready: list[pieces.Piece] = []
         updates: list[_Update] = []
         replicated: list[Replicated] = []
-        counters = []
-        for group in self._optimizer.param_groups:
-            settings = self._algorithm.settings(group)
+        for params, grads, settings, counted, needed in groups:
             names = self._algorithm.state_specs(settings, 0).keys()
-            counted = counts_steps(self._algorithm, settings)
-            for param in group["params"]:
-                if (grad := param.grad) is None:
-                    continue
+            for param, grad in zip(params, grads, strict=True):
                 state = self._optimizer.state[param] if names else {}
-                complete = state.keys() >= names and (STEP in state or not counted)
+                complete = state.keys() >= needed
                 step = 2 if complete else 1  # SGD only tells its first step from the rest
                 if (weight := whole_source(local_part(param))) is not None:
                     arrays = self._stored_state(param, weight, state, settings)
@@ -115,7 +117,6 @@ class NativeRule:
                     self._store.make_compute_room(len(names) * param.nbytes, "The optimizer's state")
                     complete_state(state, param, self._algorithm, settings)
                 if counted:
-                    counters.append(state[STEP])
                     step = int(state[STEP].item()) + 1
                 if weight is not None:
                     given = whole_source(local_part(grad))
@@ -128,16 +129,17 @@ class NativeRule:
                     torch.autograd.graph.increment_version(param)
                 else:
                     ready.append(pieces.Piece(param, grad.to_dense(), state.get("master"), state, step, settings))
+        call = None
         if isinstance(self._store, DeviceStore):
             self._run_on_device(self._store, ready, updates, multiplier)
         else:
-            self._algorithm.update(ready, multiplier)
+            call = self._algorithm.update(ready, multiplier)
             self._run(updates, multiplier)
         if replicated:
             slabs = (parts for weight in replicated for parts in weight.slabs_to_exchange())
             replicated[0].replicas.exchange(slabs, "the updated weights")
-        if counters:
-            torch._foreach_add_(counters, 1)
+        advance_counters(groups, self._optimizer.state)
+        self._repeater.remember(None if updates else call, groups, self._optimizer.state)
 
     def _run(self, updates: Sequence[_Update], multiplier: float) -> None:
         batch: list[pieces.Piece] = []

@@ -145,9 +145,9 @@ def _loading_device(store: Store, plan: Plan) -> Iterator[None]:
         yield
         return
     outside = store.accelerator.used_bytes() - store.device_pool.nbytes
-    store.limit_device(limit if outside < limit // 2 else limit + outside, enforced=False)
+    store.limit_device(limit if outside < limit // 2 else limit + outside).expect("loading", (1,))
     try:
         yield
     finally:
-        store.limit_device(limit, enforced=True)
+        store.limit_device(limit)
     store.make_compute_room(0, "The model, with all that can leave the GPU gone,")

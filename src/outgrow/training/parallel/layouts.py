@@ -61,7 +61,7 @@ def choose_layouts(model: nn.Module, mesh: Mesh, given: TensorParallel) -> tuple
             found = bool(chosen)
         else:
             named = [(name, module) for name, module in model.named_modules() if matches(name, pattern)]
-            layers = [module for _, module in named if _output_dim(module) is not None]
+            layers = [m for name, m in named if _output_dim(m) is not None and not _stays_whole(name, style, pattern)]
             for layer in layers:
                 dims.update(_dims_of(layer, style, pattern))
             summing += layers if style == "row" else []
@@ -75,6 +75,12 @@ def choose_layouts(model: nn.Module, mesh: Mesh, given: TensorParallel) -> tuple
     return {name: Layout(mesh["tp"], {dim: "tp"}) for name, dim in split if dim is not None}, summing
 
 
+def _stays_whole(name: str, style: str, pattern: str) -> bool:
+    """Of a LoRA adapter's two factors, only the one that shares the layer's split dim is split with it."""
+    other = "lora_A" if style == "column" else "lora_B"
+    return other in name.split(".") and other not in pattern
+
+
 def _own_plan(model: nn.Module) -> dict[str, str]:
     plan = getattr(model, "_tp_plan", None)
     if not plan:
@@ -83,12 +89,7 @@ def _own_plan(model: nn.Module) -> dict[str, str]:
             "as {'*.up': 'column', '*.down': 'row'}."
         )
     styles = {name: style.removesuffix("_gather_output").removesuffix("_split_input") for name, style in plan.items()}
-    plan = {name: _HUGGING_FACE_STYLES[style] for name, style in styles.items() if style in _HUGGING_FACE_STYLES}
-    if not hasattr(model, "peft_config") or not hasattr(type(model), "get_base_model"):
-        return plan
-    # Of an adapter's two factors, the one that shares the layer's split dim is split with it.
-    parts = {"column": ("", ".base_layer", ".lora_B.*"), "row": ("", ".base_layer", ".lora_A.*")}
-    return {f"base_model.model.{name}{part}": style for name, style in plan.items() for part in parts[style]}
+    return {name: _HUGGING_FACE_STYLES[style] for name, style in styles.items() if style in _HUGGING_FACE_STYLES}
 
 
 def _output_dim(module: nn.Module) -> int | None:
