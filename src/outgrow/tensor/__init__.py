@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from outgrow.tensor import composites as composites
 from outgrow.tensor.create import distribute, from_local, local_map
-from outgrow.tensor.dtensor import DTensor, has_piece, piece, taken_apart
+from outgrow.tensor.dtensor import DTensor
+from outgrow.tensor.pieces import has_piece, piece, taken_apart
 from outgrow.tensor.register import register_rule
 from outgrow.tensor.tracing import strict, trace
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from outgrow import comm
 from outgrow.errors import InputError
 from outgrow.layout import Layout
-from outgrow.tensor.dtensor import DTensor, checked_layout, converted, relaid, require_present, wrapped
+from outgrow.tensor.dtensor import DTensor, converted, relaid, wrapped
 from outgrow.tensor.exchange import scatter
 from outgrow.tensor.move import communicator, members, move
-from outgrow.tensor.spec import Spec
+from outgrow.tensor.spec import Spec, checked_layout, require_present
 
 
 def distribute(tensor: Tensor | None, layout: Layout, src: int | None = None) -> DTensor:

@@ -14,7 +14,7 @@ from outgrow import comm
 from outgrow.errors import InputError
 from outgrow.layout import Layout
 from outgrow.tensor.move import move_to_new
-from outgrow.tensor.spec import Spec
+from outgrow.tensor.spec import Spec, checked_layout, require_present
 from outgrow.tensor.state import State, moved
 
 if TYPE_CHECKING:
@@ -169,47 +169,6 @@ def become(x: DTensor, other: DTensor) -> None:
     x._state = other._state
     if x._gradient_hook is not None and x.is_leaf:
         x._gradient_hook.spec = other._state.spec.summed()
-
-
-def has_piece(x: DTensor) -> bool:
-    """Whether `piece(x)` can answer without moving anything."""
-    return x._state.spec.is_regular and x._state.resident() is not None
-
-
-def piece(x: DTensor) -> Tensor:
-    """The memory that `x` owns on this rank, for a kernel to update in place."""
-    local = x._state.resident() if x._state.spec.is_regular or x._state.parent is None else None
-    if local is None:
-        raise InputError("this DTensor is a view that is assembled on demand and has no memory to update. Clone it.")
-    return local if x._state.spec.is_regular else piece(x.redistribute_(x.dist_layout))
-
-
-def taken_apart(x: DTensor) -> tuple[DTensor, Tensor, Callable[[Tensor], DTensor]] | None:
-    """For keeping `x` elsewhere: an alias with its version counter and no data, its piece, and the way back.
-
-    None for a view that is assembled on demand, and for a piece that is kept elsewhere already.
-    """
-    spec, local, device = x._state.spec, x._state.resident(), x.device
-    if type(local) is not Tensor:
-        return None
-    shell = x.detach()
-    assert isinstance(shell, DTensor)
-    shell._state = State(spec, None)
-    return shell, local, lambda restored: wrap(State(spec, restored), device)
-
-
-def checked_layout(layout: object, call: str) -> Layout:
-    if not isinstance(layout, Layout) or not isinstance(layout.mesh, comm.Mesh):
-        raise InputError(f"{call}(): got {layout!r} as the layout. Pass an og.Layout on an og.Mesh.")
-    return layout
-
-
-def require_present(spec: Spec, call: str) -> None:
-    if not spec.present:
-        raise InputError(
-            f"{call}(): needs the values of a tensor on {spec.mesh}, and rank {comm.rank()} is not on that mesh. "
-            "Call it on the mesh's ranks only, or redistribute the tensor to a mesh with this rank."
-        )
 
 
 class GradientHook:

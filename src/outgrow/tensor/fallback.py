@@ -12,11 +12,11 @@ from torch._C import DispatchKey
 
 from outgrow.errors import InputError
 from outgrow.tensor.call import Args, Call, Kwargs, replace, substitute, tensors_in
-from outgrow.tensor.dtensor import DTensor, become, require_present, wrap
+from outgrow.tensor.dtensor import DTensor, become, wrap
 from outgrow.tensor.execute import store
 from outgrow.tensor.move import move, move_to_new
 from outgrow.tensor.replicas import agreeing
-from outgrow.tensor.spec import Spec
+from outgrow.tensor.spec import Spec, require_present
 from outgrow.tensor.state import State
 from outgrow.tensor.tracing import allow_fallback
 

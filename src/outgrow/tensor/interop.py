@@ -11,7 +11,8 @@ from outgrow import comm
 from outgrow.errors import InputError
 from outgrow.layout import Layout
 from outgrow.tensor.create import from_local
-from outgrow.tensor.dtensor import DTensor, require_present
+from outgrow.tensor.dtensor import DTensor
+from outgrow.tensor.spec import require_present
 
 
 def to_torch(x: DTensor) -> TorchDTensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from outgrow import comm
+from outgrow.errors import InputError
 from outgrow.layout import Grid, Layout
 from outgrow.tensor.cuts import Axes, Cut, axes_of, length, regular
 
@@ -139,3 +140,17 @@ def _dense(spec: Spec) -> Spec:
     like = spec.meta()
     dense = torch.empty(spec.shape, dtype=spec.dtype, device="meta") if like.is_contiguous() else torch.empty_like(like)
     return Spec.of(dense, spec.mesh, spec.cuts, spec.partial)
+
+
+def checked_layout(layout: object, call: str) -> Layout:
+    if not isinstance(layout, Layout) or not isinstance(layout.mesh, comm.Mesh):
+        raise InputError(f"{call}(): got {layout!r} as the layout. Pass an og.Layout on an og.Mesh.")
+    return layout
+
+
+def require_present(spec: Spec, call: str) -> None:
+    if not spec.present:
+        raise InputError(
+            f"{call}(): needs the values of a tensor on {spec.mesh}, and rank {comm.rank()} is not on that mesh. "
+            "Call it on the mesh's ranks only, or redistribute the tensor to a mesh with this rank."
+        )
