@@ -174,14 +174,16 @@ def test_resuming_gives_the_unbroken_run_and_pickles_nothing(build, arguments, t
 
 
 def test_callbacks_stop_early_and_the_best_model_comes_back(tmp_path):
-    arguments = {"save_strategy": "steps", "save_steps": 1, "eval_steps": 1, "save_total_limit": 1}
-    arguments |= {"load_best_model_at_end": True, "learning_rate": 0.1}
-    ours, theirs = (
-        make(kind, tmp_path / name, arguments=arguments, callbacks=[transformers.EarlyStoppingCallback(2)])
-        for name, kind in (("ours", og.Trainer), ("theirs", STOCK))
-    )
-    assert_same(outcome(ours), outcome(theirs), tolerance=1e-3)
-    assert ours.state.best_global_step < ours.state.global_step < 5
+    arguments = {"save_strategy": "steps", "save_steps": 1, "eval_steps": 1, "save_total_limit": 1, "warmup_steps": 0}
+    arguments |= {"load_best_model_at_end": True, "metric_for_best_model": "right"}
+
+    def build(kind, folder):
+        scores, stop = iter([0.5, 0.9, 0.7]), transformers.EarlyStoppingCallback(1)
+        return make(kind, folder, None, arguments, callbacks=[stop], compute_metrics=lambda _: {"right": next(scores)})
+
+    ours = build(og.Trainer, tmp_path / "ours")
+    assert_same(outcome(ours), outcome(build(STOCK, tmp_path / "theirs")))
+    assert (ours.state.best_global_step, ours.state.global_step) == (2, 3)
 
 
 def _on_ranks(folder):

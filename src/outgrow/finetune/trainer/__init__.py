@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import outgrow as og
 from outgrow.errors import InputError, OutgrowError
 from outgrow.training.options import Options
+from outgrow.training.saving.randomness import random_state, set_random_state
 
 try:
     import accelerate  # noqa: F401
@@ -25,7 +26,7 @@ except ImportError as error:
     raise OutgrowError(f"og.Trainer needs {error.name}. Run: pip install 'outgrow[finetune]'") from error
 
 from outgrow.finetune.loss import CausalLoss
-from outgrow.finetune.trainer import randomness, settings
+from outgrow.finetune.trainer import settings
 from outgrow.finetune.trainer.accelerator import Accelerator
 
 STATE_FOLDER = "state"
@@ -126,14 +127,16 @@ class Trainer(transformers.Trainer):
             assert self.lr_scheduler is not None
             extra = og.load(Path(checkpoint, STATE_FOLDER), self._model(), self.optimizer)
             self.lr_scheduler.load_state_dict(extra["scheduler"])
+            self._resumed_random_state = random_state()
 
     def _load_best_model(self) -> None:
         assert self.state.best_model_checkpoint is not None
         og.load(Path(self.state.best_model_checkpoint, STATE_FOLDER), self._model(), None)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        randomness.save(Path(output_dir), self.args.device)
+        """`og.save` has."""
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The stock loop calls this after it has skipped the batches that were done, which may draw numbers."""
         if checkpoint is not None:
-            randomness.load(Path(checkpoint), self.args.device)
+            set_random_state(self._resumed_random_state)
