@@ -70,10 +70,8 @@ def kill_repeatedly(folder, set_up, kills, draw, steps=24):
         began = time.monotonic()
         job.wait_for("step 1/")
         start_seconds = time.monotonic() - began
-        job.wait_for(f"step {steps}/")
-        step_seconds = (time.monotonic() - began - start_seconds) / steps
         assert job.wait() == 0, job.stderr
-    unbroken, saved = outcome(out), 0
+    unbroken, saved, cycle_seconds = outcome(out), 0, _cycle_seconds(out, 0)
     assert ('"peak_disk_bytes": 0' not in (out / "metrics.jsonl").read_text()) == spills
     shutil.rmtree(out)
     while counts["kills"] < kills or out.exists():
@@ -82,8 +80,9 @@ def kill_repeatedly(folder, set_up, kills, draw, steps=24):
                 if draw.random() < 0.1:
                     time.sleep(draw.uniform(0, start_seconds))
                 else:
+                    # The job's own pace, since the machine's load may change. Two steps and a save are one cycle.
                     job.wait_for("\nstep ")
-                    time.sleep(draw.uniform(0, 5 * step_seconds))
+                    time.sleep(draw.uniform(0, 2) * _cycle_seconds(out, cycle_seconds))
                 _kill(job, ranks, draw)
             status, output = job.wait(), job.stdout
             assert status in (0, 1, -signal.SIGKILL) and "Traceback" not in job.stderr, job.stderr
@@ -103,6 +102,11 @@ def kill_repeatedly(folder, set_up, kills, draw, steps=24):
             shutil.rmtree(out)
             saved = 0
     return counts
+
+
+def _cycle_seconds(out, otherwise):
+    steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().split("\n")[:-1][-4:]]
+    return 2 * sum(step["seconds"] + step["save_seconds"] for step in steps) / len(steps) if steps else otherwise
 
 
 def _segments():

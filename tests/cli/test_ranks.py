@@ -205,6 +205,13 @@ def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
         assert job.stderr == "outgrow: Interrupted.\n" and not job.strays()
 
 
+def test_a_reader_that_goes_away_does_not_end_the_run(tmp_path):
+    inputs(tmp_path)
+    prelude = "import os; reader, writer = os.pipe(); os.dup2(writer, 1); os.close(reader)"
+    assert forks.run(command(tmp_path, FLAGS), prelude) == (0, "", "")
+    assert len(metrics(tmp_path / "out")) == 3 and (tmp_path / "out" / "model.safetensors").exists()
+
+
 def test_a_rank_that_is_killed_is_named_in_one_line(tmp_path):
     with endless_job(tmp_path, "--nproc") as (job, ranks):
         ranks[0].kill()

@@ -105,11 +105,12 @@ def test_a_run_that_is_stopped_again_and_again_equals_the_unbroken_one(place, ca
     assert samples(out) == samples(place / "unbroken")
 
 
-@pytest.mark.parametrize("more", ["", "--lora 2 --merge"])
+@pytest.mark.parametrize("more", ["--tensorboard", "--lora 2 --merge"])
 def test_the_samples_are_what_plain_transformers_generates(tmp_path, more):
     tiny.model(num_hidden_layers=1).save_pretrained(tmp_path / "model")
     write_rows(tmp_path / "data.jsonl", [12])
     finetune(tmp_path, f"--precision fp32 --device cpu --lr 0.1 --steps 5 {more}")
+    assert any(tmp_path.glob("out/tensorboard/*tfevents*")) == ("--tensorboard" in more)
     prompt, _, *replies = ([int(word) for word in text.split()] for text in samples(tmp_path / "out"))
     models = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "out"))
     want = [model.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :].tolist() for model in models]

@@ -16,8 +16,16 @@ def of_length(length):
 
 
 def epoch(order, number):
-    steps = range(number * order.steps_per_epoch, (number + 1) * order.steps_per_epoch)
-    return [index for step in steps for index in order.batch(step)]
+    starts = range(number * order.count, (number + 1) * order.count, order.batch_size)
+    return [index for taken in starts for index in order.batch_after(taken)]
+
+
+@given(st.integers(1, 50), st.integers(1, 20), st.integers(1, 4), st.integers(0, 200))
+def test_the_steps_that_are_left_end_with_the_last_epoch_from_any_place(count, batch_size, epochs, taken):
+    order, taken = Order(count=count, batch_size=batch_size, seed=None), taken % (epochs * count + 1)
+    for _ in range(order.steps_until(epochs, taken)):
+        taken += len(order.batch_after(taken))
+    assert taken == epochs * count
 
 
 @given(st.integers(1, 200), st.integers(1, 20), st.integers(0, 5), st.integers(0, 10**6))

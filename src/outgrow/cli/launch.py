@@ -10,7 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 
@@ -75,6 +75,11 @@ def _supervise(ranks: Ranks, options: Options) -> None:
             ranks.run(_run_as_own_rank, options)
     except RankError as error:
         raise _reported(error, stopping=stop.made) from None
+    finally:
+        # A rank that is killed leaves the cursor as its progress bar had it.
+        with suppress(OSError):
+            if sys.stdout.isatty():
+                print("\x1b[?25h", end="", flush=True)
 
 
 def _run(options: Options, launcher_bytes: int = 0, signals: Sequence[int] | None = None) -> None:

@@ -118,11 +118,12 @@ class Checkpoints:
     def _pass_over(self, cause: str) -> None:
         path = self.paths.pop()
         self._damaged[path] = cause
-        if not self.paths:
-            raise InputError(
-                f"Every checkpoint in {self._folder} is damaged. {next(iter(self._damaged.values()))} "
-                "To start again from the first step, move that folder away and pass --resume."
-            )
+        with self._crew.together():
+            if not self.paths:
+                raise InputError(
+                    f"Every checkpoint in {self._folder} is damaged. {next(iter(self._damaged.values()))} "
+                    "To start again from the first step, move that folder away and pass --resume."
+                )
         self._watch(f"Passing over the damaged checkpoint {path}. {cause}")
 
     def _set_damaged_aside(self) -> None:

@@ -91,7 +91,8 @@ def _parse(line: bytes) -> Step | None:
     try:
         fields: dict[str, Any] = {name: value for name, value in json.loads(line).items() if name in _FIELDS}
         if line.endswith(b"\n") and all(value is None or isinstance(value, int | float) for value in fields.values()):
-            return Step(**{name: math.nan if value is None else value for name, value in fields.items()})
+            fields |= {name: math.nan for name, value in fields.items() if value is None}
+            return Step(**fields)
     except (ValueError, TypeError, AttributeError, RecursionError):
         pass
     return None

@@ -57,7 +57,7 @@ def train(job: Job, crew: Crew, tracer: og.MemoryTracer, sequences: Sequence[int
     with crew.together():
         if not math.isfinite(total):
             raise OutgrowError(f"The loss is {total} at step {step}. Try a lower --lr, or --precision fp32.")
-    own = [system.peak_resident_bytes(), *map(tracer.peak, ("host", "device", "disk"))]
+    own = [system.peak_resident_bytes(), tracer.peak("host"), tracer.peak("device"), tracer.peak("disk")]
     resident, host, device, disk = zip(*crew.gather_on_machine(own), strict=True)
     return Step(
         step=step,

@@ -25,11 +25,6 @@ class Order:
     def steps_per_epoch(self) -> int:
         return -(-self.count // self.batch_size)
 
-    def batch(self, step: int) -> list[int]:
-        """The sequences of a step, which counts from 0."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        return self.batch_after(epoch * self.count + within * self.batch_size)
-
     def steps_until(self, epochs: float, taken: int = 0) -> int:
         """From the place where `taken` sequences are done, which another batch size may have reached."""
         epoch, offset = divmod(taken, self.count)

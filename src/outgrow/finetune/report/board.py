@@ -31,7 +31,7 @@ class Board:
         self._write(step=step, session_log={"status": self._protos.SessionLog.START})
 
     def add(self, step: Step) -> None:
-        values = dataclasses.asdict(step) | {"tokens_per_second": step.input_tokens / step.seconds}
+        values: dict[str, Any] = dataclasses.asdict(step) | {"tokens_per_second": step.input_tokens / step.seconds}
         if (initial := values.pop("initial_eval_loss")) is not None:
             self._write_scalars(0, {"eval_loss": initial})
         self._write_scalars(values.pop("step"), values)
