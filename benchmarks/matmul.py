@@ -3,6 +3,7 @@
 oneDNN allocates its results, and neither it nor NumPy adds to the weight's gradient, as ours and PyTorch's do.
 """
 
+import itertools
 import os
 import sys
 import time
@@ -30,7 +31,7 @@ LAYERS = [
 FORMS = ("x @ W.T", "g @ W", "g.T @ x")
 # Batch, heads of the queries and of the keys, tokens, width; all causal.
 ATTENTIONS = [(8, 9, 3, 256, 64), (4, 15, 5, 512, 64), (1, 9, 3, 2048, 64), (1, 32, 32, 1024, 64), (1, 8, 2, 1024, 128)]
-_LEAST_SECONDS = 0.02
+_LEAST_SECONDS, _CASES_A_TURN = 0.03, 3
 # A library's idle threads spin for a while, which would slow the next one's down.
 _SETTLE_SECONDS = 0.15
 
@@ -81,13 +82,16 @@ def seconds_a_call(call: Callable[[], object]) -> float:
 def rates(
     libraries: Mapping[str, Calls], flops: Mapping[object, float], repeats: int
 ) -> dict[str, dict[object, Samples]]:
-    """GFLOP/s of each library on each case. The libraries take turns, and the first round is not counted."""
-    found = {name: {case: [] for case in flops} for name in libraries}
-    for _ in range(1 + repeats):
+    """GFLOP/s of each library on each case. The first round is not counted.
+
+    The libraries take turns every few cases, because a shared machine's speed changes within seconds.
+    """
+    found, order = {name: {case: [] for case in flops} for name in libraries}, list(flops)
+    for _, first in itertools.product(range(1 + repeats), range(0, len(order), _CASES_A_TURN)):
         for name, calls in libraries.items():
             time.sleep(_SETTLE_SECONDS)
-            for case, call in calls.items():
-                found[name][case].append(flops[case] / seconds_a_call(call) / 1e9)
+            for case in order[first : first + _CASES_A_TURN]:
+                found[name][case].append(flops[case] / seconds_a_call(calls[case]) / 1e9)
     return {name: {case: Samples(tuple(runs[1:])) for case, runs in cases.items()} for name, cases in found.items()}
 
 

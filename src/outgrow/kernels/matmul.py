@@ -23,7 +23,7 @@ _Seconds = tuple[float, float]  # on the wall clock, and of CPU time
 _BACKENDS: tuple[Backend, ...] = ("native", "torch")
 # Below these, packing and the call from Python cost more than the faster loop gains.
 _LEAST_SIDE, _LEAST_MULTIPLICATIONS = 8, 1 << 23
-_RACE_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 0.2, 3, 8, 1.1
+_RACE_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 0.2, 3, 8, 1.15
 
 
 def backend() -> Backend:
@@ -90,7 +90,7 @@ def _race() -> Backend:
     The verdict is kept, so other work must not sway it: each product's best time counts, and PyTorch has to lead both
     on the wall clock and in CPU time.
     """
-    x, y, weight = (torch.full((rows, 512), 0.5, dtype=torch.float32, device="cpu") for rows in (384, 384, 512))
+    x, y, weight = (torch.full((rows, 768), 0.5, dtype=torch.float32, device="cpu") for rows in (576, 576, 768))
     forms = [(y, x, weight.T), (y, x, weight), (weight, x.T, x)]
     rounds: list[list[tuple[_Seconds, _Seconds]]] = []
     deadline = time.perf_counter() + _RACE_SECONDS
