@@ -87,6 +87,8 @@ def read_workload(model: Any, plan: Plan, lengths: Lengths, *, tp_size: int, chu
         live, kept, spilled = 7 * inner + 6 * hidden, 4 * inner + 8 * hidden, 2 * inner + 6 * hidden
     else:
         live, kept, spilled = 7 * inner + 6 * hidden, 6 * inner + 8 * hidden, 6 * inner + 8 * hidden
+    if not all(placement.trains for placement in plan.placements):
+        live += 2 * inner  # an adapter's output, and its sum with the layer's
     itemsize = DTYPES[plan.precision].itemsize
     # On a CPU, 16-bit operators may widen their operands.
     live_itemsize = 4 if plan.device.type == "cpu" else itemsize
