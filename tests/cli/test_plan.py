@@ -77,11 +77,15 @@ def test_a_job_that_does_not_fit_is_an_answer(plan):
     assert plan(f"{JOB} --memory {found['min_memory_bytes']}")["fits"]
 
 
-def test_checkpoints_count_against_the_disk(plan):
+def test_checkpoints_count_against_the_disk(plan, tmp_path):
     found = plan(f"{JOB} --save-every 1 --disk-space 6GiB")
     assert found["disk_bytes"] / found["parameters"] == pytest.approx(3 * 12 + 2, rel=0.01)
     assert not found["fits"] and "disk" in found["refusal"]
     assert "--keep-checkpoints 1" in [each["flag"] for each in found["advice"]]
+    for name in ("step-000001", "step-000002", "step-000003.damaged"):
+        (tmp_path / "checkpoints" / name).mkdir(parents=True)
+    resumed = plan(f"{JOB} --save-every 1 --resume --out {tmp_path}")
+    assert resumed["disk_bytes"] / found["parameters"] == pytest.approx(12 + 2, rel=0.01)
 
 
 def test_lora_keeps_the_base_in_16_bits_and_writes_nothing(plan):

@@ -107,9 +107,9 @@ class Output:
 
     def checkpoints_bytes(self, options: Options, saves: float) -> int:
         """A new checkpoint is complete before the oldest goes. Those of a resumed run have their place already."""
-        there = len(list((options.out / CHECKPOINTS_FOLDER).glob("step-*"))) if options.resume else 0
+        there = len(list((options.out / CHECKPOINTS_FOLDER).glob("step-*[0-9]"))) if options.resume else 0
         count = int(min(saves, max(1, options.keep_checkpoints + 1 - there)))
-        return count * self.checkpoint_bytes + min(count, 2) * self.frozen_bytes
+        return count * self.checkpoint_bytes + min(count, 2) * self.frozen_bytes * (not there)
 
 
 def export_dtype(options: Options, source: torch.dtype) -> torch.dtype:
