@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.checkpoint import DamagedCheckpointError, files, reading, verify
+from outgrow.checkpoint import DamagedCheckpointError, files, pieces, verify
 from outgrow.errors import DiskError, InputError
 from tests.checkpoint.runs import Net, assert_same, on, start, train, weights
 from tests.training.twins import adamw, sgd
@@ -104,9 +104,9 @@ def test_8_bit_state_moves_between_layouts(ckpt):
 
 def _bytes_read(path, zero):
     pair, _ = _start("adamw", zero=zero)
-    with mock.patch.object(reading, "checksum", side_effect=reading.checksum) as checks:
+    with mock.patch.object(pieces, "checksum", side_effect=pieces.checksum) as checks:
         og.load(path, *pair)
-    return sum(len(call.args[0]) for call in checks.call_args_list if isinstance(call.args[0], memoryview))
+    return sum(len(call.args[0]) for call in checks.call_args_list)
 
 
 @pytest.mark.parametrize("zero", [0, 1, 3])

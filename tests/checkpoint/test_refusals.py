@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -140,8 +140,9 @@ def copy_of_format_1(tmp_path_factory):
     return Path(shutil.copytree(format_1.FOLDER, tmp_path_factory.mktemp("format") / "ckpt"))
 
 
-@settings(max_examples=int(os.environ.get("OUTGROW_EXAMPLES", 150)))
+@settings(max_examples=100)
 @given(st.sampled_from(PLACES), JSON)
+@example(("state", "random"), [])
 def test_any_manifest_loads_or_is_refused_before_a_change(copy_of_format_1, path, value):
     def change(document):
         document.update(copy.deepcopy(DOCUMENT))

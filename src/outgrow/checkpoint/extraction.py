@@ -91,11 +91,11 @@ def _pieces(
     """Sums are made in fp32, whatever the weight was kept in."""
     dtype = torch.promote_types(tensor.dtype, torch.float32) if products else tensor.dtype
     factors = []
-    for *saved, scale, transposed in products:
-        a, b = (checkpoint.whole(factor.name).to(dtype) for factor in saved)  # type: ignore[attr-defined]
+    for first, second, scale, transposed in products:
+        a, b = (checkpoint.whole(factor.name).to(dtype) for factor in (first, second))
         factors.append((a.T, b.T, scale) if transposed else (b, a, scale))
     boxes = list(cut(Box.whole(tensor.shape), MAX_PIECE_BYTES // dtype.itemsize))
-    checkpoint.expect(piece for box in boxes for piece in tensor.meeting(box))
+    checkpoint.pieces.expect(piece for box in boxes for piece in tensor.meeting(box))
     for box in boxes:
         checkpoint.read(tensor, box, values := torch.empty(box.shape, dtype=dtype, device="cpu"))
         for left, right, scale in factors:

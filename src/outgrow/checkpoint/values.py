@@ -42,7 +42,7 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int
     if depth > MAX_DEPTH:
         raise InputError(f"og.save(): {path:.80} holds itself, or is nested more than {MAX_DEPTH} deep. Flatten it.")
     match value:
-        case np.bool_() | np.integer() | np.float16() | np.float32():
+        case np.generic() if value.dtype.kind in "biuf" and value.itemsize <= 8:
             return encode(value.item(), path, keep, depth)
         case int() if value.bit_length() > 4096:
             raise InputError(f"og.save(): {path} is an integer of more than 4096 bits. Pass it as bytes.")

@@ -118,7 +118,7 @@ def described(dtype: torch.dtype, shape: Sequence[int]) -> dict[str, Any]:
 def manifest_of(reports: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> bytes:
     """Each report has a rank's "tensors", "files" and "random" state. What could not be loaded is refused here."""
     tensors: dict[str, Any] = {}
-    files = []
+    files: list[dict[str, Any]] = []
     for report in reports:
         for name, description in report["tensors"].items():
             tensors.setdefault(name, {**description, "pieces": []})

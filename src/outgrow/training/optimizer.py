@@ -24,6 +24,7 @@ from outgrow.training.plans import Plan
 from outgrow.training.precision import refine
 from outgrow.training.scaler import Scale
 from outgrow.training.scope import Scope
+from outgrow.training.squares import UsedGradients, sum_squares
 
 MOST_HOPELESS_SKIPS = 20
 
@@ -79,7 +80,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         if self._reducer is not None:
             self._reducer.weights = self._accumulation
         self._enrol()
-        self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._used = UsedGradients([])
         _prepared[id(inner)] = self
 
     def _enrol(self) -> None:
@@ -117,19 +118,10 @@ class PreparedOptimizer(torch.optim.Optimizer):
         if state is not None and self._scale.rules.dynamic:
             self._scale.value, self._scale.good_steps, self._scale.overflows = state
 
-    def _note_gradients_used(self) -> None:
-        if self._reducer is None:
-            grads = (grad for param in parameters_of(self._inner) if (grad := param.grad) is not None)
-            self._used = {id(grad): (weakref.ref(grad), grad._version) for grad in grads}
-
     def has_unused_gradients(self) -> bool:
         """Whether a backward pass since the last step has left anything for the next."""
         params = [param for param in parameters_of(self._inner) if param.grad is not None]
-        if self._reducer is not None:
-            return bool(params and self._reducer._calls)
-        used = {id(grad()): version for grad, version in self._used.values()}
-        changed = [param for param in params if used.get(id(param.grad)) != param.grad._version]  # type: ignore[union-attr]
-        return any(total != 0 for _, total in _sum_squares(changed))
+        return bool(params and self._reducer._calls) if self._reducer else self._used.leaves_any(params)
 
     def complete_stored_state(self, param: torch.Tensor, state: dict[str, Any], settings: pieces.Settings) -> bool:
         """Adds blank state in the store to `state`, if that is where `param` is."""
@@ -188,7 +180,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._team.keep_first_ranks_buffers(model)
         self._accumulation.reset()
         self._inner._opt_called = self._scope.stepped = True  # type: ignore[attr-defined]
-        self._note_gradients_used()
+        if reducer is None:
+            self._used = UsedGradients(parameters_of(self._inner))
         for budget in self._scope.store.budgets:
             budget.end_survey()
         return loss
@@ -197,8 +190,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
         """Sets `grad_norm`, and returns the factor that clips."""
         if self._reducer is not None:
             self._reducer.show_average(hyperparameters(self._inner))
-        sum_squares = self._reducer.sum_squares if self._reducer else _sum_squares
-        self._squares = squares = sum_squares(parameters_of(self._inner))
+        add_up = self._reducer.sum_squares if self._reducer else sum_squares
+        self._squares = squares = add_up(parameters_of(self._inner))
         self.grad_norm = math.sqrt(sum(total for _, total in squares))
         if not math.isfinite(self.grad_norm):
             raise _Skipped
@@ -288,16 +281,3 @@ def hyperparameters(optimizer: torch.optim.Optimizer | None) -> str:
 
 def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]] if optimizer else []
-
-
-def _sum_squares(parameters: list[torch.Tensor]) -> list[tuple[torch.Tensor, float]]:
-    found, plain, grads = [], [], []
-    for param in parameters:
-        if (grad := param.grad) is None:
-            continue
-        if isinstance(grad, Handle) and isinstance(source := whole_source(grad), Gradient):
-            found.append((param, source.sum_squares()))
-        else:
-            plain.append(param)
-            grads.append(grad.coalesce().values() if grad.is_sparse else grad)
-    return [*found, *zip(plain, pieces.sum_squares(grads), strict=True)]

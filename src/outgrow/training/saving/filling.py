@@ -6,9 +6,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
+from outgrow import system
 from outgrow.checkpoint import Reader
 from outgrow.checkpoint.manifest import Piece, Saved
 from outgrow.checkpoint.reading import Checkpoint
+from outgrow.optim.sharding import sharding_of
 from outgrow.training.saving.shares import Share
 
 
@@ -27,12 +32,21 @@ def pieces_for(fills: Sequence[Fill]) -> Iterator[Piece]:
 
 
 def fill(checkpoint: Checkpoint, fills: Sequence[Fill]) -> None:
-    checkpoint.expect(pieces_for(fills))
+    checkpoint.pieces.expect(pieces_for(fills))
     for target, source in fills:
         read = functools.partial(checkpoint.read, source) if isinstance(source, Saved) else source
         for part in target.parts:
             with part.replace() as out:
                 read(part.box, out)
+
+
+def blank_like(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Distributed alike. Its pages are first touched as it is filled, while the disk is busy anyway."""
+    sharding = sharding_of(tensor)
+    local = torch.empty_like(sharding.read(tensor), dtype=dtype)
+    if local.is_cpu:
+        system.prefer_huge_pages(local.data_ptr(), local.nbytes)
+    return sharding.wrap(local, tensor.shape)
 
 
 def some(items: Sequence[str]) -> str:

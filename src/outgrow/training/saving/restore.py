@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from outgrow.checkpoint.reading import READER_BYTES, Checkpoint
+from outgrow.checkpoint.pieces import READER_BYTES
+from outgrow.checkpoint.reading import Checkpoint
 from outgrow.errors import InputError
 from outgrow.training.saving import pending
 from outgrow.training.saving.optimizers import Named
@@ -50,11 +51,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
             if state is not None and fresh:
                 state.read()
                 needed |= state.names
-            checkpoint.hold(weights.pieces(), setting.spare_bytes(), setting.borrow)
+            checkpoint.pieces.hold(weights.pieces(), setting.spare_bytes(), setting.borrow)
             others = [
                 piece for name, saved in checkpoint.tensors.items() if name not in needed for piece in saved.pieces
             ]
-            checkpoint.check(others[setting.index % len(everyone) :: len(everyone)])
+            checkpoint.pieces.check(others[setting.index % len(everyone) :: len(everyone)])
         if setting.team is not None:
             setting.team.replicas.drop_prefetched()
         with setting.together():

@@ -78,7 +78,9 @@ class Snapshot:
 
     def sources(self, holdings: Sequence[Mapping[str, str]]) -> tuple[list[Source], list[Source]]:
         """What this rank writes, of the frozen weights and of the rest. Ranks that keep the same boxes take turns."""
-        frozen, others, places = [], [], self._places(holdings[0])
+        frozen: list[tuple[int, int, Source]] = []
+        others: list[tuple[int, int, Source]] = []
+        places = self._places(holdings[0])
         for name, share in self._shares.items():
             mark = holdings[self._index].get(name)
             holders = [at for at, held in enumerate(holdings) if held.get(name) == mark] if mark else [self._index]

@@ -17,13 +17,12 @@ from outgrow.errors import InputError
 from outgrow.kernels.quantize import block_count
 from outgrow.kernels.rules import MOMENTS, SIGNED, scale_name
 from outgrow.optim.optimizer import NativeOptimizer
-from outgrow.optim.sharding import sharding_of
 from outgrow.optim.state import MASTER, STEP, complete_state, step_counter
 from outgrow.training.handles import Handle
 from outgrow.training.optimizer import parameters_of
 from outgrow.training.parallel.joined import exact_source
 from outgrow.training.saving import moments
-from outgrow.training.saving.filling import Fill, fill, some
+from outgrow.training.saving.filling import Fill, blank_like, fill, some
 from outgrow.training.saving.optimizers import Named
 from outgrow.training.saving.setting import Setting
 from outgrow.training.saving.shares import share_of
@@ -120,6 +119,9 @@ class SavedOptimizer:
             return state
         if live.prepared is None or not live.prepared.complete_stored_state(parameter, state, settings):
             self._setting.make_room(len(MOMENTS[settings.rule]) * 4 * parameter.numel())
+            if settings.state_bits == 32 and parameter.is_floating_point():
+                dtype = torch.promote_types(parameter.dtype, torch.float32)
+                state |= {moment: blank_like(parameter, dtype) for moment in MOMENTS[settings.rule]}
             complete_state(state, parameter, live.algorithm, settings)
         for moment in MOMENTS[settings.rule]:
             found, tensors = saved.pop(moment), self._checkpoint.tensors
@@ -176,8 +178,7 @@ class SavedOptimizer:
                 return self._fill(Handle(weight.state(weight.geometry, dtype)), found)
             self._setting.make_room(torch.Size(shape).numel() * dtype.itemsize)
             if weight is None and found != step and shape == parameter.shape:
-                sharding = sharding_of(parameter)
-                return self._fill(sharding.wrap(torch.empty_like(sharding.read(parameter), dtype=dtype), shape), found)
+                return self._fill(blank_like(parameter, dtype), found)
             return self._fill(
                 torch.empty(shape, dtype=dtype, device="cpu" if found == step else parameter.device), found
             )

@@ -15,14 +15,13 @@ from outgrow.checkpoint.reading import Checkpoint
 from outgrow.checkpoint.values import Reference
 from outgrow.errors import InputError
 from outgrow.kernels.masters import master_dtype
-from outgrow.optim.sharding import sharding_of
 from outgrow.optim.state import MASTER
 from outgrow.training.handles import whole_source
 from outgrow.training.handles.widened import Widened
 from outgrow.training.parallel.layouts import local_part
 from outgrow.training.parallel.shared import Replicated
 from outgrow.training.parallel.team import Team
-from outgrow.training.saving.filling import Fill, fill, pieces_for, some
+from outgrow.training.saving.filling import Fill, blank_like, fill, pieces_for, some
 from outgrow.training.saving.optimizers import Named
 from outgrow.training.saving.shares import share_of
 
@@ -94,9 +93,7 @@ class SavedModel:
                 source.widen()
             master = None
             if optimizer is not None and optimizer.keeps_master(tensor):
-                sharding = sharding_of(tensor)
-                blank = torch.empty_like(sharding.read(tensor), dtype=master_dtype(tensor.dtype))
-                master = optimizer.inner.state[tensor][MASTER] = sharding.wrap(blank, tensor.shape)
+                master = optimizer.inner.state[tensor][MASTER] = blank_like(tensor, master_dtype(tensor.dtype))
             fills.append(Fill(share_of(tensor, master), saved))
             torch.autograd.graph.increment_version(tensor)
         with team.replicas.trusting() if team else contextlib.nullcontext():
