@@ -1,5 +1,7 @@
 """`og.Trainer` against the stock `Trainer`."""
 
+import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -14,6 +16,22 @@ from tests import ranks
 from tests.finetune import tiny
 
 STOCK = transformers.Trainer
+
+
+@contextlib.contextmanager
+def cheap_collections():
+    """Each `train` collects garbage, which takes longer than the training if it must walk all that was imported."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _cheap_collections():
+    with cheap_collections():
+        yield
 
 
 def rows(count=22, seed=0):
@@ -187,7 +205,7 @@ def test_callbacks_stop_early_and_the_best_model_comes_back(tmp_path):
 
 
 def _on_ranks(folder):
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ), cheap_collections():
         with pytest.raises(og.OutgrowError, match="use_cpu=True"):
             make(og.Trainer, folder, arguments={"use_cpu": False})
         arguments = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 4}
