@@ -97,24 +97,6 @@ def available_bytes() -> int:
     return free if ceiling is None else max(0, min(free, ceiling - resident_bytes()))
 
 
-class Streamed:
-    """Keeps the page cache of a file that is being written small, where a container's limit counts it.
-
-    The kernel can drop clean pages at once, but not dirty ones, and it may kill a process before they are written.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._dirty_bytes = descriptor, 0
-        self._limited = container_limit_bytes() is not None
-
-    def wrote(self, nbytes: int) -> None:
-        self._dirty_bytes += nbytes
-        if self._limited and self._dirty_bytes >= _MOST_DIRTY_BYTES:
-            self._dirty_bytes = 0
-            os.fdatasync(self._descriptor)
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def trim_heap() -> None:
     """Hands the C allocator's free pages back to the system. Other allocators do so by themselves."""
     if LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
@@ -177,7 +159,8 @@ class ScratchFile:
         self._file: io.FileIO = tempfile.TemporaryFile(dir=folder, prefix="outgrow-", buffering=0)  # noqa: SIM115
         self._seeking = threading.Lock()
         self.direct = LINUX and self._try_direct()
-        self._streamed = Streamed(self._file.fileno())
+        self._flushes = not self.direct and container_limit_bytes() is not None
+        self._dirty_bytes = 0
 
     def _try_direct(self) -> bool:
         import fcntl
@@ -217,7 +200,12 @@ class ScratchFile:
                 return self._file.write(data) or 0
         count = os.pwrite(self._file.fileno(), data, offset)
         self._leave_cache(offset, count)
-        self._streamed.wrote(0 if self.direct else count)
+        self._dirty_bytes += count
+        if self._flushes and self._dirty_bytes >= _MOST_DIRTY_BYTES:
+            # A container's limit counts dirty pages, and the kernel may kill us before it has written them.
+            self._dirty_bytes = 0
+            os.fdatasync(self._file.fileno())
+            self._leave_cache(0, 0)
         return count
 
     def _leave_cache(self, offset: int, nbytes: int) -> None:

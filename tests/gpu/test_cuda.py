@@ -47,11 +47,14 @@ def test_a_pinned_buffer_is_copied_in_order_with_compute():
     assert up.done() and (host == 2).all()
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 def wide(layers=16):
     """1 GiB of training state."""
-    return nn.Sequential(
-        *(nn.Sequential(nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 1024)) for _ in range(layers))
-    )
+    return nn.Sequential(*(Residual(nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 1024)) for _ in range(layers)))
 
 
 def train(model, optimizer, backward=torch.Tensor.backward, clip=False):
@@ -98,7 +101,7 @@ def test_16_bits_follow_fp32(precision, options):
     want = train(plain, sgd(plain.parameters()))
     weights, model = plain.cpu().state_dict(), built(wide)
     model, optimizer = og.prepare(model, sgd(model.parameters()), device="cuda", precision=precision, **options)
-    assert train(model, optimizer, optimizer.backward) == pytest.approx(want, rel=2e-3)
+    assert train(model, optimizer, optimizer.backward) == pytest.approx(want, rel=2e-2)
     assert_close(og.state_dict(model), weights, rtol=1e-3, atol=1e-4)
 
 

@@ -121,6 +121,21 @@ def test_activations_leave_the_gpu_and_the_tracer_sees_every_tier(monkeypatch, b
             twins.model(data(0, 1000, 16))
 
 
+def test_a_checkpoint_holds_the_moment_of_the_call_wherever_the_state_is(tmp_path):
+    with on_gpu(160) as (_, limit):
+        twins = Twins(deep, adamw, device_memory=limit, activations="recompute", **BELOW["disk"])
+        twins.train(deep_loss, steps=1)
+        twins.backward(lambda model: deep_loss(model, 1))
+        twins.step()
+        saving = og.save(tmp_path / "saved", twins.model, twins.optimizer, wait=False)
+        twins.optimizer.backward(deep_loss(twins.model, 2))
+        twins.optimizer.step()
+        twins.optimizer.zero_grad()
+        saving.result()
+        og.load(tmp_path / "saved", twins.model, twins.optimizer)
+        twins.train(deep_loss, steps=2)
+
+
 def _train_on_ranks(zero):
     with pytest.MonkeyPatch.context() as patch, on_gpu(160) as (gpu, limit):
         patch.setattr(planner, "SLAB_NUMEL", 256)

@@ -210,7 +210,7 @@ class MemoryTracer:
         if self in open_tracers:
             self._collect()
             for model, reference in list(_models.items()):
-                for tensor, kind in _tensors_of(model, reference and reference()):
+                for tensor, kind in _tensors_of(model, reference() if reference else None):
                     self._count(tensor, kind)
 
     def _prepare_answer(self, call: str, tier: Tier, kind: Kind | None) -> None:
