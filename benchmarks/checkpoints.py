@@ -105,6 +105,7 @@ def main() -> int:
             Samples((nbytes / 1e9,) * arguments.repeats) / seconds[key] for key in ("write", "save", "read", "load")
         ]
         rows.append((case, f"{nbytes / 1e9:.2f}", *rates, f"{seconds['pause'].median / seconds['save'].median:.2f}"))
+        print(*map(format, rows[-1]), sep=" | ", file=sys.stderr)
         # What is spilled crosses the disk a second time, from or to the spill file, so it has no such target.
         if not case.startswith("spilled"):
             targets.append(Target(f"save: {case}", "the disk's writes", seconds["write"] / seconds["save"], 0.7))

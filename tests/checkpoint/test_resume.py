@@ -17,6 +17,7 @@ from outgrow.errors import InputError
 from outgrow.training.saving import moments
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
 from tests.training import zoo
+from tests.training.test_device_tier import on_gpu
 from tests.training.twins import adamw, sgd
 
 
@@ -93,6 +94,17 @@ def test_resuming_is_bit_identical_with_shuffling_and_dropout(ckpt, setup):
         assert og.load(ckpt, resumed, again) == {"step": 3}
         assert_same((train(resumed, again, range(3, 6), shuffle=True), weights(resumed)), want)
         assert (getattr(again, "loss_scale", None), resumed.calls) == (scale, calls)
+
+
+def test_a_model_on_the_stand_in_gpu_resumes(ckpt):
+    results = []
+    for resumes in (False, True):
+        with on_gpu(128) as (gpu, limit):
+            pair = start(seed=resumes, device_memory=limit, host_cache="16KiB")
+            og.load(ckpt, *pair) if resumes else (train(*pair, range(2)), og.save(ckpt, *pair, wait=False).result())
+            results.append((train(*pair, range(2, 4)), weights(pair[0])))
+        assert gpu.uploaded_bytes
+    assert_same(*results)
 
 
 def test_saving_does_not_change_the_run(ckpt):

@@ -7,6 +7,7 @@ import errno
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -73,25 +74,24 @@ class PieceReader:
             self.bytes_of(piece)
 
     def hold(self, pieces: Iterable[Piece], room_bytes: int, allocate: Callable[[int], Tensor]) -> None:
-        """Checks pieces, and keeps as many as there is room for, so that they need not be read again."""
+        """Checks pieces, and keeps as many as there is room for, while that is faster than reading them again."""
         sizes = {piece: self._places[piece].buffer_bytes for piece in pieces}
-        coming: dict[Piece, Future[Tensor]] = {}
-        left, free, read_at = sum(sizes.values()), None, [0.0]
-        for piece, nbytes in sizes.items():
-            if free is None or len(free) < nbytes:
-                if (size := min(_RUN_BYTES, room_bytes, _in_huge_pages(left))) < nbytes:
-                    break
-                start, room_bytes = time.perf_counter(), room_bytes - size
-                self._holding.append(free := allocate(size))
-                # The threads have filled the last run meanwhile. In some virtual machines new memory takes longer
-                # than reading twice.
-                if 0 < 2 * (read_at[0] - start) < time.perf_counter() - start and all(
-                    map(Future.done, coming.values())
-                ):
-                    break
-            coming[piece] = self._threads.submit(self._fetch, piece, free[:nbytes])
-            coming[piece].add_done_callback(lambda _: read_at.__setitem__(0, time.perf_counter()))
-            free, left = free[nbytes:], left - nbytes
+        left, waiting, coming = sum(sizes.values()), deque(sizes), dict[Piece, Future[Tensor]]()
+        read_seconds = None  # for a byte
+        while waiting and (size := min(_RUN_BYTES, room_bytes, _in_huge_pages(left))) >= sizes[waiting[0]]:
+            start, room_bytes = time.perf_counter(), room_bytes - size
+            self._holding.append(free := allocate(size))
+            mapped = time.perf_counter()
+            while waiting and (nbytes := sizes[waiting[0]]) <= len(free):
+                piece = waiting.popleft()
+                coming[piece] = self._threads.submit(self._fetch, piece, free[:nbytes])
+                free, left = free[nbytes:], left - nbytes
+            if read_seconds is None:
+                futures.wait(coming.values())
+                read_seconds = (time.perf_counter() - mapped) / size
+            # In a virtual machine, memory that the host has yet to provide can be slower than reading twice.
+            if mapped - start > read_seconds * size:
+                break
         self._held |= {piece: future.result() for piece, future in coming.items()}
         self._checked.update(coming)
         self.check(sizes)
