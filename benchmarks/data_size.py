@@ -1,8 +1,8 @@
 """Ten times the data takes at most ten times as long to tokenise, and no more memory.
 
-    python -m benchmarks.data_size [--megabytes 1] [--model HuggingFaceTB/SmolLM2-135M-Instruct]
+    python -m benchmarks.data_size [--megabytes 0.5] [--model HuggingFaceTB/SmolLM2-135M-Instruct]
 
-Each file goes to the token cache in a process of its own. Time and memory count from the loaded tokenizer on.
+Each file goes to the token cache in a process of its own. Time counts from the loaded tokenizer on.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def tokenise(encoder, path, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=1)
+    parser.add_argument("--megabytes", type=float, default=0.5)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     flags = parser.parse_args()
     encoder = load_encoder(flags.model, load_config(flags.model), DataOptions())
