@@ -20,7 +20,7 @@ from outgrow.training.options import Options
 from outgrow.training.saving.randomness import random_state, set_random_state
 
 try:
-    import accelerate  # noqa: F401
+    import accelerate  # type: ignore[import-untyped]  # noqa: F401
     import transformers
 except ImportError as error:
     raise OutgrowError(f"og.Trainer needs {error.name}. Run: pip install 'outgrow[finetune]'") from error
@@ -65,7 +65,7 @@ class Trainer(transformers.Trainer):
             self.create_optimizer()
             settings.check_optimizer(model, self.optimizer)
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-        causal = isinstance(inner, transformers.GenerationMixin) and not inner.config.is_encoder_decoder
+        causal = issubclass(type(inner), transformers.GenerationMixin) and not inner.config.is_encoder_decoder
         self._loss = CausalLoss(inner) if causal else None
         _, self.optimizer = og.prepare(model, self.optimizer, max_grad_norm=settings.clip_limit(self.args), **options)
         self._prepared = model

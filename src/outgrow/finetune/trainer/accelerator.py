@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
