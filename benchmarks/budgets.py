@@ -7,6 +7,7 @@ that file. The first two steps, which learn the order of use, are not timed. The
 import argparse
 import contextlib
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import psutil
 
 from benchmarks.cgroup import Unavailable, memory_cgroup
 from benchmarks.common import Target, hardware, report, table
+from benchmarks.matmul import best_peer_gflops
 from benchmarks.trainers import write_rows
 from outgrow.memory import GIB, parse_size
 
@@ -169,6 +171,7 @@ def main():
     parser.add_argument("--results", type=Path, default=Path("build/budgets.json"))
     parser.add_argument("--plot", type=Path, default=Path("build/budgets.png"))
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinding ends the run and removes its files.
     if args.steps <= UNTIMED_STEPS:
         parser.error(f"--steps must be over {UNTIMED_STEPS}")
     if not args.budgets and (unknown := set(args.models) - MODELS.keys()):
@@ -177,8 +180,6 @@ def main():
     earlier = json.loads(args.results.read_text()) if args.results.exists() else []
     results = {(result["model"], result["budget"]): result for result in earlier}
     for name in args.models:
-        from benchmarks.matmul import best_peer_gflops
-
         outgrow("doctor", "--json")  # The plan gets speeds of this hour, as the bound does.
         peer_gflops = best_peer_gflops()
         for budget in args.budgets or MODELS[name][1]:

@@ -14,7 +14,7 @@ from outgrow.memory import MIB
 from outgrow.training.plans import Plan
 
 # The shares of the measured matmul rate, which is a best case, that a model's layers and its attention reach.
-MATMUL_SHARE = 0.9
+MATMUL_SHARE = 0.8
 ATTENTION_SHARE = 0.5
 # How often, forward and backward together, a saved activation's bytes pass through memory outside matrix products.
 ACTIVATION_TRIPS = 9

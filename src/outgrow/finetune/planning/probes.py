@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from outgrow.kernels.matmul import addmm_
 from outgrow.memory import MIB
 from outgrow.training.handles.layers import matmul_dtype
 
-_SECONDS = 0.08  # for one figure, unless two runs take longer
+_SECONDS = 0.15  # for one operator, unless two tries take longer
 _DISK_SECONDS = 0.25
 _SLAB_BYTES = 8 * MIB
 _MOST_DISK_BYTES = 256 * MIB
@@ -27,24 +28,24 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         torch.full(shape, 0.5, dtype=dtype, device=device)
         for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs))
     )
-    seconds = 0.0
-    for a, b in ((x, weight.T), (y, weight), (y.T, x)):
-        out = torch.empty(len(a), b.shape[1], dtype=matmul_dtype(dtype, device), device=device)
-        seconds += _best_seconds(lambda: addmm_(out, a, b, beta=0), device)  # noqa: B023
-    return 3 * 2 * tokens * inputs * outputs / seconds
+    products = [
+        partial(addmm_, a.new_empty(len(a), b.shape[1], dtype=matmul_dtype(dtype, device)), a, b, beta=0)
+        for a, b in ((x, weight.T), (y, weight), (y.T, x))
+    ]
+    return 3 * 2 * tokens * inputs * outputs / _best_seconds(device, *products)
 
 
 def memory_rate(device: torch.device) -> float:
     """Bytes read and written in a second, by an elementwise operator on more than the caches hold."""
     target, source = torch.ones(2, 8 * MIB if device.type == "cpu" else 16 * MIB, device=device, dtype=torch.float32)
-    return 3 * int(source.nbytes) / _best_seconds(lambda: target.add_(source), device)
+    return 3 * int(source.nbytes) / _best_seconds(device, lambda: target.add_(source))
 
 
 def link_rate(device: torch.device) -> float:
     """Between pinned host memory and a GPU, the mean of both ways."""
     host = torch.ones(32 * MIB, dtype=torch.uint8, device="cpu", pin_memory=True)
     there = host.to(device)
-    return 2 * host.nbytes / _best_seconds(lambda: host.copy_(there.copy_(host, non_blocking=True)), device)
+    return 2 * host.nbytes / _best_seconds(device, lambda: host.copy_(there.copy_(host, non_blocking=True)))
 
 
 def disk_rates(folder: Path) -> tuple[float, float]:
@@ -71,14 +72,16 @@ def disk_rates(folder: Path) -> tuple[float, float]:
         return statistics.median(rates(file.read, pair * len(written))), statistics.median(written)
 
 
-def _best_seconds(run: Callable[[], object], device: torch.device) -> float:
-    """The best run is the one that other programs disturbed least."""
-    times: list[float] = []
+def _best_seconds(device: torch.device, *runs: Callable[[], object]) -> float:
+    """The sum of each run's best time. They take turns, so that a slow spell does not hit all tries of one."""
+    times: list[list[float]] = [[] for _ in runs]
+    deadline = time.perf_counter() + _SECONDS * len(runs)
     with torch.no_grad():
-        while len(times) < 2 or sum(times) < _SECONDS:
-            began = time.perf_counter()
-            run()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            times.append(time.perf_counter() - began)
-    return min(times)
+        while len(times[0]) < 2 or time.perf_counter() < deadline:
+            for run, own in zip(runs, times, strict=True):
+                began = time.perf_counter()
+                run()
+                if device.type == "cuda":
+                    torch.cuda.synchronize(device)
+                own.append(time.perf_counter() - began)
+    return sum(map(min, times))

@@ -20,6 +20,7 @@ from outgrow.kernels.choices import cache_folder
 from outgrow.kernels.library import isa
 from outgrow.kernels.matmul import backend
 from outgrow.memory import MIB, trim_heap
+from outgrow.training.handles.layers import matmul_dtype
 from outgrow.training.options import DTYPES
 
 _MOST_ENTRIES = 200
@@ -56,8 +57,10 @@ class Gauge:
     def speeds(self, device: torch.device, precision: str, folder: Path, local_ranks: int) -> Speeds:
         read, write = self.disk(folder) or (_UNKNOWN_DISK_RATE, _UNKNOWN_DISK_RATE)
         on_gpu = device.type == "cuda"
+        # Where 16 bits are widened, the rate is fp32's, and a second measurement would differ only by its noise.
+        widened = matmul_dtype(DTYPES[precision], device) == torch.float32
         return Speeds(
-            matmul=self.matmul(device, precision),
+            matmul=self.matmul(device, "fp32" if widened else precision),
             memory=self.memory(torch.device("cpu")),
             disk_read=read / local_ranks,
             disk_write=write / local_ranks,
