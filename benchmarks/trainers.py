@@ -127,7 +127,9 @@ class _Profile:
         signal.setitimer(signal.ITIMER_REAL, 0.002)
 
     def _sample(self, number, frame):
-        now, file = time.perf_counter(), frame.f_code.co_filename
+        while "kernels/launch" in (file := frame.f_code.co_filename):
+            frame = frame.f_back
+        now = time.perf_counter()
         self.seconds[next(part for name, part in _PARTS.items() if name in file)] += now - self.last
         self.last = now
         signal.setitimer(signal.ITIMER_REAL, 0.002)

@@ -13,6 +13,8 @@ from tests.training.twins import TIERS, Twins, data, ids
 def tiny_chunks(monkeypatch):
     monkeypatch.setattr(loss, "_CHUNK_NUMEL", 1)
     monkeypatch.setattr(loss, "_FEWEST_COLUMNS", 7)
+    monkeypatch.setattr(loss, "_ROWS_NUMEL", 1)
+    monkeypatch.setattr(loss, "_FEWEST_TOKENS", 4)
 
 
 def _reference(hidden, weight, labels, reduction="mean"):
@@ -33,6 +35,16 @@ def test_plain_tensors(reduction, trains):
             [value, *torch.autograd.grad(value, leaves, data(2, 3, 4)[0, 0] if not value.dim() else data(2, 3, 4))]
         )
     assert_close(*results)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_gradients_from_the_forward_pass_serve_a_retained_graph_too(reduction):
+    labels, results = ids(0, 50, 11).index_fill(0, torch.tensor([1]), -100), []
+    for function in (og.linear_cross_entropy, _reference):
+        operands = [(data(0, 11, 8) * 9).requires_grad_(), data(1, 8, 50).T.requires_grad_()]
+        value = function(*operands, labels, reduction)
+        results.append([value, *(torch.autograd.grad(value * k, operands, retain_graph=True) for k in (3, -2))])
+    assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,9 @@
 
 Forward makes one pass over the weight with a running softmax. The same pass gives the gradient of the hidden states
 up to each token's factor, so backward reads the weight only if the weight itself trains.
+
+That makes the logits twice. A weight that is an ordinary tensor can be passed over many times, so there a few tokens
+at a time get all of their logits, and both gradients come from the forward pass.
 """
 
 from __future__ import annotations
@@ -22,8 +25,10 @@ from outgrow.training.handles.layers import add_product, matmul_dtype, matrix_sl
 from outgrow.training.parallel.layouts import made_whole
 
 IGNORED = -100
-_CHUNK_NUMEL = 2 << 20
+_CHUNK_NUMEL = 2 << 20  # stays in a CPU's cache
+_DEVICE_CHUNK_NUMEL = 32 << 20  # a GPU is waited for once a chunk
 _FEWEST_COLUMNS = 256
+_ROWS_NUMEL, _FEWEST_TOKENS = 16 << 20, 128
 
 
 def linear_cross_entropy(
@@ -59,10 +64,51 @@ def linear_cross_entropy(
         ranks = layout.mesh.communicator(layout.shard[0])
         targets, weight = targets - layout.box(weight.shape, comm.rank()).start[0], weight.to_local()
     slopes = torch.is_grad_enabled() and rows.requires_grad
+    if slopes and reduction != "none" and ranks is None and not cap and _is_at_hand(weight, rows):
+        total: torch.Tensor = _SummedLoss.apply(rows, weight, targets)  # type: ignore[no-untyped-call]
+        return total / len(rows) if reduction == "mean" else total
     losses = _Loss.apply(rows, made_whole(weight), targets, slopes, ranks, cap)  # type: ignore[no-untyped-call]
     if reduction == "none":
         return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
     return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
+
+
+def _is_at_hand(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
+    plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and type(hidden) is torch.Tensor
+    return plain and weight.requires_grad and weight.dtype == hidden.dtype == torch.float32 and len(hidden) > 0
+
+
+def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    losses, grad_hidden = hidden.new_empty(len(hidden)), hidden.new_empty(hidden.shape)
+    grad_weight = weight.new_empty(weight.shape)
+    step = -(-len(hidden) // -(-len(hidden) // max(_FEWEST_TOKENS, _ROWS_NUMEL // len(weight))))
+    buffer = hidden.new_empty(step, len(weight))
+    for first in range(0, len(hidden), step):
+        rows, part = hidden[first : first + step], slice(first, first + step)
+        logits, at_targets = buffer[: len(rows)], (torch.arange(len(rows), device=rows.device), targets[part])
+        add_product(logits, rows, weight.T, 1, 0)
+        chosen, top, total = logits[at_targets], rows.new_full((len(rows),), -torch.inf), rows.new_zeros(len(rows))
+        softmax_chunk_(logits, top, total)
+        losses[part] = top + total.log() - chosen
+        logits[at_targets] -= total
+        add_product(grad_hidden[part], logits, weight, 1, 0)
+        grad_hidden[part] /= total[:, None]
+        add_product(grad_weight, logits.T, rows / total[:, None], 1, min(first, 1))
+    return losses.sum(), grad_hidden, grad_weight
+
+
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        total, *ctx.gradients = _sum_and_gradients(hidden, weight, targets)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        saved, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None  # a retained graph makes them anew
+        return *(gradient.mul_(grad) for gradient in gradients or _sum_and_gradients(*saved)[1:]), None
 
 
 class _Chunks:
@@ -75,7 +121,8 @@ class _Chunks:
         narrow = weight.dtype if weight.dtype in HALF else torch.promote_types(hidden.dtype, weight.dtype)
         self.dtype, self.wide = matmul_dtype(narrow, hidden.device), gradient_dtype(narrow)
         self.hidden, self.targets = hidden.detach().to(self.dtype), targets
-        self._columns = max(_FEWEST_COLUMNS, _CHUNK_NUMEL // max(len(hidden), 1))
+        numel = _CHUNK_NUMEL if hidden.is_cpu else _DEVICE_CHUNK_NUMEL
+        self._columns = max(_FEWEST_COLUMNS, numel // max(len(hidden), 1))
 
     def of_slab(self, index: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tuple[torch.Tensor, ...]]]:
         """Yields the rows within the slab, those rows, their logits, and where in the logits the targets are."""
