@@ -1,6 +1,6 @@
 """Takes a picture of a run's report with Chromium.
 
-python -m scripts.report_picture RUN_FOLDER [docs/report.png] [--dark] [--size 1200x1240]
+python -m scripts.report_picture RUN_FOLDER [docs/report.png] [--dark] [--size 1200x1266]
 """
 
 import argparse
@@ -19,7 +19,7 @@ def main():
     parser.add_argument("run", type=Path)
     parser.add_argument("picture", type=Path, nargs="?", default=Path("docs/report.png"))
     parser.add_argument("--dark", action="store_true")
-    parser.add_argument("--size", default="1200x1240")
+    parser.add_argument("--size", default="1200x1266")
     options = parser.parse_args()
     if not (browser := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
         sys.exit("There is no chromium on PATH.")

@@ -137,7 +137,7 @@ def test_a_loss_that_is_not_finite_names_its_rank(tmp_path):
 
 def test_a_failed_export_is_no_refusal_on_any_rank(tmp_path):
     inputs(tmp_path)
-    (refused, message), other = run(2, _failure, tmp_path, {"steps": 1}, {}, "outgrow.checkpoint.export._write")
+    (refused, message), other = run(2, _failure, tmp_path, {"steps": 1}, {}, "outgrow.checkpoint.export._dense")
     assert not refused and message.startswith("rank 0: ") and "No space left" in message and other == (refused, message)
 
 
