@@ -92,3 +92,12 @@ def test_an_edit_that_begins_later_raises_once():
         zoo.vector_loss(twins.model, 0).backward()
     twins.optimizer.zero_grad()
     twins.train(zoo.vector_loss)
+
+
+def test_buffers_go_back_once_activations_are_known_to_have_room():
+    twins = Twins(lambda: Gated(False), host_cache="1GiB")
+    pool, held = twins.optimizer._scope.store.pool, []
+    for step in range(2):
+        twins.backward(lambda model, step=step: model(data(step, 400, 16)).square().mean() / 8)
+        held.append(pool.nbytes)
+    assert held[0] > 400 * 64 * 4 > held[1]

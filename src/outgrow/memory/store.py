@@ -141,6 +141,11 @@ class Store(Shelves):
             if not self.budget.holds(nbytes):
                 raise self.budget.refusal(what, system.resident_bytes() + nbytes)
 
+    def drop_idle_buffers(self) -> None:
+        with self._lock:
+            self._collect()
+            self.pool.trim(0)
+
     def make_compute_room(self, nbytes: int, what: str) -> None:
         """As `make_room`, in the tier that computes."""
         self.make_room(nbytes, what)

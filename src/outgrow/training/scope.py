@@ -41,7 +41,7 @@ class Scope:
         self.team = team
         self.store, self.activations, self.dtype, self.device = store, activations, dtype, device
         self.inside = threading.local()
-        self.stepped = False
+        self.stepped = self._storing = False
         self._saved = Activations(store)
         self._heap = reuse_tensor_memory() if store.device.type == "cpu" else None
         self._native: object = None
@@ -109,9 +109,12 @@ class Scope:
         store = self.store
         if self.activations in ("keep", "spill"):
             return self.activations == "spill"
-        if store.has_evicted or not self._saved.most_bytes or any(budget.surveying for budget in store.budgets):
-            return True
-        return store.spare_bytes < 2 * self._saved.most_bytes + _ROOMY_BYTES
+        unknown = not self._saved.most_bytes or any(budget.surveying for budget in store.budgets)
+        tight = store.has_evicted or store.spare_bytes < 2 * self._saved.most_bytes + _ROOMY_BYTES
+        stored, self._storing = self._storing, unknown or tight
+        if stored and not self._storing:
+            store.drop_idle_buffers()
+        return self._storing
 
 
 class _Forward(StandIn):

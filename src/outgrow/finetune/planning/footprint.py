@@ -70,9 +70,6 @@ def footprint(plan: Plan, work: Workload, passes: Passes) -> Footprint:
         held = replace(held, activations=spilled * (way != "keep"))
     elif way == "keep":
         fastest = replace(fastest, peak_bytes=fastest.peak_bytes - reused)
-    elif way == "auto" and wanted + 2 * kept < fastest.cache_bytes:
-        # The first step stores them, and its buffers stay when later steps leave them to PyTorch.
-        fastest = replace(fastest, peak_bytes=fastest.peak_bytes + kept - reused)
     host, device, below = fastest, None, wanted
     if on_gpu:
         device, below = fastest, evicts * int(max(0, held.model + held.activations - fastest.cache_bytes))

@@ -34,7 +34,7 @@ def are_native(*tensors: Any) -> bool:
     """Whether the kernels can take these activations, here and now."""
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False
-    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():  # somebody wants to see each operator
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():  # somebody wants to see each operator
         return False
     return (
         all(type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested for x in tensors)
