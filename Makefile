@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint unit wheel gpu setup
+.PHONY: demo test lint unit wheel benchmarks gpu setup
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -25,6 +25,9 @@ unit: $(INSTALLED)
 
 wheel: $(INSTALLED)
 	$(BIN)/python -m scripts.check_install
+
+benchmarks: $(INSTALLED)
+	$(BIN)/python -m benchmarks
 
 gpu: $(INSTALLED)
 	$(BIN)/python -m pytest tests/gpu

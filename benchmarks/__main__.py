@@ -1,0 +1,43 @@
+"""Reproduces the manual's figures, one benchmark after another. Run nothing else meanwhile."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+SPEEDS = Path("build/speed.jsonl")
+# By name, the scripts and their arguments.
+BENCHMARKS = {
+    "speed": [
+        f"speed --record {SPEEDS}",
+        f"speed --record {SPEEDS} --model HuggingFaceTB/SmolLM2-360M --budgets --passes 2 --apart --rounds 2",
+        f"plots {SPEEDS} build/speed.png",
+    ],
+    "sharded": ["sharded --warmup 1 --rounds 3"],
+    "budgets": ["budgets --steps 3"],
+    **{name: [name] for name in ("finetune", "overhead", "matmul", "optimizers", "state_bits", "widen", "flat")},
+    **{name: [name] for name in ("redistribute", "dispatch", "conformance", "checkpoints", "faults")},
+    **{name: [name] for name in ("data_size", "chat_task")},
+    **({"gpu": ["gpu"]} if torch.cuda.is_available() else {}),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; all by default")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    SPEEDS.parent.mkdir(exist_ok=True)
+    missed = []
+    for command in (f"benchmarks.{command}" for name in names for command in BENCHMARKS[name]):
+        print(f"\n$ python -m {command}", flush=True)
+        if subprocess.run([sys.executable, "-m", *command.split()]).returncode:
+            missed.append(command)
+    return "Failed, or missed a target:\n" + "\n".join(missed) if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
