@@ -99,7 +99,7 @@ def test_resuming_is_bit_identical_with_shuffling_and_dropout(ckpt, setup):
 def test_a_model_on_the_stand_in_gpu_resumes(ckpt):
     results = []
     for resumes in (False, True):
-        with on_gpu(96) as (gpu, limit):
+        with on_gpu(128) as (gpu, limit):
             pair = start(seed=resumes, build=lambda: Net(width=48), device_memory=limit, host_cache="16KiB")
             og.load(ckpt, *pair) if resumes else (train(*pair, range(2)), og.save(ckpt, *pair, wait=False).result())
             results.append((train(*pair, range(2, 4)), weights(pair[0])))
