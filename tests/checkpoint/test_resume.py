@@ -17,7 +17,7 @@ from outgrow.errors import InputError
 from outgrow.training.saving import moments
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
 from tests.training import zoo
-from tests.training.test_device_tier import on_gpu
+from tests.training.test_device_tier import deep, on_gpu
 from tests.training.twins import adamw, sgd
 
 
@@ -97,10 +97,13 @@ def test_resuming_is_bit_identical_with_shuffling_and_dropout(ckpt, setup):
 
 
 def test_a_model_on_the_stand_in_gpu_resumes(ckpt):
+    def build():
+        return nn.Sequential(nn.Embedding(50, 16), deep(), deep(), nn.Linear(16, 50))
+
     results = []
     for resumes in (False, True):
         with on_gpu(128) as (gpu, limit):
-            pair = start(seed=resumes, build=lambda: Net(width=48), device_memory=limit, host_cache="16KiB")
+            pair = start(seed=resumes, build=build, device_memory=limit, host_cache="16KiB")
             og.load(ckpt, *pair) if resumes else (train(*pair, range(2)), og.save(ckpt, *pair, wait=False).result())
             results.append((train(*pair, range(2, 4)), weights(pair[0])))
         assert gpu.uploaded_bytes
