@@ -26,4 +26,4 @@ def test_kills_lose_nothing_and_leave_nothing(folder, set_up):
 def test_a_full_disk_gets_one_line_and_loses_nothing(folder, during):
     if (message := faults.full_disk(folder, during)) is None:
         pytest.skip("this user may not mount a file system")
-    assert message.startswith("outgrow: ") and "bytes" in message
+    assert message.startswith("outgrow: ") and "bytes" in message and "=" not in message

@@ -57,6 +57,9 @@ def test_plain_prompts_standard_input_and_the_models_last_position(tmp_path, gen
     assert "has 10 positions" in generate(tmp_path, "Once upon a time", status=2).err
     assert "prompt is empty" in generate(tmp_path, "", "--no-chat", status=2).err
     assert "needs at least" in generate(tmp_path, "a", "--memory", "1MiB", status=2).err
+    assert "--device-memory needs a GPU" in generate(tmp_path, "a", "--device=cpu", "--device-memory=1g", status=2).err
+    tiny.config(vocab_size=50).save_pretrained(tmp_path)
+    assert "'z' is outside the model's vocabulary" in generate(tmp_path, "z", "--no-chat", status=2).err
 
 
 def test_an_adapter_is_put_on_its_base(tmp_path, generate):

@@ -26,6 +26,8 @@ def inputs(tmp_path_factory):
     (folder / "custom" / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
     (folder / "custom" / "mine.py").write_text("raise SystemExit('remote code ran')")
     transformers.BertConfig().save_pretrained(folder / "bert")
+    (folder / "saved").mkdir()
+    (folder / "saved" / "manifest.json").touch()
     (folder / "ids.jsonl").write_text('{"input_ids": [1, 2, 3]}\n')
     (folder / "[red]bad.jsonl").write_text('{"input_ids": [1, 2, 3]}\n{"text": 1, \n')
     (folder / "pair.csv").write_text("prompt,completion\n[bold]Hi\x1b[2J,there\n")
@@ -46,6 +48,7 @@ def offline_among_the_inputs(inputs, monkeypatch, capsys):
         ("./absent ids.jsonl", "no model folder './absent'"),
         ("absent/absent ids.jsonl", "not in the local cache"),
         ("ids.jsonl model", "Name the model's folder or hub id first"),
+        ("saved ids.jsonl", "is a checkpoint"),
         ("bert ids.jsonl", "not a causal language model"),
         ("quantised ids.jsonl", "is quantised"),
         ("custom ids.jsonl", "needs code of its own"),
@@ -70,7 +73,7 @@ def offline_among_the_inputs(inputs, monkeypatch, capsys):
         ("model ids.jsonl --colour", "No such option"),
         ("model ids.jsonl --device abacus", "--device is 'abacus'"),
         ("model ids.jsonl --device cuda:99", "GPUs"),
-        ("model ids.jsonl --disk ids.jsonl", "not a folder that can be written to"),
+        ("model ids.jsonl --disk ids.jsonl", "--disk 'ids.jsonl' is not a folder that can be written to"),
         ("model ids.jsonl --eval 1.5", "between 0 and 1"),
         ("model ids.jsonl --eval 150%", "--eval is 1.5"),
         ("model ids.jsonl --eval 0.1", "holds out none"),
@@ -80,6 +83,7 @@ def offline_among_the_inputs(inputs, monkeypatch, capsys):
         ("model ids.jsonl --lora 0", "--lora is 0"),
         ("model ids.jsonl --lora 2 --lora-alpha 0", "--lora-alpha is 0"),
         ("model ids.jsonl --lora 2 --lora-targets q_proj,vproj", "Did you mean v_proj?"),
+        ("model ids.jsonl --out run.safetensors", "--out names a folder"),
         ("model ids.jsonl --out model", "already holds config.json"),
         ("model ids.jsonl --out ids.jsonl/run", "not a folder that can be written to"),
     ],
@@ -106,6 +110,14 @@ def test_a_disk_too_small_is_refused_with_the_space_that_works(capsys, monkeypat
     assert main(command) == 0
 
 
+def test_an_unexpanded_tilde_is_the_home_and_a_bypassed_template_is_remarked_on(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy("ids.jsonl", tmp_path)
+    assert main(["finetune", "model", "pair.csv", "--out=~/run", "--eval=~/ids.jsonl", "--precision=fp32"]) == 0
+    assert {"model.safetensors", "tokenizer.json"} <= set(os.listdir(tmp_path / "run")) and not os.path.exists("~")
+    assert "--no-chat" in capsys.readouterr().out
+
+
 def test_data_marks_what_counts_and_keeps_text_as_text(capsys):
     assert main(["data", "model", "pair.csv"]) == 0
     assert "[bold]Hi\\x1b[2J[[there<|eos|>]]" in capsys.readouterr().out
@@ -117,7 +129,7 @@ def test_data_as_json_reads_back_unchanged(capsys, tmp_path):
     ids = tiny.tokenizer().encode("[bold]Hi\x1b[2Jthe")
     assert json.loads(lines) == {"input_ids": ids, "labels": [-100] * 12 + ids[12:]} and "were cut" in remark
     (tmp_path / "again.jsonl").write_text(lines)
-    assert main(["data", "bare", str(tmp_path / "again.jsonl"), "--json"]) == 0
+    assert main(["data", "bare", str(tmp_path / "again.jsonl"), "--json", "--limit", "9" * 30]) == 0
     assert capsys.readouterr().out == lines
 
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from outgrow.cli.launch import first_on_machine, let_first_rank_speak, show_warning
 from outgrow.cli.text import say
-from outgrow.errors import InputError, OutgrowError
+from outgrow.errors import InputError
+from outgrow.finetune.wording import mendable
 
 _EXTRA = ("typer", "rich", "transformers", "jinja2", "pyarrow")
 
@@ -34,14 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = typer.main.get_command(app).main(words, prog_name="outgrow", standalone_mode=False)
     except typer.TyperException as error:
         return _fail(f"{error.format_message().rstrip('.')}. See --help.", 2)
-    except OutgrowError as error:
-        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        return _fail(str(error), 1)
-    except MemoryError:
-        return _fail("The system ran out of memory. Pass a smaller --memory.", 1)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
+    except Exception as error:
+        if (message := mendable(error)) is None:
+            raise
+        return _fail(message, 2 if isinstance(error, InputError) else 1)
     if status == 130:
         return _fail("Interrupted.", 1) if first_on_machine() else 1
     return status or 0

@@ -23,7 +23,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")
 
 
 def _use_config(context: typer.Context, path: Path | None) -> None:
-    """Every command reads finetune's file, and takes from it the options that it has."""
+    """The file holds finetune's options. Another command takes those that it has."""
     if path is not None:
         keys = inspect.signature(finetune).parameters.items()
         context.default_map = read_config(path, {name: key for name, key in keys if name not in ("context", "config")})
@@ -82,6 +82,7 @@ def plan(
     """Say whether a fine-tune of MODEL will fit, and how fast it will run. Loads no weights."""
     options = job_options(model, data, out, _one_length(context, flags))
 
+    import_libraries()
     from outgrow.cli.plan import print_plan
     from outgrow.finetune.planning.hardware import Hardware
 
@@ -95,7 +96,7 @@ def show_data(
     data: Data,
     json: Annotated[bool, typer.Option("--json", help="One line a sequence, with input_ids and labels.")] = False,
     limit: Annotated[
-        int | None, typer.Option(min=0, help="Sequences to show.", show_default="5; all for --json")
+        int | None, typer.Option(min=0, metavar="N", help="Sequences to show.", show_default="5; all for --json")
     ] = None,
     config: Config = None,
     **flags: Any,

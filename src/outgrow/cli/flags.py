@@ -135,6 +135,8 @@ def data_options(flags: Mapping[str, Any]) -> DataOptions:
 def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, Any]) -> Options:
     values = {name: value for name, value in flags.items() if name in FINETUNE and name not in DATA}
     values["eval"] = _file_or_fraction(flags["eval"])
+    # A shell leaves the ~ of --out=~/run alone.
+    out = Path(os.path.expanduser(out))
     if values["lr"] is None:
         values["lr"] = LORA_LR if flags["lora"] else Options.lr
     return Options(model=model, data=data, out=out, reading=data_options(flags), **values)
@@ -143,6 +145,7 @@ def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, An
 def _file_or_fraction(flag: str | None) -> Path | float | None:
     if flag is None:
         return None
+    flag = os.path.expanduser(flag)
     try:
         if os.path.exists(flag):
             return Path(flag)

@@ -12,12 +12,10 @@ from outgrow.errors import BudgetError, InputError
 from outgrow.finetune.building import choose_device
 from outgrow.finetune.generation import end_ids, greedy, working_bytes
 from outgrow.finetune.inference import Speaker
-from outgrow.memory import MIB, format_size, parse_size
+from outgrow.finetune.planning.needs import SAFE_SHARE, Memory
+from outgrow.memory import format_size, parse_size
 
 _MAX_PROMPT_CHARS = 1 << 20
-_SAFE_SHARE = 0.8
-# A process's size differs a little from run to run, and a quoted budget must work the next time too.
-_QUOTE_SLACK_BYTES = 16 * MIB
 
 
 def print_reply(
@@ -33,7 +31,7 @@ def print_reply(
     device: str | None,
     device_memory: str | None,
 ) -> None:
-    free = machine.resident_bytes() + int(_SAFE_SHARE * machine.available_bytes())
+    free = machine.resident_bytes() + int(SAFE_SHARE * machine.available_bytes())
     budget = free if memory is None else parse_size(memory, "--memory")
     settings: dict[str, Any] = {"precision": precision, "memory": budget, "disk": disk}
     settings |= {"device": choose_device(device), "device_memory": device_memory}
@@ -48,9 +46,10 @@ def print_reply(
         needed += working_bytes(speaker.model.config, len(ids), max_new_tokens)
     if (needed := max(needed, machine.peak_resident_bytes())) > budget:
         given = f"--memory {memory}" if memory else f"The free memory, {format_size(budget)},"
-        least = format_size(needed + _QUOTE_SLACK_BYTES)
+        quote = Memory(machine_bytes=budget, launcher_bytes=0, local_ranks=1).quote(needed)
+        least = format_size(quote)
         advice = f"Pass --memory {least} or more; a smaller --max-new-tokens needs less."
-        raise BudgetError(f"{given} is too small: this needs at least {least}. {advice}", needed + _QUOTE_SLACK_BYTES)
+        raise BudgetError(f"{given} is too small: this needs at least {least}. {advice}", quote)
     speaker.load(**settings)
     printer = _Printer(speaker.tokenizer, skip_prompt=True, skip_special_tokens=True)
     reply = greedy(speaker.model, ids, max_new_tokens, streamer=printer)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from outgrow.finetune.data.examples import IGNORED, Tokens
 
 
 def print_json(sequences: Iterable[Tokens], limit: int | None) -> None:
-    for tokens in itertools.islice(sequences, limit):
+    for tokens in itertools.islice(sequences, limit and min(limit, sys.maxsize)):
         print(json.dumps({"input_ids": tokens.input_ids, "labels": tokens.labels}))
 
 

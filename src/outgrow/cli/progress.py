@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from outgrow.cli.text import printable
 from outgrow.finetune.events import Started, Step
+from outgrow.finetune.wording import in_flags
 from outgrow.memory import format_size
 
 
@@ -34,7 +35,7 @@ class Display:
     def _show(self, event: str | Started | Step) -> None:
         match event:
             case str():
-                self._line(event)
+                self._line(in_flags(event))
             case Started():
                 self._started = event
                 if sys.stdout.isatty() and self._console.is_interactive and event.done < event.steps:

@@ -2,6 +2,8 @@
 
 import sys
 
+from outgrow.finetune.wording import in_flags
+
 
 def printable(text: str) -> str:
     """Control characters but the tab, and whatever the output's encoding lacks, as escapes."""
@@ -11,4 +13,4 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(f"outgrow: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    print(f"outgrow: {printable(in_flags(' '.join(message.splitlines())))}", file=sys.stderr)

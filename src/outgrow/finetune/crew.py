@@ -6,9 +6,9 @@ from typing import Any
 
 import outgrow as og
 from outgrow import comm, system
-from outgrow.errors import InputError, OutgrowError
-
-_MENDABLE = (OutgrowError, OSError, MemoryError)
+from outgrow.errors import BudgetError, InputError, OutgrowError
+from outgrow.finetune.wording import as_share, mendable
+from outgrow.memory import format_size
 
 
 class Crew:
@@ -48,16 +48,17 @@ class Crew:
     def together(self) -> Iterator[None]:
         """What fails on any rank in here raises one error on all, which names the rank unless all failed alike."""
         own: Exception | None = None
+        message = None
         try:
             yield
         except og.RankError:
             raise
-        except _MENDABLE as error:
-            if self.size == 1:
+        except Exception as error:
+            if self.size == 1 or (message := self._describe(error)) is None:
                 raise
             own = error
         try:
-            reports = self.gather(own and (_describe(own), isinstance(own, InputError)))
+            reports = self.gather(own and (message, isinstance(own, InputError)))
         except og.RankError as error:
             raise (own or error) from None
         if failed := [rank for rank, report in enumerate(reports) if report]:
@@ -73,14 +74,15 @@ class Crew:
         """Says where an error arose that the other ranks do not know of."""
         try:
             yield
-        except og.RankError as error:
-            raise og.RankError(str(error).replace("timeout to og.init()", "--timeout"), error.rank) from None
-        except _MENDABLE as error:
-            if self.size == 1 or error is self._agreed:
+        except og.RankError:
+            raise
+        except Exception as error:
+            if self.size == 1 or error is self._agreed or (message := self._describe(error)) is None:
                 raise
             kind = InputError if isinstance(error, InputError) else OutgrowError
-            raise kind(f"rank {self.rank}: {_describe(error)}") from error
+            raise kind(f"rank {self.rank}: {message}") from error
 
-
-def _describe(error: Exception) -> str:
-    return "The system ran out of memory. Pass a smaller --memory." if isinstance(error, MemoryError) else str(error)
+    def _describe(self, error: Exception) -> str | None:
+        if isinstance(error, BudgetError) and (self.local_size > 1 or self.launcher_bytes):
+            return as_share(str(error), format_size(self.launcher_bytes + self.local_size * error.min_memory_bytes))
+        return mendable(error)

@@ -60,6 +60,9 @@ class Speaker:
         ids = ids if ids[: len(lead)] == lead else lead + ids
         if not ids:
             raise InputError("The prompt is empty. Give the model some text to go on from.")
+        if max(ids) >= (known := self.model.config.get_text_config().vocab_size):
+            token = tokenizer.decode(max(ids))
+            raise InputError(f"The prompt's token {token!r} is outside the model's vocabulary of {known:,}. Remove it.")
         if (limit := positions(self.model.config)) and len(ids) >= limit:
             raise InputError(f"The prompt has {len(ids):,} tokens, and {self._name} has {limit:,} positions. Cut it.")
         return ids

@@ -202,6 +202,8 @@ def _tokenise(
     held_out.flush()
     aside = f", and {len(held_out):,} held out" if held_out else ""
     notify(f"{len(training):,} sequences with {training.targets:,} target tokens{aside}.")
+    if encoder.bypassed_template:
+        notify("Prompts and completions are used without the chat template. Try the result with `generate --no-chat`.")
     steps = -(-len(training) // options.batch_size)
     if steps < _FEW_STEPS and options.steps is None and options.epochs is None:
         notify(f"One epoch of this data is {steps} step{'s' * (steps > 1)}, which teaches little. Try --epochs 3.")

@@ -133,6 +133,8 @@ class Options:
         if not writes:
             return
         out = self.out.absolute()
+        if out.suffix == ".safetensors":
+            raise InputError(f"--out names a folder, and {self.out} is the name of a file. Leave out .safetensors.")
         existing = next(path for path in (out, *out.parents) if os.path.lexists(path))
         if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(f"{existing} is not a folder that can be written to. Choose another --out.")

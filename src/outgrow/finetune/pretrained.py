@@ -24,6 +24,8 @@ def load_config(model: str) -> Any:
             )
         if has_file(model, "run.json"):
             raise InputError(f"{model} is an unfinished run. Resume it, or make a model of it with `outgrow export`.")
+        if has_file(model, "manifest.json"):
+            raise InputError(f"{model} is a checkpoint. Make a model of it with `outgrow export`.")
         raise InputError(f"{model} has no config.json. Name a Hugging Face model's folder or hub id.")
     try:
         config = transformers.AutoConfig.from_pretrained(model_folder(model), trust_remote_code=False)

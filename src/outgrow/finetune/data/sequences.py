@@ -1,7 +1,7 @@
 """Examples to the sequences that the model trains on. Text is packed; any other row is one sequence."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ class Encoder:
     """None for a model without one, which still trains on input_ids."""
     vocab_size: int
     seq_len: int
+    bypassed_template: bool = field(default=False, init=False)
+    """Whether a prompt and completion were read for a model that has a chat template."""
 
     def sequences(self, path: Path, options: DataOptions, notify: Notify) -> Iterator[Tokens]:
         """Each has at most `seq_len` tokens and at least one target. Rows that were cut or left out are reported."""
@@ -96,6 +98,7 @@ class Encoder:
             return self._segments(self._chat_format.segments(example, place), merge=True)
         if not example.completion.strip():
             return Tokens([], [])
+        self.bypassed_template = bool(self.tokenizer.chat_template)
         # The prompt keeps the tokens that it will have when the model is given it alone.
         body = self._segments([(example.prompt, False), (example.completion, True)], merge=False)
         lead, end = self._lead(body.input_ids), self._end(body.input_ids)

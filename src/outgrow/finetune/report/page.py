@@ -16,6 +16,7 @@ import jinja2
 from outgrow.finetune.events import Sample
 from outgrow.finetune.report.charts import chart, number
 from outgrow.finetune.report.history import PARTS, History
+from outgrow.finetune.wording import in_flags
 from outgrow.memory import format_size
 
 REPORT_FILE = "report.html"
@@ -63,7 +64,7 @@ class Report:
         return _template().render(
             report=self,
             status=status,
-            message=message,
+            message=in_flags(message),
             reload_seconds=_REFRESH_SECONDS,
             now=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
             done=done,
