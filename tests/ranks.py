@@ -1,13 +1,21 @@
 """Runs test functions on worker processes that the whole suite shares, because starting a rank takes seconds."""
 
 import atexit
+import gc
+import sys
 
 from outgrow.comm import Ranks, init
 
 _pools = {}
+_frozen_modules = 0
 
 
 def _call(fn, args):
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 100:  # as in conftest.py
+        gc.collect()
+        gc.freeze()
+        _frozen_modules = len(sys.modules)
     init(timeout=120)  # also undoes a shorter one from the test before
     return fn(*args)
 
