@@ -95,6 +95,13 @@ def test_a_refusal_is_one_line_and_status_2(capsys, command, message):
     assert not os.path.exists("out")
 
 
+@pytest.mark.parametrize(("wanted", "found"), [("peft>=999", "0."), ("not-installed>=1", "none")])
+def test_a_library_that_is_missing_or_too_old_is_named(capsys, monkeypatch, wanted, found):
+    listed = ['not-installed; extra == "dev"', f'{wanted}; extra == "finetune"']
+    monkeypatch.setattr("importlib.metadata.requires", lambda _: listed)
+    assert main(["doctor"]) == 2 and f"needs {wanted}, and finds {found}" in capsys.readouterr().err
+
+
 def test_nproc_is_refused_under_another_launcher(capsys, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert main(["finetune", "model", "ids.jsonl", "--out", "out", "--nproc", "2"]) == 2

@@ -1,23 +1,21 @@
 """The `outgrow` command: arguments, progress and messages."""
 
-import importlib.util
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
+from outgrow.cli.imports import missing_library
 from outgrow.cli.launch import first_on_machine, let_first_rank_speak, show_warning
 from outgrow.cli.text import say
 from outgrow.errors import InputError
 from outgrow.finetune.wording import mendable
 
-_EXTRA = ("typer", "rich", "transformers", "jinja2", "pyarrow")
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status. Only a bug raises."""
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        return _fail(f"The command needs {missing[0]}. Install outgrow again with its [finetune] extra.", 2)
+    if missing := missing_library():
+        return _fail(f"The command needs {missing}. Install outgrow again with its [finetune] extra.", 2)
     import typer
 
     from outgrow.cli.commands import app

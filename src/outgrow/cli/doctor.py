@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from outgrow.cli.rows import print_rows
+from outgrow.cli.text import print_rows
 from outgrow.finetune.planning.health import Health, advice_on, examine
 from outgrow.kernels.library import OPERATORS
 from outgrow.memory import format_size

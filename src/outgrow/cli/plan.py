@@ -5,8 +5,7 @@ import functools
 import json
 from typing import Any
 
-from outgrow.cli.rows import print_rows
-from outgrow.cli.text import printable
+from outgrow.cli.text import print_rows, printable
 from outgrow.finetune.options import Options
 from outgrow.finetune.planning.advice import Advice, advise
 from outgrow.finetune.planning.hardware import Hardware

@@ -1,6 +1,7 @@
-"""Users' text stays text: nothing in a file or its name may steer the terminal."""
+"""Lines for the terminal, which nothing in a user's file or its name may steer."""
 
 import sys
+from collections.abc import Sequence
 
 from outgrow.finetune.wording import in_flags
 
@@ -14,3 +15,11 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     print(f"outgrow: {printable(in_flags(' '.join(message.splitlines())))}", file=sys.stderr)
+
+
+def print_rows(rows: Sequence[tuple[str, str]]) -> None:
+    """A label that repeats is shown once."""
+    width, previous = max(len(label) for label, _ in rows), None
+    for label, text in rows:
+        print(f"{'' if label == previous else label:<{width}}  {printable(text)}")
+        previous = label

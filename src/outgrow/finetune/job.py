@@ -14,26 +14,23 @@ import torch
 import outgrow as og
 from outgrow import system
 from outgrow.checkpoint import open_weights
-from outgrow.errors import DiskError, InputError
+from outgrow.errors import DiskError
 from outgrow.finetune.building import choose_device, empty_trainee
+from outgrow.finetune.corpus import tokenise
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.data.batches import MicroBatching
 from outgrow.finetune.data.cache import TokenCache
 from outgrow.finetune.data.files import Notify
-from outgrow.finetune.data.sequences import Encoder
 from outgrow.finetune.generation import end_ids, greedy, working_bytes
 from outgrow.finetune.hub import weights_folder
 from outgrow.finetune.loss import CausalLoss
 from outgrow.finetune.merging import export_merged
 from outgrow.finetune.options import Options, flag
 from outgrow.finetune.planning import agreement, needs
-from outgrow.finetune.planning.workload import Lengths
 from outgrow.finetune.pretrained import load_config, load_encoder
 from outgrow.kernels.library import isa
 from outgrow.memory import format_size, spill_folder
 
-_QUIET_SECONDS = 15
-_FEW_STEPS = 20
 # Where things are and how much there is may differ between machines.
 _OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "device_memory", "timeout")
 
@@ -100,7 +97,7 @@ def prepared_job(
             config = load_config(options.model)
             training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
             encoder = load_encoder(options.model, config, options.reading)
-            lengths = _tokenise(options, encoder, training, held_out, notify)
+            lengths = tokenise(options, encoder, training, held_out, notify)
 
             trainee = empty_trainee(options, config, system.available_bytes() // crew.local_size)
             model, loss, optimizer = trainee.model, trainee.loss, trainee.optimizer
@@ -177,37 +174,6 @@ def _describe_ranks(crew: Crew, mesh: og.Mesh, zero: int) -> str:
     ways += [f"{mesh.size('tp')} tensor-parallel"] * (mesh.size("tp") > 1)
     here = f"{crew.local_size} on this machine, " if crew.local_size < crew.size else ""
     return f"{crew.size} ranks, {' x '.join(ways)}; {here}threads on each: {torch.get_num_threads()}."
-
-
-def _tokenise(
-    options: Options, encoder: Encoder, training: TokenCache, held_out: TokenCache, notify: Notify
-) -> Lengths:
-    assert options.data is not None
-    share = options.eval if isinstance(options.eval, float) else 0.0
-    seen = total = 0
-    spoke = time.monotonic()
-    for seen, tokens in enumerate(encoder.sequences(options.data, options.reading, notify), 1):
-        total += len(tokens.input_ids)
-        if time.monotonic() > spoke + _QUIET_SECONDS:
-            notify(f"Tokenising: {seen:,} sequences so far.")
-            spoke = time.monotonic()
-        # Evenly spaced, so that a sorted file is sampled throughout.
-        (held_out if len(held_out) + 1 <= seen * share + 1e-9 < seen else training).append(tokens)
-    if isinstance(options.eval, Path):
-        for tokens in encoder.sequences(options.eval, options.reading, notify):
-            held_out.append(tokens)
-    if share and not held_out:
-        raise InputError(f"--eval {share:g} holds out none of the {len(training):,} sequences. Pass a larger fraction.")
-    training.flush()
-    held_out.flush()
-    aside = f", and {len(held_out):,} held out" if held_out else ""
-    notify(f"{len(training):,} sequences with {training.targets:,} target tokens{aside}.")
-    if encoder.bypassed_template:
-        notify("Prompts and completions are used without the chat template. Try the result with `generate --no-chat`.")
-    steps = -(-len(training) // options.batch_size)
-    if steps < _FEW_STEPS and options.steps is None and options.epochs is None:
-        notify(f"One epoch of this data is {steps} step{'s' * (steps > 1)}, which teaches little. Try --epochs 3.")
-    return Lengths(longest=max(training.longest, held_out.longest), mean=total / seen)
 
 
 def _start_output(options: Options, tokenizer: Any, model: Any) -> dict[str, bytes]:
