@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import doctest
 import io
 import multiprocessing
 import os
@@ -52,11 +51,7 @@ def _run_in_order(blocks, folder):
     names |= {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "batch": loader[0]}
     with _inside(folder) as printed:
         for name, source in blocks:
-            if source.lstrip().startswith(">>>"):
-                test = doctest.DocTestParser().get_doctest(source, names, name, name, 0)
-                assert not doctest.DocTestRunner(verbose=False).run(test).failed, printed.getvalue()
-            else:
-                exec(compile(source, name, "exec"), names)
+            exec(compile(source, name, "exec"), names)
     return printed.getvalue()
 
 

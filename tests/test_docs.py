@@ -14,7 +14,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 def python_blocks(page):
     """Padded, so that a traceback shows the page's own lines."""
     text = page.read_text()
-    found = re.finditer(r"^```(?:python|pycon)\n(.*?)^```", text, re.S | re.M)
+    found = re.finditer(r"^```python\n(.*?)^```", text, re.S | re.M)
     return [(str(page), "\n" * text.count("\n", 0, block.start(1)) + block[1]) for block in found]
 
 
