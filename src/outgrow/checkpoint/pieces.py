@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -23,8 +23,10 @@ from outgrow.memory.pool import PAGE_BYTES, whole_pages
 _AHEAD = 3
 _KEPT = 2  # 8-bit codes and their scales are read in turn
 _HUGE_PAGE_BYTES = 2 << 20
-_RUN_BYTES = 30 << 20
-READER_BYTES = (_AHEAD + _KEPT) * MAX_PIECE_BYTES + _HUGE_PAGE_BYTES
+_BUFFERS = _AHEAD + _KEPT
+_RUN_BYTES = 14 << 20
+_LEAD = 12  # pieces, which take about as long to read as a run of the slowest memory takes to come
+READER_BYTES = _BUFFERS * MAX_PIECE_BYTES + _HUGE_PAGE_BYTES
 _NOT_THE_FILES_FAULT = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -43,58 +45,104 @@ def _in_huge_pages(nbytes: int) -> int:
     return nbytes if nbytes < _HUGE_PAGE_BYTES else -(-nbytes // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
 
 
+class Copy(NamedTuple):
+    """`out` is contiguous CPU memory for the piece's bytes. Without it, the piece is only checked."""
+
+    piece: Piece
+    out: Tensor | None = None
+
+
 class PieceReader:
     def __init__(self, places: Mapping[Piece, Place]) -> None:
         self._places = places
-        self._threads = ThreadPoolExecutor(_AHEAD, "outgrow-load")
+        self._threads = ThreadPoolExecutor(_BUFFERS, "outgrow-load")
         self._checked: set[Piece] = set()
         self._expected: deque[Piece] = deque()
         self._coming: deque[tuple[Piece, Future[Tensor], Tensor]] = deque()
         self._kept: dict[Piece, tuple[Tensor, Tensor]] = {}
+        self._homes: dict[Piece, Tensor] = {}
         self._held: dict[Piece, Tensor] = {}
         self._holding: list[Tensor] = []
-        each, count = max((place.buffer_bytes for place in places.values()), default=PAGE_BYTES), _AHEAD + _KEPT
-        self._idle = list(aligned_bytes(_in_huge_pages(count * each))[: count * each].split(each))
+        each = max((place.buffer_bytes for place in places.values()), default=PAGE_BYTES)
+        self._idle = list(aligned_bytes(_in_huge_pages(_BUFFERS * each))[: _BUFFERS * each].split(each))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        for held in (self._coming, self._kept, self._idle, self._held, self._holding):
+        for held in (self._coming, self._kept, self._idle, self._homes, self._held, self._holding):
             held.clear()
 
     def expect(self, pieces: Iterable[Piece]) -> None:
-        """Reads ahead along the pieces that the next calls will need, in their order. Others are read on demand."""
+        """Reads ahead along the pieces that `bytes_of` will be asked for, in their order. Others are read on demand."""
         for piece in pieces:
             if piece not in self._held and (not self._expected or self._expected[-1] != piece):
                 self._expected.append(piece)
 
     def check(self, pieces: Iterable[Piece]) -> None:
         """Reads those that have not been read yet."""
-        self.expect(pieces := [piece for piece in pieces if piece not in self._checked])
-        for piece in pieces:
-            self.bytes_of(piece)
+        self.copy([Copy(piece) for piece in pieces if piece not in self._checked])
 
-    def hold(self, pieces: Iterable[Piece], room_bytes: int, allocate: Callable[[int], Tensor]) -> None:
-        """Checks pieces, and keeps as many as there is room for, while that is faster than reading them again."""
-        sizes = {piece: self._places[piece].buffer_bytes for piece in pieces}
-        left, waiting, coming = sum(sizes.values()), deque(sizes), dict[Piece, Future[Tensor]]()
-        read_seconds = None  # for a byte
-        while waiting and (size := min(_RUN_BYTES, room_bytes, _in_huge_pages(left))) >= sizes[waiting[0]]:
-            start, room_bytes = time.perf_counter(), room_bytes - size
+    def copy(
+        self,
+        copies: Sequence[Copy],
+        later: Iterable[Piece] = (),
+        room_bytes: int = 0,
+        allocate: Callable[[int], Tensor] = aligned_bytes,
+    ) -> None:
+        """In any order, on all threads. It also checks what is needed `later`, and keeps what it can of that."""
+        futures.wait([future for _, future, _ in self._coming])
+        self._idle += [buffer for *_, buffer in (*self._coming, *self._kept.values())]
+        for stale in (self._expected, self._coming, self._kept):
+            stale.clear()
+        to_keep = list(dict.fromkeys(later))
+        at_hand = deque(copy for copy in copies if copy.piece in self._held)
+        unread = deque([*(copy for copy in copies if copy.piece not in self._held), *map(Copy, to_keep)])
+        workers = [self._threads.submit(self._work, unread, at_hand, buffer) for buffer in self._idle[: len(unread)]]
+        try:
+            self._find_homes(to_keep, unread, room_bytes, allocate)
+            self._place(at_hand)
+            futures.wait(workers)
+        finally:
+            unread.clear()
+            at_hand.clear()
+            futures.wait(workers)
+        for worker in workers:
+            worker.result()
+
+    def _find_homes(
+        self, pieces: list[Piece], unread: deque[Copy], room_bytes: int, allocate: Callable[[int], Tensor]
+    ) -> None:
+        """From the last piece backwards, until it nears those that are being read. So the disk never waits for it.
+
+        In a virtual machine, memory that the host has yet to provide can be slower than reading twice.
+        """
+        sizes = [self._places[piece].buffer_bytes for piece in pieces]
+        left, housed = sum(sizes), 0
+        while sizes and len(unread) > housed + _LEAD:
+            if (size := min(_RUN_BYTES, room_bytes, _in_huge_pages(left))) < sizes[-1]:
+                return
             self._holding.append(free := allocate(size))
-            mapped = time.perf_counter()
-            while waiting and (nbytes := sizes[waiting[0]]) <= len(free):
-                piece = waiting.popleft()
-                coming[piece] = self._threads.submit(self._fetch, piece, free[:nbytes])
-                free, left = free[nbytes:], left - nbytes
-            if read_seconds is None:
-                futures.wait(coming.values())
-                read_seconds = (time.perf_counter() - mapped) / size
-            # In a virtual machine, memory that the host has yet to provide can be slower than reading twice.
-            if mapped - start > read_seconds * size:
-                break
-        self._held |= {piece: future.result() for piece, future in coming.items()}
-        self._checked.update(coming)
-        self.check(sizes)
+            while sizes and sizes[-1] <= len(free):
+                nbytes, housed = sizes.pop(), housed + 1
+                self._homes[pieces[-housed]], free, left = free[:nbytes], free[nbytes:], left - nbytes
+            room_bytes -= size
+
+    def _work(self, unread: deque[Copy], at_hand: deque[Copy], buffer: Tensor) -> None:
+        try:
+            for piece, out in _taken_from(unread):
+                home = self._homes.get(piece) if out is None else None
+                data = self._fetch(piece, buffer if home is None else home)
+                if home is not None:
+                    self._held[piece] = data
+                self._checked.add(piece)
+                _move(data, out)
+        except BaseException:
+            unread.clear()
+            raise
+        self._place(at_hand)
+
+    def _place(self, at_hand: deque[Copy]) -> None:
+        for piece, out in _taken_from(at_hand):
+            _move(self._held[piece], out)
 
     def bytes_of(self, piece: Piece) -> Tensor:
         """Valid until the next call."""
@@ -134,6 +182,19 @@ class PieceReader:
         if checksum(pages[start:end]) != piece.checksum:
             raise damaged(path, f"{piece.name}{piece.box} does not match its checksum")
         return buffer[start:end].clone() if start % entry.dtype.itemsize else buffer[start:end]
+
+
+def _taken_from(shared: deque[Copy]) -> Iterator[Copy]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield shared.popleft()
+
+
+def _move(data: Tensor, out: Tensor | None) -> None:
+    if out is not None:
+        if out.nbytes != data.nbytes:
+            raise RuntimeError(f"Cannot copy {data.nbytes:,} bytes into {out.nbytes:,}.")
+        ctypes.memmove(out.data_ptr(), data.data_ptr(), data.nbytes)
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ from outgrow.checkpoint.manifest import (
     damaged,
     parse,
 )
-from outgrow.checkpoint.pieces import PieceReader, Place, reading
+from outgrow.checkpoint.pieces import Copy, PieceReader, Place, reading
 from outgrow.errors import InputError, OutgrowError
 from outgrow.layout import Box
 
@@ -120,9 +120,23 @@ class Checkpoint:
         return self._wholes[name]
 
 
+def plain_copies(saved: Saved, box: Box, out: Tensor) -> list[Copy] | None:
+    """What fills `out` with that box, if whole pieces do so byte for byte."""
+    copies = []
+    for piece in saved.meeting(box):
+        if piece.box.intersect(box) != piece.box or not _is_plain(place := out[piece.box.slices(box)], saved.dtype):
+            return None
+        copies.append(Copy(piece, place))
+    return copies
+
+
+def _is_plain(out: Tensor, dtype: torch.dtype) -> bool:
+    alike = type(out) is Tensor and out.is_cpu and out.dtype == dtype and not (out.is_conj() or out.is_neg())
+    return alike and out.is_contiguous()
+
+
 def _copy(out: Tensor, source: Tensor) -> None:
-    alike = type(out) is Tensor and out.is_cpu and out.dtype == source.dtype and not (out.is_conj() or out.is_neg())
-    if alike and out.is_contiguous() and source.is_contiguous():
+    if _is_plain(out, source.dtype) and source.is_contiguous():
         # PyTorch's threads would take the cores from those that read, and spin between the pieces.
         ctypes.memmove(out.data_ptr(), source.data_ptr(), source.nbytes)
     else:

@@ -12,9 +12,10 @@ from torch import Tensor
 from outgrow import system
 from outgrow.checkpoint import Reader
 from outgrow.checkpoint.manifest import Piece, Saved
-from outgrow.checkpoint.reading import Checkpoint
+from outgrow.checkpoint.pieces import Copy
+from outgrow.checkpoint.reading import Checkpoint, plain_copies
 from outgrow.optim.sharding import sharding_of
-from outgrow.training.saving.shares import Share
+from outgrow.training.saving.shares import Part, Share
 
 
 class Fill(NamedTuple):
@@ -31,13 +32,23 @@ def pieces_for(fills: Sequence[Fill]) -> Iterator[Piece]:
                 yield from source.meeting(part.box)
 
 
-def fill(checkpoint: Checkpoint, fills: Sequence[Fill]) -> None:
-    checkpoint.pieces.expect(pieces_for(fills))
+def fill_in_turn(checkpoint: Checkpoint, fills: Sequence[Fill]) -> list[Copy]:
+    """Fills what has to be converted or is in the store. The rest is returned, for threads to copy all at once."""
+    copies, others = list[Copy](), list[Fill]()
     for target, source in fills:
+        found = None
+        match target.parts:
+            case [Part(box=box, plain=Tensor() as plain)] if isinstance(source, Saved):
+                found = plain_copies(source, box, plain)
+        copies += found or []
+        others += [] if found else [Fill(target, source)]
+    checkpoint.pieces.expect(pieces_for(others))
+    for target, source in others:
         read = functools.partial(checkpoint.read, source) if isinstance(source, Saved) else source
         for part in target.parts:
             with part.replace() as out:
                 read(part.box, out)
+    return copies
 
 
 def blank_like(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -1,5 +1,6 @@
 """The global random generators. A prepared model seeds each rank's dropout from them, so they cover that too."""
 
+import logging
 import random
 from typing import Any
 
@@ -20,18 +21,27 @@ def set_random_state(state: dict[str, Any]) -> None:
     # Of another kind of bit generator than this process has, there is nothing to go on from.
     if state["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
         np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
+    if "torch" in state:
+        torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
 
 
-def check_random_state(state: dict[str, Any]) -> None:
+def usable(state: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch does not promise to keep the layout of its generators' bytes, and they are not worth the run."""
     if not 0 <= state["numpy"]["state"].get("pos", 0) <= 624:  # NumPy would read past its words
         raise ValueError("NumPy's position is out of range")
-    before = random_state()
+    before, kept = random_state(), {key: state[key] for key in ("python", "numpy")}
     try:
-        set_random_state(state)
-    except RuntimeError as error:
-        raise ValueError(f"{error}") from None
+        set_random_state(kept)
+        for key in state.keys() & {"torch", "cuda"}:
+            try:
+                set_random_state(kept | {key: state[key]})
+                kept[key] = state[key]
+            except RuntimeError as error:
+                logging.getLogger("outgrow").warning(
+                    "og.load(): this PyTorch cannot take the saved %r generator, so dropout will differ: %s", key, error
+                )
     finally:
         set_random_state(before)
+    return kept

@@ -14,7 +14,7 @@ from outgrow.checkpoint.reading import Checkpoint
 from outgrow.errors import InputError
 from outgrow.training.saving import pending
 from outgrow.training.saving.optimizers import Named
-from outgrow.training.saving.randomness import check_random_state, set_random_state
+from outgrow.training.saving.randomness import set_random_state, usable
 from outgrow.training.saving.setting import Setting, unwrapped
 from outgrow.training.saving.states import SavedOptimizer
 from outgrow.training.saving.weights import SavedModel
@@ -39,19 +39,19 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
                     state = SavedOptimizer(checkpoint, named, setting, weights.saved)
                     weights.add(named.outside, state.outside)
                 random = checkpoint.section("random")
-                random = checkpoint.resolved(random[setting.index % len(random)])
-                check_random_state(random)
+                random = usable(checkpoint.resolved(random[setting.index % len(random)]))
             extra = checkpoint.resolved(checkpoint.section("extra"))
         if len(set(everyone := setting.gather(checkpoint.identity))) > 1:
             raise InputError(f"og.load(): the ranks have opened different checkpoints, this one {checkpoint.folder}.")
         # A new optimizer takes its state in the pass that checks it. One with state would hold it twice.
         fresh = named is not None and not any(named.inner.state.values())
         with setting.together():
-            needed = weights.names
+            needed, copies = weights.names, []
             if state is not None and fresh:
-                state.read()
+                copies = state.read()
                 needed |= state.names
-            checkpoint.pieces.hold(weights.pieces(), setting.spare_bytes(), setting.borrow)
+            untouched_bytes = sum(out.nbytes for _, out in copies if out is not None)
+            checkpoint.pieces.copy(copies, weights.pieces(), setting.spare_bytes() - untouched_bytes, setting.borrow)
             others = [
                 piece for name, saved in checkpoint.tensors.items() if name not in needed for piece in saved.pieces
             ]
@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
             if named is not None and state is not None:
                 if not fresh:
                     named.inner.state.clear()
-                    state.read()
+                    checkpoint.pieces.copy(state.read())
                 state.install()
             weights.load_extra_state()
         with setting.together():

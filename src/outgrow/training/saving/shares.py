@@ -29,11 +29,15 @@ _MASTER_NUMEL = 1 << 18
 
 
 class Part(NamedTuple):
-    """`read` gives the box's values. `replace` gives a tensor of its shape, all of which is to be written."""
+    """`read` gives the box's values. `replace` gives a tensor of its shape, all of which is to be written.
+
+    `plain` is the tensor that both give, if there is one that stays where it is.
+    """
 
     box: Box
     read: Callable[[], Tensor]
     replace: Callable[[], AbstractContextManager[Tensor]]
+    plain: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def share_of(tensor: Tensor, master: Tensor | None = None) -> Share:
         return Share(shape, *found, common=True)
     local = local.fetched() if isinstance(local, Handle) else local.detach()
     if master is None:
-        parts = [Part(box, lambda: local, lambda: contextlib.nullcontext(local))] if box.numel else []
+        parts = [Part(box, lambda: local, lambda: contextlib.nullcontext(local), local)] if box.numel else []
         return Share(shape, tensor.dtype, parts, common=bool(sharding.ranks))
     rest = sharding.read(master)
     parts = [_with_master(at, local[at.slices(box)], rest[at.slices(box)]) for at in cut(box, _MASTER_NUMEL)]

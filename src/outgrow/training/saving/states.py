@@ -11,6 +11,7 @@ from torch import Tensor
 
 from outgrow.checkpoint import values
 from outgrow.checkpoint.manifest import Saved
+from outgrow.checkpoint.pieces import Copy
 from outgrow.checkpoint.reading import Checkpoint
 from outgrow.checkpoint.values import Quantized, Reference
 from outgrow.errors import InputError
@@ -22,7 +23,7 @@ from outgrow.training.handles import Handle
 from outgrow.training.optimizer import parameters_of
 from outgrow.training.parallel.joined import exact_source
 from outgrow.training.saving import moments
-from outgrow.training.saving.filling import Fill, blank_like, fill, some
+from outgrow.training.saving.filling import Fill, blank_like, fill_in_turn, some
 from outgrow.training.saving.optimizers import Named
 from outgrow.training.saving.setting import Setting
 from outgrow.training.saving.shares import share_of
@@ -98,13 +99,14 @@ class SavedOptimizer:
                 if STEP in state:
                     state[STEP] = float(self._checkpoint.resolved(state[STEP]))
 
-    def read(self) -> None:
+    def read(self) -> list[Copy]:
+        """The state is whole once the copies that this returns are made."""
         for at, members in enumerate(self._live.groups):
             for name, parameter in members.items():
                 if name in self._state and self._groups is not None:
                     build = self._any_state if self._live.algorithm is None else self._native_state
                     self._new[name] = build(name, parameter, self._groups[at])
-        fill(self._checkpoint, self._fills)
+        return fill_in_turn(self._checkpoint, self._fills)
 
     @property
     def names(self) -> set[str]:

@@ -21,7 +21,7 @@ from outgrow.training.handles.widened import Widened
 from outgrow.training.parallel.layouts import local_part
 from outgrow.training.parallel.shared import Replicated
 from outgrow.training.parallel.team import Team
-from outgrow.training.saving.filling import Fill, blank_like, fill, pieces_for, some
+from outgrow.training.saving.filling import Fill, blank_like, fill_in_turn, pieces_for, some
 from outgrow.training.saving.optimizers import Named
 from outgrow.training.saving.shares import share_of
 
@@ -97,7 +97,7 @@ class SavedModel:
             fills.append(Fill(share_of(tensor, master), saved))
             torch.autograd.graph.increment_version(tensor)
         with team.replicas.trusting() if team else contextlib.nullcontext():
-            fill(self._checkpoint, fills)
+            self._checkpoint.pieces.copy(fill_in_turn(self._checkpoint, fills))
 
     def exchange(self, team: Team) -> None:
         """Completes the weights of which each rank keeps all and has read a part."""
