@@ -2,18 +2,22 @@
 
 import copy
 import pickle
+import random
 import sys
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import outgrow as og
 from outgrow.kernels import attention, matmul
 from outgrow.kernels.library import library
 from outgrow.training.fused import operators
+from outgrow.training.overrides import ATTENTION
 from tests.finetune import tiny
 from tests.training.twins import TIERS, Twins, data, ids
 
@@ -50,28 +54,17 @@ def test_real_model_code_is_recognised(family, tier, expected):
     twins.train(language_loss)
 
 
-KEPT = []
-
-
 class Norm(nn.Module):
-    def __init__(self, twist=None):
+    def __init__(self, dim=-1):
         super().__init__()
-        self.weight, self.eps, self.twist, self.calls = nn.Parameter(torch.rand(8)), 1e-2, twist, 0
+        self.weight, self.eps, self.dim, self.doubles = nn.Parameter(torch.rand(8)), 1e-2, dim, False
 
     def forward(self, x):
-        squares = x.pow(2).mean(0 if self.twist == "dim" else -1, keepdim=True)
-        y = torch.rsqrt(squares + self.eps) * x
-        if self.twist == "count":
-            self.calls += 1
-        if self.twist == "keep":
-            KEPT.append(y)
-        if self.twist == "edit":
-            y.mul_(2)
-        if self.twist == "shape" and x.shape[0] > 100:
-            y = y * 2
-        if self.twist == "mode" and not self.training:
-            y = y * 2
-        return self.weight * (y.clamp(-1e4, 1e4) if self.twist == "clamp" else y)
+        y = self.weight * (self.rstd(x) * x)
+        return y * 2 if self.doubles and not self.training else y
+
+    def rstd(self, x):
+        return torch.rsqrt(x.pow(2).mean(self.dim, keepdim=True) + self.eps)
 
 
 class Gated(nn.Module):
@@ -89,13 +82,89 @@ def outputs(twins):
     return fused_in(got)
 
 
-@pytest.mark.parametrize("twist", ["dim", "count", "keep", "edit", "shape", "clamp"])
-def test_code_that_differs_is_left_alone(twist):
-    assert not outputs(Twins(lambda: Norm(twist)))
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def counting(self, x):
+    self.calls += 1
+    return self.plain(x)
+
+
+def without_gradient(self, x):
+    with torch.no_grad():
+        return self.plain(x)
+
+
+def in_place(self, x):
+    x *= self.rstd(x)
+    return self.weight * x
+
+
+SEEN = []
+TWISTS = {
+    "clamp": lambda self, x: self.plain(x.clamp(-1e4, 1e4)),
+    "shape": lambda self, x: self.plain(x * 2 if x.shape[0] > 100 else x),
+    "type": lambda self, x: self.plain(x * 2 if isinstance(x, torch.Tensor) else x),
+    "dtype": lambda self, x: self.plain(x * 2 if x.dtype is torch.float32 else x),
+    "autocast": lambda self, x: self.plain(x * 2 if torch.is_autocast_enabled("cpu") else x),
+    "torch's chance": lambda self, x: self.plain(x * 2 if torch.rand(()) < 0 else x),
+    "Python's chance": lambda self, x: self.plain(x * 2 if random.random() < 0 else x),
+    "config": lambda self, x: self.plain(x * 2 if self.config.doubles else x),
+    "log": lambda self, x: SEEN.append(1) or self.plain(x),
+    "count": counting,
+    "custom backward": lambda self, x: self.plain(Reversed.apply(x)),
+    "no_grad": without_gradient,
+    "decorator": torch.no_grad()(lambda self, x: self.plain(x)),
+    "in place": in_place,
+}
+
+
+def twisted(base, forward):
+    settings = {"calls": 0, "config": types.SimpleNamespace(doubles=False)}
+    return type("Twisted", (base,), {"forward": forward, "plain": base.forward, **settings})()
+
+
+@pytest.mark.parametrize("base", [Norm, Gated])
+def test_code_that_does_more_is_left_alone_and_is_not_run(base):
+    assert outputs(Twins(lambda: twisted(base, lambda self, x: self.plain(x))))
+    for name, forward in TWISTS.items():
+        module = twisted(base, forward)
+        before = torch.get_rng_state().tolist(), random.getstate(), len(SEEN)
+        og.prepare(module, None)
+        assert "forward" not in vars(module), name
+        assert before == (torch.get_rng_state().tolist(), random.getstate(), len(SEEN)), name
+
+
+def test_a_gated_layer_keeps_the_casts_around_its_children():
+    twins = Twins(lambda: twisted(Gated, lambda self, x: self.plain(x.float()).type_as(x)))
+    assert_close(*twins.both(lambda model: model(data(0, 5, 8).double())))
 
 
 def test_modules_of_one_class_are_told_apart():
-    assert outputs(Twins(lambda: nn.Sequential(Norm(), Norm("clamp"), Norm("dim"), Gated(), Gated(nn.Tanh()))))
+    assert outputs(Twins(lambda: nn.Sequential(Norm(), Norm(0), Gated(), Gated(nn.Tanh()))))
+
+
+def test_a_norm_keeps_its_inputs_order_in_memory():
+    got, want = Twins(Norm).both(lambda model: model(data(0, 2, 8, 3, 5).permute(0, 2, 3, 1)))
+    assert fused_in(got)
+    assert_close(got, want, check_stride=True)
+
+
+def test_a_mode_sees_the_models_own_operators():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return 2 * func(*args) if func is torch.rsqrt else func(*args, **kwargs or {})
+
+    twins = Twins(Norm)
+    with Doubling():
+        assert not outputs(twins)
 
 
 def test_other_activations_are_left_alone():
@@ -106,7 +175,10 @@ def test_other_activations_are_left_alone():
     ("build", "change", "still"),
     [
         (Norm, lambda m: setattr(m, "eps", 0.5), True),
-        (lambda: Norm("mode"), lambda m: m.eval(), False),
+        (Norm, lambda m: setattr(m, "doubles", True), True),
+        (Norm, lambda m: setattr(m.eval(), "doubles", True), False),
+        (lambda: twisted(Norm, Norm.forward), lambda m: setattr(type(m), "rstd", lambda self, x: x), False),
+        (lambda: twisted(Norm, Norm.forward), lambda m: setattr(type(m), "forward", lambda self, x: -x), False),
         (Gated, lambda m: setattr(m, "act", nn.Tanh()), False),
         (Gated, lambda m: m.act.register_forward_hook(lambda module, args, out: out * 3), False),
         (Gated, lambda m: m.w2.register_forward_pre_hook(lambda module, args: args[0] * 3), True),
@@ -119,11 +191,20 @@ def test_a_later_change_is_followed(build, change, still):
     assert bool(outputs(twins)) == still
 
 
-def test_a_later_patch_of_the_rotary_function_is_followed(monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name", "patch", "lost"),
+    [
+        (None, "apply_rotary_pos_emb", lambda q, k, *_: (q, -k), "Rotary"),
+        (None, "rotate_half", lambda x: x.flip(-1), "Rotary"),
+        (F, "silu", torch.tanh, "SwiGlu"),
+    ],
+)
+def test_a_later_patch_of_a_function_is_followed(monkeypatch, owner, name, patch, lost):
     twins = Twins(tiny.model)
     language_loss(twins.model)
-    monkeypatch.setattr(sys.modules[type(twins.plain).__module__], "apply_rotary_pos_emb", lambda q, k, *_: (q, -k))
-    twins.train(language_loss, steps=1)
+    monkeypatch.setattr(owner or sys.modules[type(twins.plain).__module__], name, patch)
+    assert fused_in(language_loss(twins.model)) == ALL - {lost}
+    twins.backward(language_loss)
 
 
 @pytest.mark.parametrize("tier", ["memory", "disk"])
@@ -182,3 +263,23 @@ def test_products_and_attention_run_natively_while_the_model_lives(masking, monk
     optimizer.backward(model(x, **masking).square().sum())
     assert_close([p.grad for p in model.parameters()], list(want), rtol=1e-4, atol=1e-4)
     assert set(calls) == {"forward", "backward", *["addmm_"] * (matmul.backend() == "native")}
+
+
+class Tagged(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
+def test_other_code_in_the_process_gets_what_pytorch_gives(order, monkeypatch):
+    def attend(grad_type):
+        shapes = [[(2, 4, 64, 32)[dim] for dim in order]] * 3
+        q, k, v = (data(at, *shape).movedim((0, 1, 2, 3), order) for at, shape in enumerate(shapes))
+        out, grad = getattr(torch.ops.aten, ATTENTION)(q, k, v), data(3, *q.shape).as_subclass(grad_type)
+        return *out, *getattr(torch.ops.aten, f"{ATTENTION}_backward")(grad, q, k, v, *out, 0.0, False)
+
+    want = attend(torch.Tensor)
+    monkeypatch.setattr(operators, "_FEWEST_WEIGHTS", 0)
+    token = operators.use_native_operators(Wide())
+    for grad_type in (torch.Tensor, Tagged):
+        assert_close(attend(grad_type), want, check_stride=True)
+    del token

@@ -1,44 +1,37 @@
-"""Reads what a piece of code computes, by running it on symbols.
+"""Reads what plain code computes, by running it on symbols.
 
-Code that branches on its input, changes anything, or computes something that it does not return has no formula. Two
-formulas are equal if they differ only in spelling, in the order of factors and terms, and in detours through fp32.
+Code that branches on its input, or computes something that it does not return, has no formula. Two formulas are equal
+if they differ only in spelling, in the order of factors and terms, and in detours through fp32.
 """
 
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from outgrow.training.fused.reach import is_opaque
+
 Formula = tuple[Any, ...]
 _COMMUTATIVE = ("add", "mul")
+_CASTS = ("float", "to", "type_as")
 
 
-class _Tracer(fx.proxy.GraphAppendingTracer):
-    def __init__(self, graph: fx.Graph) -> None:
-        super().__init__(graph)
-        self.symbols: list[weakref.ref[fx.Proxy]] = []
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        self.symbols.append(weakref.ref(symbol := super().proxy(node)))
-        return symbol
-
-
-def formula_of(function: Callable[..., Any], arity: int) -> Formula | None:
+def formula_of(function: Callable[..., Any], arity: int, *, casts: bool = True) -> Formula | None:
+    """A detour changes nothing only where all inputs have one dtype. Without `casts`, there may be none."""
     graph = fx.Graph()
-    tracer = _Tracer(graph)
+    tracer = fx.proxy.GraphAppendingTracer(graph)
     inputs = (tracer.proxy(graph.placeholder(str(at))) for at in range(arity))
     try:
         output = graph.output(tracer.create_arg(function(*inputs)))
     except Exception:  # However it fails, the code itself still runs.
         return None
-    if any(symbol() is not None for symbol in tracer.symbols):  # it has put one somewhere
-        return None
     if not all(node.users or node.op in ("placeholder", "output") for node in graph.nodes):
+        return None
+    if not casts and any(node.target in _CASTS for node in graph.nodes):
         return None
     formula, wide = _read(output.args)
     return None if wide else formula
@@ -50,12 +43,12 @@ def call_child(name: str, order: int, x: Any) -> Any:
 
 
 def forward_on_symbols(module: nn.Module, x: Any, weight: Any = None) -> Any:
-    """Children with parameters stay opaque, and the others are read too. `module` itself is not touched."""
+    """Runs `forward` on a twin of `module`, whose children are symbolic too."""
     calls: list[str] = []
 
     def stand_in(name: str, child: nn.Module) -> Callable[[Any], Any]:
         def call(x: Any) -> Any:
-            if next(child.parameters(), None) is None:
+            if not is_opaque(child):
                 return forward_on_symbols(child, x)
             calls.append(name)
             return call_child(name, len(calls), x)
@@ -63,24 +56,13 @@ def forward_on_symbols(module: nn.Module, x: Any, weight: Any = None) -> Any:
         return call
 
     twin = copy.copy(module)
-    state = {name: copy.copy(value) if type(value) in (list, dict) else value for name, value in vars(module).items()}
-    state |= {name: stand_in(name, child) for name, child in module.named_children()}
-    state |= {"_parameters": dict.fromkeys(module._parameters, weight), "_buffers": {}, "_modules": {}}
-    vars(twin).update(state)
-    before = _fingerprint(twin)
-    result = type(module).forward(twin, x)
-    if _fingerprint(twin) != before:
-        raise RuntimeError("it changes its module")
-    return result
+    vars(twin).update({name: stand_in(name, child) for name, child in module.named_children()})
+    vars(twin).update(_parameters=dict.fromkeys(module._parameters, weight), _buffers={}, _modules={})
+    return type(module).forward(twin, x)
 
 
 def leaves(formula: Any) -> list[Any]:
     return [leaf for part in formula for leaf in leaves(part)] if isinstance(formula, tuple) else [formula]
-
-
-def _fingerprint(module: nn.Module) -> list[Any]:
-    parts = (v.values() if type(v) is dict else v if type(v) is list else [v] for v in vars(module).values())
-    return [list(map(id, part)) for part in parts]
 
 
 def _read(value: Any) -> tuple[Any, bool]:

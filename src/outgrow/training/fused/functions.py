@@ -34,13 +34,21 @@ def are_native(*tensors: Any) -> bool:
     """Whether the kernels can take these activations, here and now."""
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():  # somebody wants to see each operator
-        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or torch._C._is_tracing():
+        return False  # somebody wants to see each operator
     return (
         all(type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested for x in tensors)
         and all(x.dtype == tensors[0].dtype and x.dim() and x.numel() for x in tensors)
         and tensors[0].dtype in layers.DTYPES
     )
+
+
+def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
+    """With its dims in `x`'s order in memory, as PyTorch gives it. `view`, dropout and compiled code rely on that."""
+    if result.stride() == x.stride():
+        return result
+    like = torch.empty_like(x)
+    return result if result.stride() == like.stride() else like.copy_(result)
 
 
 def _needs_formula(grad: Tensor) -> bool:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from outgrow.kernels import attention, matmul
+from outgrow.kernels.launch import runs_natively
 from outgrow.kernels.library import library
+from outgrow.training.fused.functions import laid_out_like
 from outgrow.training.overrides import ATTENTION, Kernel, Replacement, Token
 
 # Every call pays for a detour through Python, which a model with fewer weights would feel.
@@ -51,10 +53,12 @@ def _settings(
 
 
 def _attention(original: Kernel, *args: Any, **kwargs: Any) -> Any:
-    settings = _settings(*args, **kwargs)
-    return original(*args, **kwargs) if settings is None else attention.forward(*args[:3], **settings)
+    if (settings := _settings(*args, **kwargs)) is None:
+        return original(*args, **kwargs)
+    out, logsumexp = attention.forward(*args[:3], **settings)
+    return laid_out_like(out, args[0]), logsumexp
 
 
 def _attention_backward(original: Kernel, *args: Any, **kwargs: Any) -> Any:
-    settings = _settings(*args[1:4], *args[6:], **kwargs)
+    settings = _settings(*args[1:4], *args[6:], **kwargs) if runs_natively(*args[:6]) else None
     return original(*args, **kwargs) if settings is None else attention.backward(*args[:6], **settings)
