@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from outgrow.errors import BudgetError
 from outgrow.layout import Box
 from outgrow.memory import Access, DeviceStore, Residency, StoreBlock
+from outgrow.memory.copies import Copies
 from outgrow.memory.pool import PAGE_BYTES
-from tests.memory.stand_in import LateCopy, StandIn, standing_in
+from tests.memory.stand_in import StandIn, standing_in
 
 NUMEL = PAGE_BYTES // 4
 ACTIONS = st.lists(
@@ -68,11 +69,11 @@ def test_any_order_of_use_keeps_the_values_and_the_count(tmp_path, actions, page
         assert store.usage(None) == gpu.used == 0
 
 
-@pytest.mark.parametrize("forgotten", ["precede_compute", "_await"])
+@pytest.mark.parametrize("forgotten", ["precede_compute", "wait_for"])
 def test_the_stand_in_shows_a_forgotten_wait(monkeypatch, forgotten):
     with standing_in(StandIn(haste=0), 0) as gpu:
         store = store_on(gpu, 6)
-        monkeypatch.setattr(DeviceStore if forgotten == "_await" else LateCopy, forgotten, lambda *_: None)
+        monkeypatch.setattr(Copies, forgotten, lambda *_: None)
         assert (store.fetch_to_host(filled(store, 12)[0]) != 0).all()
 
 

@@ -1,23 +1,19 @@
-"""The store with a third tier on top: blocks are fetched to a GPU, and evicted from there to host memory.
-
-Copies run on streams of their own, under two rules. Before a block's device memory is used or freed, its copy is made
-to precede compute, which costs the host nothing. Before its host memory is touched, the host waits for the copy; until
-then a view of that memory keeps the tiers below from moving it.
-"""
+"""The store with a third tier on top: blocks are fetched to a GPU, and evicted from there to host memory."""
 
 from __future__ import annotations
 
 import gc
+import math
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import torch
 
-from outgrow.memory.accelerator import Accelerator, Copy
+from outgrow.memory.accelerator import Accelerator
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import Budget
+from outgrow.memory.copies import Copies
 from outgrow.memory.ledger import Tier
 from outgrow.memory.order import NEVER, Queue
 from outgrow.memory.pool import Pool
@@ -25,7 +21,6 @@ from outgrow.memory.store import IN_USE, Store
 
 _WORKING_SHARE = 8  # one part in so many is copied ahead, and one behind
 _HOST_BOUND = 2 * NEVER  # from here on, a block's place in the queue says that the host needs it first
-_Lane = deque[tuple[Copy, StoreBlock, torch.Tensor]]
 
 
 class DeviceStore(Store):
@@ -39,8 +34,7 @@ class DeviceStore(Store):
         self.device_pool = Pool(self.device, accelerator.allocate)
         self._above: Queue[StoreBlock] = Queue()  # on the device
         self._below: Queue[StoreBlock] = Queue()  # written, and not on the device
-        self._uploads: _Lane = deque()
-        self._downloads: _Lane = deque()
+        self._copies = Copies(accelerator)
         self._ahead_bytes = self._device_bytes_since_work = self._most_activation_bytes = 0
         self._has_lowered = False  # in this phase
         self._unconfine: Callable[[], object] = lambda: None
@@ -72,8 +66,7 @@ class DeviceStore(Store):
                 self._make_device_space(block.page_bytes, what)
                 self._raise(block, copy=not blank and access is not Access.REPLACE)
             assert block.device_buffer is not None
-            if block.copy is not None:
-                block.copy.precede_compute()
+            self._copies.precede_compute(block)
             flat = block.device_buffer.view(block.dtype, block.numel)
             if blank and access is not Access.REPLACE:
                 flat.fill_(block.fill)
@@ -89,7 +82,7 @@ class DeviceStore(Store):
             self._collect()
             if access is not Access.REPLACE:
                 self._download(block)
-            self._await(block)
+            self._copies.wait_for(block)
             flat = self._in_memory(block, access, IN_USE)
             if access is not Access.READ:
                 self._drop(block)
@@ -165,14 +158,8 @@ class DeviceStore(Store):
             return
         self._device_bytes_since_work = 0
         self._catch_up()
-        horizon, excess, leaving = self._order.now + ahead, self.device_pool.nbytes + 2 * ahead - capacity, []
-        for time, block in self._above.latest_first():
-            if time <= horizon or (excess <= 0 and time < _HOST_BOUND):
-                break
-            if block.device_buffer is not None and not block.device_buffer.in_use:
-                leaving.append(block)
-                excess -= block.page_bytes
-        for block in sorted(leaving, key=self._host_use):
+        horizon, excess = self._order.now + ahead, self.device_pool.nbytes + 2 * ahead - capacity
+        for block in sorted(self._leaving(excess, horizon, anyway_from=_HOST_BOUND), key=self._host_use):
             self._download(block)
         for block in self._below.before(horizon):
             # Host memory that is in use is being copied, or is about to be written.
@@ -192,22 +179,26 @@ class DeviceStore(Store):
 
     def _lower_down_to(self, target_bytes: int, after: int = -1) -> None:
         """Evicts blocks that are not needed until `after`."""
-        excess, victims = self.device_pool.nbytes - target_bytes, []
-        for time, block in self._above.latest_first():
-            if excess <= 0 or time <= after:
-                break
-            if block.device_buffer is not None and not block.device_buffer.in_use:
-                victims.append(block)
-                excess -= block.page_bytes
-        for block in victims:
+        for block in self._leaving(self.device_pool.nbytes - target_bytes, after):
             self.has_evicted = self._has_lowered = True
             self._download(block)
             self._drop(block)
 
+    def _leaving(self, excess: int, after: int, anyway_from: float = math.inf) -> list[StoreBlock]:
+        """Idle blocks that free `excess` bytes, those needed last first, and all that are needed from `anyway_from`."""
+        leaving = []
+        for time, block in self._above.latest_first():
+            if time <= after or (excess <= 0 and time < anyway_from):
+                break
+            if block.device_buffer is not None and not block.device_buffer.in_use:
+                leaving.append(block)
+                excess -= block.page_bytes
+        return leaving
+
     def _raise(self, block: StoreBlock, *, copy: bool) -> None:
-        source = None
+        source = None  # holds the host's copy in place while room is made
         if copy:
-            self._await(block)
+            self._copies.wait_for(block)
             source = self._in_memory(block, Access.READ, IN_USE)
         try:
             buffer = self.device_pool.take(block.nbytes, 0)
@@ -216,7 +207,7 @@ class DeviceStore(Store):
             buffer = self.device_pool.take(block.nbytes, 0)
         block.device_buffer = buffer
         if source is not None:
-            self._start(self._uploads, self.accelerator.upload, block, buffer.view(block.dtype, block.numel), source)
+            self._copies.upload(block)
         self._count(block, "device")
         self._below.discard(block)
         self._requeue(block)
@@ -226,26 +217,15 @@ class DeviceStore(Store):
             self._make_space(block.page_bytes)
         if block.residency is Residency.ON_DEVICE:  # else it was released meanwhile
             self._attach(block, read=False)
-            assert block.buffer is not None and block.device_buffer is not None
             block.dirty = self.has_evicted = self._has_lowered = True
-            target, source = (buffer.view(block.dtype, block.numel) for buffer in (block.buffer, block.device_buffer))
-            self._start(self._downloads, self.accelerator.download, block, target, source)
+            self._copies.download(block)
             self._requeue(block)
-
-    def _start(
-        self, lane: _Lane, start: Callable[..., Copy], block: StoreBlock, target: torch.Tensor, source: torch.Tensor
-    ) -> None:
-        assert block.buffer is not None
-        block.buffer.pin(self.accelerator.pin)
-        block.copy = start(target, source)
-        lane.append((block.copy, block, source if lane is self._uploads else target))
 
     def _drop(self, block: StoreBlock) -> None:
         """Frees the block's device memory. The tiers below have its data, or will once its copy ends."""
         if block.device_buffer is None:
             return
-        if block.copy is not None:
-            block.copy.precede_compute()
+        self._copies.precede_compute(block)
         self.device_pool.give(block.device_buffer)
         block.device_buffer = None
         self.device_pool.trim(0)  # PyTorch's allocator keeps it, for activations too
@@ -254,21 +234,9 @@ class DeviceStore(Store):
             self._count(block, "disk" if block.buffer is None else "host")
             self._requeue(block)
 
-    def _await(self, block: StoreBlock) -> None:
-        if block.copy is not None:
-            block.copy.synchronize()
-            self._reap()
-
-    def _reap(self) -> None:
-        for lane in (self._uploads, self._downloads):
-            while lane and lane[0][0].done():
-                copy, block, _ = lane.popleft()
-                if block.copy is copy:
-                    block.copy = None
-
     def _abandon(self, block: StoreBlock, residency: Residency) -> None:
         if self.disk is not None:  # a buffer that only a copy holds would escape the host's budget
-            self._await(block)
+            self._copies.wait_for(block)
         super()._abandon(block, residency)
         if residency is Residency.RELEASED:
             self._drop(block)
@@ -277,13 +245,11 @@ class DeviceStore(Store):
 
     def _shrink(self, target_bytes: int) -> None:
         super()._shrink(target_bytes)
-        while self._held_bytes > target_bytes and (lane := self._downloads or self._uploads):
-            lane[0][0].synchronize()
-            self._reap()
+        while self._held_bytes > target_bytes and self._copies.wait_for_one():
             super()._shrink(target_bytes)
 
     def _collect(self) -> None:
-        self._reap()
+        self._copies.reap()
         super()._collect()
         self.device_pool.trim(0)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from outgrow import system
 from outgrow.errors import DiskError, InputError, OutgrowError
+from outgrow.kernels.choices import cache_folder
 from outgrow.memory.extents import Extents
 from outgrow.memory.ledger import traffic
 from outgrow.memory.sizes import GIB, MIB, format_size
@@ -41,8 +42,7 @@ def spill_folder(chosen: str | os.PathLike[str] | None) -> Path:
         if not _can_create(folder):
             raise InputError(f"disk={str(chosen)!r} is not a folder that can be written to. Name another.")
         return folder
-    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
-    candidates = [(Path(cache) / "outgrow" / "spill").absolute(), Path("/var/tmp").absolute(), Path.cwd()]
+    candidates = [cache_folder() / "spill", Path("/var/tmp").absolute(), Path.cwd()]
     for folder in candidates:
         if _can_create(folder) and not system.is_ram_backed(folder):
             return folder

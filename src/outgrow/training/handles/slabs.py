@@ -73,6 +73,9 @@ class Slabs(ABC):
                 with self.edit(index, Access.REPLACE) as slab:
                     slab.copy_(part)
 
+    def _scratch(self, index: int) -> torch.Tensor:
+        return scratch(self.store, self.geometry.boxes[index].numel, self.dtype, (self.key, type(self), index))
+
     def fill_from(self, source: Slabs) -> None:
         for index in range(len(self.geometry)):
             values = source.read(index)
@@ -154,9 +157,6 @@ class Master(Slabs):
     def __init__(self, weight: Stored, rest: Stored) -> None:
         super().__init__(weight.store, weight.geometry, torch.float32, (weight.key, "exact"))
         self._weight, self._rest = weight, rest
-
-    def _scratch(self, index: int) -> torch.Tensor:
-        return scratch(self.store, self.geometry.boxes[index].numel, torch.float32, (self.key, index))
 
     def read(self, index: int) -> torch.Tensor:
         weight, values = self._weight.read(index), self._scratch(index)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 
 from outgrow.memory import Access
-from outgrow.training.handles.slabs import Slabs, Stored, scratch
+from outgrow.training.handles.slabs import Slabs, Stored
 
 
 class Widened(Slabs):
@@ -21,9 +21,6 @@ class Widened(Slabs):
     def read_stored(self, index: int) -> torch.Tensor:
         """The slab in its 16 bits, for a kernel that widens as it goes."""
         return self.narrow.read(index)
-
-    def _scratch(self, index: int) -> torch.Tensor:
-        return scratch(self.store, self.geometry.boxes[index].numel, self.dtype, (self.key, "widened", index))
 
     def read(self, index: int) -> torch.Tensor:
         stored = self.read_stored(index)

@@ -34,9 +34,6 @@ class Sharded(Slabs):
         exact = self.shard.exact
         return self if exact is self.shard else Sharded(self.replicas, self.split, exact, self.name)
 
-    def _scratch(self, index: int) -> torch.Tensor:
-        return scratch(self.store, self.geometry.boxes[index].numel, self.dtype, (self.key, "gathered", index))
-
     def _start(self, index: int) -> Gathering:
         mine, flat = self.shard.read(index), self._scratch(index)
         pending = self.replicas.communicator.all_gather(self.split.parts(index, flat), mine, tag=self.name, wait=False)
