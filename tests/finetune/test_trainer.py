@@ -1,7 +1,5 @@
 """`og.Trainer` against the stock `Trainer`."""
 
-import contextlib
-import gc
 import os
 from unittest import mock
 
@@ -16,22 +14,6 @@ from tests import ranks
 from tests.finetune import tiny
 
 STOCK = transformers.Trainer
-
-
-@contextlib.contextmanager
-def cheap_collections():
-    """Each `train` collects garbage, which takes longer than the training if it must walk all that was imported."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-@pytest.fixture(autouse=True)
-def _cheap_collections():
-    with cheap_collections():
-        yield
 
 
 def rows(count=22, seed=0):
@@ -191,6 +173,22 @@ def test_resuming_gives_the_unbroken_run_and_pickles_nothing(build, arguments, t
         assert_same(outcome(trainer, resume_from_checkpoint=str(tmp_path / "checkpoint-2")), expected, tolerance=0)
 
 
+def test_a_save_that_was_cut_short_is_passed_over(tmp_path, monkeypatch, caplog):
+    def fsync(descriptor, real=os.fsync):
+        synced.add(os.fstat(descriptor).st_ino)
+        real(descriptor)
+
+    arguments, synced = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "eval_strategy": "no"}, set()
+    monkeypatch.setattr(os, "fsync", fsync)
+    expected = outcome(make(og.Trainer, tmp_path, None, arguments))
+    last = tmp_path / "checkpoint-2" / "trainer_state.json"
+    assert last.stat().st_ino in synced
+    last.unlink()
+    resumed = make(og.Trainer, tmp_path, None, arguments)
+    assert_same(outcome(resumed, resume_from_checkpoint=True), expected, tolerance=0)
+    assert f"Passing over {last.parent}" in caplog.text
+
+
 def test_callbacks_stop_early_and_the_best_model_comes_back(tmp_path):
     arguments = {"save_strategy": "steps", "save_steps": 1, "eval_steps": 1, "save_total_limit": 1, "warmup_steps": 0}
     arguments |= {"load_best_model_at_end": True, "metric_for_best_model": "right"}
@@ -205,7 +203,7 @@ def test_callbacks_stop_early_and_the_best_model_comes_back(tmp_path):
 
 
 def _on_ranks(folder):
-    with mock.patch.dict(os.environ), cheap_collections():
+    with mock.patch.dict(os.environ):
         with pytest.raises(og.OutgrowError, match="use_cpu=True"):
             make(og.Trainer, folder, arguments={"use_cpu": False})
         arguments = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 4}

@@ -26,10 +26,9 @@ except ImportError as error:
     raise OutgrowError(f"og.Trainer needs {error.name}. Run: pip install 'outgrow[finetune]'") from error
 
 from outgrow.finetune.loss import CausalLoss
-from outgrow.finetune.trainer import settings
+from outgrow.finetune.trainer import checkpoints, settings
 from outgrow.finetune.trainer.accelerator import Accelerator
-
-STATE_FOLDER = "state"
+from outgrow.finetune.trainer.checkpoints import STATE_FOLDER
 
 
 class Trainer(transformers.Trainer):
@@ -109,6 +108,15 @@ class Trainer(transformers.Trainer):
         assert self._prepared is not None
         return self._prepared
 
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = checkpoints.newest_finished(Path(self.args.output_dir or ".")) or True
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with checkpoints.written_durably(self.state):
+            super()._save_checkpoint(*args, **kwargs)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.lr_scheduler is not None
         extra = {"scheduler": self.lr_scheduler.state_dict()}
@@ -116,7 +124,7 @@ class Trainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """The weights come with the optimizer's state, once the model is prepared."""
-        if not all(Path(resume_from_checkpoint, name).exists() for name in (STATE_FOLDER, "trainer_state.json")):
+        if not checkpoints.is_finished(Path(resume_from_checkpoint)):
             raise InputError(
                 f"og.Trainer cannot resume from {resume_from_checkpoint}: it is not a whole checkpoint of og.Trainer. "
                 "Name an earlier one, or pass it as weights= to start a new run from its model."
