@@ -65,6 +65,7 @@ def test_of_a_run_the_newest_whole_checkpoint_is_taken(tmp_path, capsys):
     models = {step: nn.Linear(40, 90) for step in (9, 10, 11)}
     for step, model in models.items():
         og.save(tmp_path / "checkpoints" / f"step-{step}", model, None)
+    og.save(tmp_path / "checkpoints" / "step-12.damaged", nn.Linear(40, 90), None)
     (file,) = (tmp_path / "checkpoints" / "step-11").glob("*.safetensors")
     file.write_bytes(file.read_bytes().replace(models[11].bias.detach().numpy().tobytes(), bytes(360)))
     assert export(tmp_path, tmp_path / "out") == 0

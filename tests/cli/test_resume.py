@@ -145,6 +145,27 @@ def test_a_damaged_checkpoint_is_passed_over_and_the_metrics_are_cut_back(place,
     assert_same_run(stopped, place / "unbroken")
 
 
+def test_an_empty_folder_is_passed_over_and_a_failed_export_leaves_a_checkpoint(place, stopped, capsys):
+    (stopped / "checkpoints" / "step-000005").mkdir()
+    with mock.patch("outgrow.export", side_effect=DiskError("No space left.")):
+        assert status(place, f"{FLAGS} --save-every 0 --resume") == 1
+    output = capsys.readouterr().out
+    assert "step-000005 holds none of its files" in output and "Pass --resume to go on after step 6." in output
+    finetune(place, f"{FLAGS} --resume")
+    assert_same_run(stopped, place / "unbroken")
+
+
+def test_what_the_first_release_saved_of_a_run_is_read_for_ever():
+    times = [f"{part}_seconds" for part in ("data", "forward", "backward", "optimizer", "disk", "save", "eval")]
+    peaks = [f"peak_{tier}_bytes" for tier in ("memory", "host", "device", "disk")]
+    step = {"step": 4, "loss": 2.0, "grad_norm": 1.0, "lr": 0.1, "tokens": 9, "input_tokens": 12, "seconds": 1.0}
+    step |= dict.fromkeys([*times, *peaks], 0) | {"eval_loss": None, "initial_eval_loss": None}
+    saved = {"step": step, "epoch": 1, "offset": 4, "precision": "bf16", "rows": 2}
+    saved["identity"] = {"settings": {"--lr": "0.1"}, "parameters": "0123abcd"}
+    read = checkpoints._progress({"outgrow.run": saved}, None)
+    assert (read.step.step, read.epoch, read.offset, read.precision, read.rows) == (4, 1, 4, "bf16", 2)
+
+
 def test_with_no_whole_checkpoint_nothing_is_touched(place, stopped, capsys):
     for file in stopped.glob("checkpoints/*/*.json"):
         file.unlink()

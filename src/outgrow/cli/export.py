@@ -26,8 +26,13 @@ def _candidates(source: Path) -> list[Path]:
     for parent in () if is_checkpoint(source) else (source / "checkpoints", source):
         found = [path for path in parent.glob("[!.]*") if is_checkpoint(path)]
         if found:
-            return sorted(found, key=lambda path: [int(n) for n in re.findall(r"[0-9]+", path.name)], reverse=True)
+            return sorted(found, key=_recency, reverse=True)
     return [source]
+
+
+def _recency(path: Path) -> tuple[bool, list[int]]:
+    """What a run has set aside is from before it went back to an earlier step."""
+    return ".damaged" not in path.name, [int(n) for n in re.findall(r"[0-9]+", path.name)]
 
 
 def _export(folder: Path, out: Path, dtype: str | None, merge: bool | None) -> None:

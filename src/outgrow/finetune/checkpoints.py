@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import outgrow as og
-from outgrow.checkpoint import DamagedCheckpointError, read_extra, remove_checkpoint
+from outgrow.checkpoint import DamagedCheckpointError, is_checkpoint, read_extra, remove_checkpoint
 from outgrow.errors import InputError
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.events import Step, Watcher
@@ -60,6 +60,8 @@ class Checkpoints:
             cause = None
             with self._crew.together():
                 try:
+                    if not is_checkpoint(self.paths[-1]):
+                        raise DamagedCheckpointError(f"{self.paths[-1]} holds none of its files.")
                     progress = _progress(read_extra(self.paths[-1]), self.paths[-1])
                 except DamagedCheckpointError as error:
                     cause = str(error)
@@ -75,6 +77,7 @@ class Checkpoints:
                 extra = og.load(self.paths[-1], job.model, job.optimizer)
             except DamagedCheckpointError as error:
                 self._pass_over(str(error))
+                self.peek()
                 continue
             for group, decay in zip(job.optimizer.param_groups, decays, strict=True):
                 group["weight_decay"] = decay

@@ -52,6 +52,7 @@ class Loop:
     _steps: int = 0
     _taken: int = 0
     """Sequences, over all epochs."""
+    _last: Step | None = None
     _saved_step: int | None = None
     _stop: StopRequest = field(init=False)
 
@@ -99,6 +100,7 @@ class Loop:
                 self.watch(f"Held-out loss after step {step.step}: {loss:.4f}")
         if (stopping := self._stopping()) and self._saved_step != step.step:
             step = self._save(step, must=True)
+        self._last = step
         if self._journal:
             self._journal.add(step)
         if stopping:
@@ -138,8 +140,15 @@ class Loop:
 
     def _finish(self) -> Ending:
         """A request to stop that comes now lets the export end."""
-        with self.crew.together():
-            self.job.export(self.options.out)
+        try:
+            with self.crew.together():
+                self.job.export(self.options.out)
+        except OutgrowError as error:
+            # With no checkpoint of the last step, the run's result would go with the process.
+            if self._last and self._saved_step != self._last.step and not isinstance(error, og.RankError):
+                with suppress(OutgrowError):
+                    self._save(self._last, must=True)
+            raise
         comparison, seconds = None, sum(self._journal.report.history.seconds.values()) if self._journal else 0
         try:
             comparison = None if self._stopping() else Comparison(self.job, self.options, self._steps, seconds)
