@@ -14,7 +14,7 @@ from torch import nn
 
 import outgrow as og
 from outgrow import system
-from outgrow.checkpoint import files, is_checkpoint, read_extra, remove_checkpoint, staging, verify
+from outgrow.checkpoint import files, folders, is_checkpoint, read_extra, remove_checkpoint, staging, verify
 from outgrow.errors import DiskError, InputError
 from outgrow.training.saving import setting
 from tests.checkpoint.runs import assert_same, start, train, weights
@@ -111,6 +111,28 @@ def test_a_living_save_is_not_swept(ckpt):
     stage._lock.close()  # as when its process dies, and another gets its id
     og.save(ckpt, nn.Linear(2, 2), None)
     assert not stage.root.exists()
+
+
+def test_a_child_that_is_forked_during_a_save_does_not_hold_up_the_next(ckpt, monkeypatch):
+    def shared_as_by_a_fork(descriptor, **options):
+        copies.append(os.dup(descriptor))
+        return files.lock(descriptor, **options)
+
+    og.save(ckpt, model := nn.Linear(2, 2), None)
+    copies = [os.open(ckpt, os.O_RDONLY)]
+    monkeypatch.setattr(folders, "lock", shared_as_by_a_fork)
+    og.save(ckpt, model, None)
+    assert len(copies) == 2 and files.lock(copies[0])
+    for descriptor in copies:
+        os.close(descriptor)
+
+
+def test_a_network_file_system_is_made_to_look_again(tmp_path, monkeypatch):
+    opened, scandir, exists = [], os.scandir, os.path.exists
+    (made := tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    monkeypatch.setattr(os, "scandir", lambda path: opened.append(path) or scandir(path))
+    monkeypatch.setattr(os.path, "exists", lambda path: tmp_path in opened and exists(path))
+    assert files.has_appeared(made) and not files.has_appeared(made / "other")
 
 
 @pytest.mark.parametrize("call", ["save", "export"])

@@ -103,10 +103,14 @@ def test_8_bit_state_moves_between_layouts(ckpt):
 
 
 def _bytes_read(path, zero):
-    pair, _ = _start("adamw", zero=zero)
-    with mock.patch.object(pieces, "checksum", side_effect=pieces.checksum) as checks:
+    def fetch(self, piece, buffer, real=pieces.PieceReader._fetch):
+        read.append((piece, (data := real(self, piece, buffer)).nbytes))
+        return data
+
+    (pair, _), read = _start("adamw", zero=zero), []
+    with mock.patch.object(pieces.PieceReader, "_fetch", fetch):
         og.load(path, *pair)
-    return sum(len(call.args[0]) for call in checks.call_args_list)
+    return sum(dict(read).values())  # weights that are not kept are read twice
 
 
 @pytest.mark.parametrize("zero", [0, 1, 3])

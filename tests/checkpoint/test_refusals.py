@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import outgrow as og
-from outgrow.checkpoint import DamagedCheckpointError, manifest, verify
+from outgrow.checkpoint import DamagedCheckpointError, manifest, read_extra, verify, writing
 from outgrow.errors import InputError
 from outgrow.layout import Box
 from tests.checkpoint import format_1
@@ -89,6 +89,26 @@ def test_a_manifest_cannot_ask_for_more_memory_than_its_files_hold(saved):
     refused(saved, pair, DamagedCheckpointError, "malformed")
     os.truncate(saved / "manifest.json", 1 << 40)
     refused(saved, pair, DamagedCheckpointError, "longer than the limit")
+
+
+def test_bytes_that_are_named_often_are_held_once(saved):
+    rewrite(saved, lambda document: document["state"].update(extra=[{"$bytes": "model/up.weight"}] * 99))
+    assert len(set(map(id, read_extra(saved)))) == 1
+
+
+def test_a_generator_of_another_pytorch_costs_only_a_warning(ckpt, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "get_rng_state", lambda: torch.ones(7, dtype=torch.uint8))
+        og.save(ckpt, first := nn.Linear(2, 2), None)
+    og.load(ckpt, second := nn.Linear(2, 2), None)
+    assert second.weight.equal(first.weight) and "dropout will differ" in caplog.text
+
+
+def test_what_could_not_be_loaded_is_not_saved(saved, monkeypatch):
+    monkeypatch.setattr(writing, "MAX_HEADER_BYTES", 1000)
+    with pytest.raises(InputError, match="more than one file can list"):
+        og.save(saved, *start())
+    assert read_extra(saved)["tensor"].sum() == 3 and len(os.listdir(saved)) == 3
 
 
 def changed(change):

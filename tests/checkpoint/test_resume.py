@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+import threading
 from collections import Counter
 
 import numpy as np
@@ -12,9 +13,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.checkpoint import read_extra
+from outgrow.checkpoint import files, pieces, read_extra
 from outgrow.errors import InputError
-from outgrow.training.saving import moments
+from outgrow.training.saving import moments, setting
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
 from tests.training import zoo
 from tests.training.test_device_tier import deep, on_gpu
@@ -98,16 +99,17 @@ def test_resuming_is_bit_identical_with_shuffling_and_dropout(ckpt, setup):
 
 def test_a_model_on_the_stand_in_gpu_resumes(ckpt):
     def build():
-        return nn.Sequential(nn.Embedding(50, 16), deep(), deep(), nn.Linear(16, 50))
+        return nn.Sequential(nn.Embedding(50, 16), deep(), nn.Linear(16, 50))
 
-    results = []
-    for resumes in (False, True):
+    def run(resumes):
         with on_gpu(128) as (gpu, limit):
             pair = start(seed=resumes, build=build, device_memory=limit, host_cache="16KiB")
             og.load(ckpt, *pair) if resumes else (train(*pair, range(2)), og.save(ckpt, *pair, wait=False).result())
-            results.append((train(*pair, range(2, 4)), weights(pair[0])))
+            result = train(*pair, range(2, 4)), weights(pair[0])
         assert gpu.uploaded_bytes
-    assert_same(*results)
+        return result
+
+    assert_same(run(False), run(True))
 
 
 def test_saving_does_not_change_the_run(ckpt):
@@ -224,8 +226,58 @@ def test_extra_comes_back_as_it_was(ckpt):
     for got in (og.load(ckpt, model, None), read_extra(ckpt)):
         assert repr(got[0]) == repr(plain)
         assert_same(got[1], tensors)
-        assert math.isnan(got[2][0]) and got[2][1] == 0.5 and got[2][3] == {4: 2}
+        assert math.isnan(got[2][0]) and got[2][1] == 0.5 and [*got[2][3].elements()] == [4, 4]
         assert got[2][2].dtype == np.uint32 and (got[2][2] == others[2]).all()
+
+
+def test_a_schedule_resumes_across_a_change_of_scheduler(ckpt):
+    def built():
+        optimizer, schedulers = torch.optim.SGD(model.parameters(), lr=1), torch.optim.lr_scheduler
+        parts = [schedulers.LinearLR(optimizer), schedulers.MultiStepLR(optimizer, [1, 2])]
+        return optimizer, schedulers.SequentialLR(optimizer, parts, [2])
+
+    def rates(optimizer, scheduler, count):
+        return [(optimizer.step(), scheduler.step(), optimizer.param_groups[0]["lr"])[2] for _ in range(count)]
+
+    model = nn.Linear(1, 1)
+    rates(*(first := built()), 1)
+    og.save(ckpt, model, first[0], first[1].state_dict())
+    optimizer, scheduler = built()
+    scheduler.load_state_dict(og.load(ckpt, model, optimizer))
+    assert rates(optimizer, scheduler, 4) == rates(*first, 4)
+
+
+@pytest.mark.parametrize("memory", ["fast", "slow", "scarce"])
+def test_checked_weights_are_kept_as_far_as_memory_comes_in_time(ckpt, monkeypatch, memory):
+    def borrow(_, nbytes):
+        borrowed.append(nbytes)
+        if memory == "slow":
+            go.set()
+            assert all_read.wait(60)
+        return files.aligned_bytes(nbytes)
+
+    def fetch(self, piece, buffer, real=pieces.PieceReader._fetch):
+        if piece.name == "model/weight":
+            assert go.wait(60)
+            reads.append(piece)
+            len(reads) >= count and all_read.set()
+        return real(self, piece, buffer)
+
+    def find_homes(*args, real=pieces.PieceReader._find_homes):
+        real(*args)
+        go.set()
+
+    og.save(ckpt, first := nn.Embedding(60, 375), None)  # a row is a piece
+    count, reads, borrowed, go, all_read = 60, [], [], threading.Event(), threading.Event()
+    monkeypatch.setattr(pieces, "_RUN_BYTES", 32768)
+    monkeypatch.setattr(pieces.PieceReader, "_fetch", fetch)
+    monkeypatch.setattr(pieces.PieceReader, "_find_homes", find_homes)
+    monkeypatch.setattr(setting.Setting, "borrow", borrow)
+    monkeypatch.setattr(setting.Setting, "spare_bytes", lambda _: 65536 if memory == "scarce" else 1 << 30)
+    og.load(ckpt, second := nn.Embedding(60, 375), None)
+    assert_same(second.weight, first.weight)
+    kept = 2 * count - len(reads)
+    assert {"fast": kept > 40, "slow": (kept, len(borrowed)) == (0, 1), "scarce": 8 <= kept <= 16}[memory]
 
 
 def test_what_only_pickle_could_hold_is_refused_by_name(ckpt):

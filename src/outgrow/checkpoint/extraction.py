@@ -51,7 +51,9 @@ def extract(
             return Output(chosen, tensor.shape, functools.partial(_pieces, checkpoint, tensor, products))
 
         outputs = {file: {name: output(key) for name, key in keys.items()} for file, keys in folder["weights"].items()}
-        small = {name: bytes(memoryview(data)) for name, data in {**folder["files"], **(files or {})}.items()}
+        small = {**folder["files"], **(files or {})}
+        if not all(isinstance(data, bytes) for data in small.values()):
+            raise TypeError("the contents of a file are not bytes")
         if odd := [name for name in (*outputs, *small) if not _FILE_NAME.fullmatch(name)]:
             raise ValueError(f"the file name {odd[0]!r:.80} may point outside the folder")
         config = dict(json.loads(small[CONFIG_FILE])) if CONFIG_FILE in small else None

@@ -150,6 +150,21 @@ def make_folder(folder: Path) -> None:
         sync(path.parent)
 
 
+def has_appeared(path: Path) -> bool:
+    """For what another machine has just made. NFS remembers that a name was missing until its folder is opened."""
+    for folder in () if os.path.exists(path) else reversed(path.absolute().parents):
+        with contextlib.suppress(OSError):
+            os.scandir(folder).close()
+    return os.path.exists(path)
+
+
+def unlock(descriptor: int) -> None:
+    """Closing is not enough where a child has been forked meanwhile, since that shares the lock."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 def lock(descriptor: int, *, wait: bool = False) -> bool | None:
     """Takes a lock that lasts until the descriptor is closed or the process dies. None where there are no locks."""
     if sys.platform == "win32":

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from outgrow.checkpoint.files import lock, open_regular, sync
+from outgrow.checkpoint.files import lock, open_regular, sync, unlock
 from outgrow.checkpoint.manifest import DATA_FILE, MANIFEST, SIGNATURE
 from outgrow.checkpoint.staging import REMOVED, STAGE_PREFIX, Stage, files_in, remove_abandoned, writing_to
 from outgrow.errors import InputError
@@ -91,6 +91,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
         if os.name == "posix":
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
+            stack.callback(unlock, descriptor)
             lock(descriptor, wait=True)
         yield
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +67,8 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int
             return {"$array": keep(torch.from_numpy(value.copy()), path)}
         case torch.dtype() if value in DTYPE_NAMES:
             return {"$dtype": DTYPE_NAMES[value]}
+        case Counter():  # MultiStepLR keeps one, and calls its methods
+            return {"$counter": [[inner(key, "key"), inner(item, key)] for key, item in value.items()]}
         case Mapping() if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: inner(item, key) for key, item in value.items()}
         case Mapping():
@@ -81,25 +85,36 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int
 
 def decode(node: Any, fetch: Callable[[str], Tensor]) -> Any:
     """Tensors come back as `Reference`s. Raises ValueError or TypeError for what `encode` cannot have written."""
+
+    @functools.cache  # or a manifest could have a large tensor copied as often as it names it
+    def blob(name: str) -> bytes:
+        return bytes(bytes_of(tensor)) if (tensor := fetch(name)).numel() else b""
+
+    return _decode(node, fetch, blob)
+
+
+def _decode(node: Any, fetch: Callable[[str], Tensor], blob: Callable[[str], bytes]) -> Any:
     if isinstance(node, list):
-        return [decode(item, fetch) for item in node]
+        return [_decode(item, fetch, blob) for item in node]
     if not isinstance(node, dict):
         return node
     if not any(key.startswith("$") for key in node):
-        return {key: decode(item, fetch) for key, item in node.items()}
+        return {key: _decode(item, fetch, blob) for key, item in node.items()}
     match list(node.items()):
         case [("$tensor", str(name))]:
             return Reference(name)
         case [("$float", "inf" | "-inf" | "nan" as text)]:
             return float(text)
         case [("$tuple", list(items))]:
-            return tuple(decode(items, fetch))
+            return tuple(_decode(items, fetch, blob))
         case [("$set", list(items))]:
-            return set(decode(items, fetch))
+            return set(_decode(items, fetch, blob))
         case [("$dict", list(pairs))]:
-            return dict(decode(pairs, fetch))
+            return dict(_decode(pairs, fetch, blob))
+        case [("$counter", list(pairs))]:
+            return Counter(dict(_decode(pairs, fetch, blob)))
         case [("$bytes", str(name))]:
-            return bytes(bytes_of(tensor)) if (tensor := fetch(name)).numel() else b""
+            return blob(name)
         case [("$array", str(name))]:
             return fetch(name).numpy()
         case [("$dtype", str(name))] if name in DTYPES:
@@ -120,7 +135,7 @@ def resolved(value: Any, fetch: Callable[[Reference | Quantized], Any]) -> Any:
     if isinstance(value, Reference | Quantized):
         return fetch(value)
     if isinstance(value, dict):
-        return {resolved(key, fetch): resolved(item, fetch) for key, item in value.items()}
+        return type(value)({resolved(key, fetch): resolved(item, fetch) for key, item in value.items()})
     if isinstance(value, list | tuple | set):
         return type(value)(resolved(item, fetch) for item in value)
     return value

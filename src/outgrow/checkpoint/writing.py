@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outgrow.checkpoint.format import DTYPE_NAMES, bytes_of, encode_header
+from outgrow.checkpoint.format import DTYPE_NAMES, MAX_HEADER_BYTES, bytes_of, encode_header
 from outgrow.checkpoint.manifest import (
     MANIFEST,
     MAX_MANIFEST_BYTES,
@@ -49,6 +49,8 @@ class Contents:
         self.sources = sorted(self.sources, key=lambda source: -source.dtype.itemsize)
         shapes = {key_of(s.name, box): (s.dtype, box.shape) for s in self.sources for box in _pieces(s)}
         self.header, entries = encode_header(shapes)
+        if len(self.header) > MAX_HEADER_BYTES:
+            raise InputError(f"og.save(): {len(entries):,} pieces are more than one file can list. Use more ranks.")
         self.nbytes = len(self.header) + sum(entry.nbytes for entry in entries.values())
 
     def _values(self) -> Iterator[tuple[str, Tensor]]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 
+from outgrow.checkpoint.files import has_appeared, make_folder
 from outgrow.errors import DiskError, InputError
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.identity import Identity
@@ -79,7 +80,7 @@ def seen_by_all(out: Path, crew: Crew) -> bool:
     with crew.together():
         if crew.rank == 0:
             mark.touch()
-    seen = all(crew.gather(os.path.exists(mark)))
+    seen = all(crew.gather(has_appeared(mark)))
     if crew.rank == 0:
         mark.unlink()
     return seen
@@ -88,7 +89,7 @@ def seen_by_all(out: Path, crew: Crew) -> bool:
 @contextmanager
 def _locked(out: Path) -> Iterator[None]:
     made = [path for path in (out.absolute(), *out.absolute().parents) if not os.path.lexists(path)]
-    out.mkdir(parents=True, exist_ok=True)
+    make_folder(out)
     lock = filelock.FileLock(out / _LOCK_FILE, timeout=_LOCK_PATIENCE_SECONDS)
     try:
         lock.acquire()

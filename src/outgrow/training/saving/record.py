@@ -14,6 +14,7 @@ from torch import nn
 
 from outgrow import system
 from outgrow.checkpoint import folders
+from outgrow.checkpoint.files import has_appeared
 from outgrow.checkpoint.rendezvous import Rendezvous
 from outgrow.checkpoint.spool import SPOOL_BYTES, Spool
 from outgrow.checkpoint.staging import Stage, files_in, writing_to
@@ -88,7 +89,8 @@ class _Job:
         stem = f"{self._first['id']}-rank{setting.index}"
         self._frozen = f"{stem}-frozen.safetensors"
         by_name = {self._frozen: frozen, f"{stem}.safetensors": others}
-        self._files = {name: Contents(sources) for name, sources in by_name.items() if sources}
+        with setting.together():
+            self._files = {name: Contents(sources) for name, sources in by_name.items() if sources}
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
         return writing_to(self._folder, sum(contents.nbytes for contents in self._files.values()))
@@ -96,7 +98,7 @@ class _Job:
     def copy(self, model: nn.Module, spool: Spool) -> None:
         """After this, nothing refers to the model's state."""
         target = files_in(self._meeting.stage)
-        if self._folder.name != self._first["name"] or not target.is_dir():
+        if self._folder.name != self._first["name"] or not has_appeared(target):
             raise InputError(
                 f"og.save(): {self._folder} is not the folder that the first rank saves to. Pass the same path on "
                 "every rank, on a file system that all of them share."
