@@ -122,8 +122,9 @@ def map_pages(nbytes: int, spare: mmap.mmap | None = None) -> mmap.mmap:
     if LINUX:
         with contextlib.suppress(OSError):  # a kernel without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE if nbytes >= _HUGE_PAGE_BYTES else mmap.MADV_NOHUGEPAGE)
-        with contextlib.suppress(OSError):  # before Linux 5.14; one call is cheaper than a fault for each page
-            pages.madvise(_MADV_POPULATE_WRITE)
+        # Cheaper than a fault for each page, from Linux 5.14. `pages.madvise` would keep other threads from running.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
     return pages
 
 
@@ -149,31 +150,27 @@ def is_ram_backed(path: Path) -> bool:
     return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in _RAM_FILE_SYSTEMS
 
 
-class ScratchFile:
-    """A file with no name, which the system deletes however the process ends. Any thread may read or write.
+class LargeFile:
+    """An open file that is kept out of the page cache. Any thread may read or write.
 
-    `direct` says whether transfers bypass the page cache; they must then be aligned to whole pages.
+    `direct` says whether transfers bypass the cache; they must then be aligned to whole pages.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._file: io.FileIO = tempfile.TemporaryFile(dir=folder, prefix="outgrow-", buffering=0)  # noqa: SIM115
-        self._seeking = threading.Lock()
-        self.direct = LINUX and self._try_direct()
-        self._flushes = not self.direct and container_limit_bytes() is not None
+    def __init__(self, file: io.FileIO) -> None:
+        self._file, self._seeking = file, threading.Lock()
+        self.direct = self._flushes = False
         self._dirty_bytes = 0
 
-    def _try_direct(self) -> bool:
-        import fcntl
+    def set_direct(self, direct: bool) -> bool:
+        """Returns whether it now is."""
+        if LINUX:
+            import fcntl
 
-        flags = fcntl.fcntl(self._file, fcntl.F_GETFL)
-        try:
-            fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT)
-            # Some file systems accept the flag and refuse the transfer.
-            os.pwrite(self._file.fileno(), map_pages(mmap.PAGESIZE), 0)
-        except OSError:
-            fcntl.fcntl(self._file, fcntl.F_SETFL, flags)
-            return False
-        return True
+            with contextlib.suppress(OSError):
+                flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~(os.O_DIRECT | os.O_NONBLOCK)
+                fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
+                self.direct = direct
+        return self.direct
 
     def reserve(self, offset: int, nbytes: int) -> None:
         """Claims space ahead of the writes, which lets them run side by side. Elsewhere they claim it themselves."""
@@ -201,7 +198,7 @@ class ScratchFile:
         count = os.pwrite(self._file.fileno(), data, offset)
         self._leave_cache(offset, count)
         self._dirty_bytes += count
-        if self._flushes and self._dirty_bytes >= _MOST_DIRTY_BYTES:
+        if self._flushes and not self.direct and self._dirty_bytes >= _MOST_DIRTY_BYTES:
             # A container's limit counts dirty pages, and the kernel may kill us before it has written them.
             self._dirty_bytes = 0
             os.fdatasync(self._file.fileno())
@@ -210,11 +207,27 @@ class ScratchFile:
 
     def _leave_cache(self, offset: int, nbytes: int) -> None:
         # Starts the write-back and drops what is clean, so that buffered spills do not crowd out other programs.
-        if not self.direct:
+        if LINUX and not self.direct:
             os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         self._file.close()
+
+
+class ScratchFile(LargeFile):
+    """A file with no name, which the system deletes however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(tempfile.TemporaryFile(dir=folder, prefix="outgrow-", buffering=0))  # noqa: SIM115
+        self._flushes = not self._try_direct() and container_limit_bytes() is not None
+
+    def _try_direct(self) -> bool:
+        try:
+            if self.set_direct(True):  # some file systems accept the flag and refuse the transfer
+                self.write(memoryview(map_pages(mmap.PAGESIZE)), 0)
+        except OSError:
+            self.set_direct(False)
+        return self.direct
 
 
 def usable_cores(quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:

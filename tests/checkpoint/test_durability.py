@@ -246,15 +246,15 @@ def test_frozen_weights_are_written_twice_and_then_only_when_they_change(ckpt):
 @pytest.mark.parametrize("lacking", ["linux", "direct transfers"])
 def test_the_portable_paths_resume_too(ckpt, monkeypatch, lacking):
     def refusing(self, *args, move):
-        if self._direct:
+        if self.direct:
             raise OSError(errno.EINVAL, "Invalid argument")
         return move(self, *args)
 
-    monkeypatch.setattr(files, "_DIRTY_BYTES", 20_000)
+    monkeypatch.setattr(system, "_MOST_DIRTY_BYTES", 20_000)
     if lacking == "linux":
         monkeypatch.setattr(system, "LINUX", False)
     else:
-        for name in ("_read", "_write"):
+        for name in ("read", "write"):
             move = getattr(files.PagedFile, name)
             monkeypatch.setattr(files.PagedFile, name, lambda *args, move=move: refusing(*args, move=move))
     og.save(ckpt, *(first := start(prepare=False)))

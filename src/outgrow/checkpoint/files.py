@@ -8,7 +8,6 @@ import io
 import os
 import stat
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from outgrow.memory.pool import whole_pages
 if sys.platform != "win32":
     import fcntl
 
-_DIRTY_BYTES = 16 << 20
 # A link could lead out of the folder, and opening a named pipe would wait for a writer.
 _GUARDS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -42,45 +40,25 @@ def open_regular(path: Path, mode: str = "r") -> io.FileIO:
     return file
 
 
-class PagedFile:
+class PagedFile(system.LargeFile):
     """Any thread may read or write whole pages, at an offset of whole pages, to or from `aligned_bytes`."""
 
     def __init__(self, file: io.FileIO) -> None:
-        self._file, self._seeking = file, threading.Lock()
-        self._direct = False
-        if system.LINUX:
-            with contextlib.suppress(OSError):
-                self._set_direct(True)
+        super().__init__(file)
+        self.set_direct(True)
+        self._flushes = True
 
-    def _set_direct(self, direct: bool) -> None:
-        flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~(os.O_DIRECT | os.O_NONBLOCK)
-        fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
-        self._direct = direct
-
-    def reserve(self, nbytes: int) -> None:
-        """A full disk then refuses at once, and writes can run side by side."""
-        if system.LINUX:
-            try:
-                os.posix_fallocate(self._file.fileno(), 0, whole_pages(nbytes))
-            except OSError as error:
-                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                    raise
-
-    def read(self, into: memoryview, offset: int, needed_bytes: int) -> bool:
+    def read_all(self, into: memoryview, offset: int, needed_bytes: int) -> bool:
         """Whether the file had the first `needed_bytes` of `into`."""
         done = 0
-        while done < needed_bytes and (count := self._move(self._read, into[done:], offset + done)):
+        while done < needed_bytes and (count := self._move(self.read, into[done:], offset + done)):
             done += count
-        self._leave_cache(offset, done)
         return done >= needed_bytes
 
-    def write(self, data: memoryview, offset: int) -> None:
+    def write_all(self, data: memoryview, offset: int) -> None:
         done = 0
         while done < len(data):
-            done += self._move(self._write, data[done:], offset + done)
-        if not self._direct and offset // _DIRTY_BYTES != (offset + done) // _DIRTY_BYTES:
-            os.fsync(self._file.fileno())  # only clean pages can be dropped
-            self._leave_cache(0, 0)
+            done += self._move(self.write, data[done:], offset + done)
 
     def seal(self, nbytes: int) -> None:
         """Cuts off the last page's padding, and returns once the file is on the disk."""
@@ -88,36 +66,15 @@ class PagedFile:
         _flush(self._file.fileno())
         self._leave_cache(0, 0)
 
-    def close(self) -> None:
-        self._file.close()
-
     def _move(self, move: Callable[[memoryview, int], int], data: memoryview, offset: int) -> int:
-        direct = self._direct
+        direct = self.direct
         try:
             return move(data, offset)
         except OSError as error:
             if not direct or error.errno != errno.EINVAL:
                 raise
-        self._set_direct(False)  # some file systems accept the flag and refuse the transfer
+        self.set_direct(False)  # some file systems accept the flag and refuse the transfer
         return move(data, offset)
-
-    def _read(self, into: memoryview, offset: int) -> int:
-        if system.LINUX:
-            return os.preadv(self._file.fileno(), [into], offset)
-        with self._seeking:
-            self._file.seek(offset)
-            return self._file.readinto(into) or 0
-
-    def _write(self, data: memoryview, offset: int) -> int:
-        if system.LINUX:
-            return os.pwrite(self._file.fileno(), data, offset)
-        with self._seeking:
-            self._file.seek(offset)
-            return self._file.write(data) or 0
-
-    def _leave_cache(self, offset: int, nbytes: int) -> None:
-        if system.LINUX and not self._direct:
-            os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
 
 
 def sync(path: Path) -> None:

@@ -177,7 +177,7 @@ class PieceReader:
         end = start + entry.nbytes
         pages = bytes_of(buffer)[: whole_pages(end)]
         with reading(path):
-            if not file.read(pages, entry.offset - start, end):
+            if not file.read_all(pages, entry.offset - start, end):
                 raise damaged(path, "it was cut while it was being read")
         if checksum(pages[start:end]) != piece.checksum:
             raise damaged(path, f"{piece.name}{piece.box} does not match its checksum")

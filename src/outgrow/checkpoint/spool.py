@@ -34,7 +34,7 @@ class Spool:
         """Takes a copy of `contents`, which are contiguous CPU tensors or bytes, and add up to `nbytes`."""
         file = PagedFile(open_regular(path, "x"))
         self._files.append((file, nbytes))
-        file.reserve(nbytes)
+        file.reserve(0, whole_pages(nbytes))
         offset = filled = 0
         buffer = None
         for item in contents:
@@ -51,7 +51,7 @@ class Spool:
                 done, filled = done + count, filled + count
                 if filled == size:
                     pages = bytes_of(buffer)[: whole_pages(size)]
-                    self._moving.append((self._threads.submit(file.write, pages, offset), buffer))
+                    self._moving.append((self._threads.submit(file.write_all, pages, offset), buffer))
                     buffer, offset, filled = None, offset + size, 0
         if offset != nbytes:
             raise RuntimeError(f"{path.name} got {offset + filled:,} of its {nbytes:,} bytes.")
