@@ -21,7 +21,7 @@ lint: $(INSTALLED)
 # The tests start many processes, which would each compile the source where Python may not cache it.
 unit: $(INSTALLED)
 	$(BIN)/python -m compileall -q src tests benchmarks
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 wheel: $(INSTALLED)
 	$(BIN)/python -m scripts.check_install

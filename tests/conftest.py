@@ -1,10 +1,35 @@
 import gc
+import os
+import signal
 
 import pytest
 from hypothesis import settings
 
+# Tests run side by side, where threads that spin for work would take the cores from each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+_ON_SHARED_RANKS = (
+    "tests/tensor/",
+    "tests/comm/",
+    "/test_ranks.py",
+    "/test_tensor_parallel.py",
+    "/test_distributed.py",
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+# nohup and a shell's & leave these ignored, here and in every child, and the tests send them.
+for _number, _handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, lambda *_: None)):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, _handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process gets the files that need many ranks, and starts those once. Any other file stays in one piece."""
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("ranks" if any(part in file for part in _ON_SHARED_RANKS) else file))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -117,14 +117,16 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_any_optimizer(name, tier):
     twins = Twins(zoo.Branches, OPTIMIZERS[name], **TIERS[tier])
-    if name == "muon":  # it orthogonalises in bf16, where a gradient's last bit can flip a rounding
-        twins.tolerance = {"rtol": 1e-3, "atol": 5e-4}
     for step in range(5):
         twins.backward(lambda model, step=step: zoo.vector_loss(model, step))
+        if name == "muon":  # it orthogonalises in bf16, where a gradient's last bit can flip a rounding
+            twins.check_gradients()
+            for key, grad in og.gradients(twins.model).items():
+                twins.plain.get_parameter(key).grad = grad
         twins.step()
     twins.check_weights()
     got, want = (optimizer.state_dict()["state"] for optimizer in (twins.optimizer, twins.plain_optimizer))
-    assert_close(got, want, rtol=1e-3, atol=twins.tolerance["atol"])
+    assert_close(got, want, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["adamw", "rmsprop"])
