@@ -9,11 +9,13 @@ import shutil
 import struct
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from outgrow.kernels import attention, layers, library, matmul
@@ -35,15 +37,20 @@ def build(architecture):
         pytest.skip(f"emulation needs {', '.join(missing)} (on Debian: {packages})")
     folder = Path(tempfile.mkdtemp(prefix="outgrow-emulation-"))
     atexit.register(shutil.rmtree, folder)
-    commands = [[compiler, Path(__file__).with_name("driver.cpp"), "-o", folder / "driver", "-ldl"]]
-    if architecture != platform.machine():
-        target = ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={architecture}"]
-        commands.append(["cmake", "-S", ROOT, "-B", folder, *target, f"-DCMAKE_CXX_COMPILER={compiler}"])
-        commands.append(["cmake", "--build", folder, "--parallel", "2"])
-    for command in commands:
-        subprocess.run(command, check=True)
-    core = library._load()._name if architecture == platform.machine() else folder / library.LIBRARY_NAME
+    subprocess.run([compiler, Path(__file__).with_name("driver.cpp"), "-o", folder / "driver", "-ldl"], check=True)
+    core = library._load()._name if architecture == platform.machine() else cross_compiled(architecture, compiler)
     return folder / "driver", core
+
+
+def cross_compiled(architecture, compiler):
+    """Shared by all test processes and runs. CMake builds what has changed, and refuses a folder that was moved."""
+    folder = ROOT / "build" / f"emulation-{architecture}-{zlib.crc32(bytes(ROOT)):08x}"
+    folder.mkdir(parents=True, exist_ok=True)
+    target = ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={architecture}"]
+    with FileLock(folder / "lock"):
+        subprocess.run(["cmake", "-S", ROOT, "-B", folder, *target, f"-DCMAKE_CXX_COMPILER={compiler}"], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    return folder / library.LIBRARY_NAME
 
 
 class Emulator:
