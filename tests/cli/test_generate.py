@@ -62,6 +62,14 @@ def test_plain_prompts_standard_input_and_the_models_last_position(tmp_path, gen
     assert "'z' is outside the model's vocabulary" in generate(tmp_path, "z", "--no-chat", status=2).err
 
 
+def test_the_gpu_that_is_named_becomes_the_current_one(tmp_path, generate, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", (current := []).append)
+    assert "no config.json" in generate(tmp_path, "Why?", "--device", "cuda:1", status=2).err
+    assert current == [torch.device("cuda:1")]
+
+
 def test_an_adapter_is_put_on_its_base(tmp_path, generate):
     base = load(tiny.save(tmp_path / "base", "qwen2"))
     unadapted = plain_reply(base, ASKED)

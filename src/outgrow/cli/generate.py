@@ -9,7 +9,7 @@ import transformers
 from outgrow import system as machine
 from outgrow.cli.text import printable, say
 from outgrow.errors import BudgetError, InputError
-from outgrow.finetune.building import choose_device
+from outgrow.finetune.building import choose_device, make_current
 from outgrow.finetune.generation import end_ids, greedy, working_bytes
 from outgrow.finetune.inference import Speaker
 from outgrow.finetune.planning.needs import SAFE_SHARE, Memory
@@ -35,6 +35,7 @@ def print_reply(
     budget = free if memory is None else parse_size(memory, "--memory")
     settings: dict[str, Any] = {"precision": precision, "memory": budget, "disk": disk}
     settings |= {"device": choose_device(device), "device_memory": device_memory}
+    make_current(settings["device"])
     if prompt == "-":
         prompt = sys.stdin.buffer.read(4 * _MAX_PROMPT_CHARS + 1).decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
     if len(prompt) > _MAX_PROMPT_CHARS:

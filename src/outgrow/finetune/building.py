@@ -62,6 +62,12 @@ def choose_device(name: str | None, local_ranks: int = 1) -> torch.device:
     return og.device()
 
 
+def make_current(device: torch.device) -> None:
+    """Whatever names no GPU, such as a wait or the random state, would otherwise go to the first."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def _parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     norms = (module for module in model.modules() if type(module).__name__.endswith("Norm"))
     exempt = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}

@@ -15,7 +15,7 @@ import outgrow as og
 from outgrow import system
 from outgrow.checkpoint import open_weights
 from outgrow.errors import DiskError
-from outgrow.finetune.building import choose_device, empty_trainee
+from outgrow.finetune.building import choose_device, empty_trainee, make_current
 from outgrow.finetune.corpus import tokenise
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.data.batches import MicroBatching
@@ -94,6 +94,7 @@ def prepared_job(
             options.check_paths(writes=crew.rank == 0)
             mesh, disk = _mesh(options, crew), spill_folder(options.disk)
             device = choose_device(options.device, crew.local_size)
+            make_current(device)
             config = load_config(options.model)
             training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
             encoder = load_encoder(options.model, config, options.reading)
