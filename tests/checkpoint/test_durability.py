@@ -250,7 +250,7 @@ def test_the_portable_paths_resume_too(ckpt, monkeypatch, lacking):
             raise OSError(errno.EINVAL, "Invalid argument")
         return move(self, *args)
 
-    monkeypatch.setattr(system, "_MOST_DIRTY_BYTES", 20_000)
+    monkeypatch.setattr(system.files, "_MOST_DIRTY_BYTES", 20_000)
     if lacking == "linux":
         monkeypatch.setattr(system, "LINUX", False)
     else:

@@ -1,0 +1,107 @@
+"""Large files that stay out of the page cache."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import mmap
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+
+from outgrow import system
+
+_RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs"})
+_MOST_DIRTY_BYTES = 32 << 20
+
+
+def is_ram_backed(path: Path) -> bool:
+    """Whether files under `path` live in memory."""
+    path = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    # Of two mounts on one point, the later hides the earlier.
+    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in _RAM_FILE_SYSTEMS
+
+
+class LargeFile:
+    """An open file that is kept out of the page cache. Any thread may read or write.
+
+    `direct` says whether transfers bypass the cache; they must then be aligned to whole pages.
+    """
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file, self._seeking = file, threading.Lock()
+        self.direct = self._flushes = False
+        self._dirty_bytes = 0
+
+    def set_direct(self, direct: bool) -> bool:
+        """Returns whether it now is."""
+        if system.LINUX:
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~(os.O_DIRECT | os.O_NONBLOCK)
+                fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
+                self.direct = direct
+        return self.direct
+
+    def reserve(self, offset: int, nbytes: int) -> None:
+        """Claims space ahead of the writes, which lets them run side by side. Elsewhere they claim it themselves."""
+        if system.LINUX:
+            try:
+                os.posix_fallocate(self._file.fileno(), offset, nbytes)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+
+    def read(self, into: memoryview, offset: int) -> int:
+        if not system.LINUX:
+            with self._seeking:
+                self._file.seek(offset)
+                return self._file.readinto(into) or 0
+        count = os.preadv(self._file.fileno(), [into], offset)
+        self._leave_cache(offset, count)
+        return count
+
+    def write(self, data: memoryview, offset: int) -> int:
+        if not system.LINUX:
+            with self._seeking:
+                self._file.seek(offset)
+                return self._file.write(data) or 0
+        count = os.pwrite(self._file.fileno(), data, offset)
+        self._leave_cache(offset, count)
+        self._dirty_bytes += count
+        if self._flushes and not self.direct and self._dirty_bytes >= _MOST_DIRTY_BYTES:
+            # A container's limit counts dirty pages, and the kernel may kill us before it has written them.
+            self._dirty_bytes = 0
+            os.fdatasync(self._file.fileno())
+            self._leave_cache(0, 0)
+        return count
+
+    def _leave_cache(self, offset: int, nbytes: int) -> None:
+        # Starts the write-back and drops what is clean, so that buffered spills do not crowd out other programs.
+        if system.LINUX and not self.direct:
+            os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class ScratchFile(LargeFile):
+    """A file with no name, which the system deletes however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(tempfile.TemporaryFile(dir=folder, prefix="outgrow-", buffering=0))  # noqa: SIM115
+        self._flushes = not self._try_direct() and system.container_limit_bytes() is not None
+
+    def _try_direct(self) -> bool:
+        try:
+            if self.set_direct(True):  # some file systems accept the flag and refuse the transfer
+                self.write(memoryview(system.map_pages(mmap.PAGESIZE)), 0)
+        except OSError:
+            self.set_direct(False)
+        return self.direct

@@ -1,0 +1,74 @@
+"""Taking pages from the system, and giving them back."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import sys
+from pathlib import Path
+
+from outgrow import system
+
+_HUGE_PAGE_BYTES = 2 << 20
+_M_MMAP_THRESHOLD = -3
+_MADV_PAGEOUT, _MADV_POPULATE_WRITE = 21, 23
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def trim_heap() -> None:
+    """Hands the C allocator's free pages back to the system. Other allocators do so by themselves."""
+    if system.LINUX and (trim := getattr(_libc(), "malloc_trim", None)):
+        trim(0)
+
+
+def keep_heap_small() -> None:
+    """Has large tensors mapped one by one: slow, but in its heap glibc seldom reuses their holes."""
+    if system.LINUX and (mallopt := getattr(_libc(), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+
+
+def map_pages(nbytes: int, spare: mmap.mmap | None = None) -> mmap.mmap:
+    """Private, page-aligned memory that returns to the system as soon as it is dropped. It may take over `spare`."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    pages = None
+    if system.LINUX and spare is not None:
+        with contextlib.suppress(BufferError):  # a thread has not yet let go of it
+            spare.resize(nbytes)
+            pages = spare
+    pages = pages or mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if system.LINUX:
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE if nbytes >= _HUGE_PAGE_BYTES else mmap.MADV_NOHUGEPAGE)
+        # Cheaper than a fault for each page, from Linux 5.14. `pages.madvise` would keep other threads from running.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
+    return pages
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Makes the first touch of freshly allocated memory cheaper: one fault for 2 MiB instead of 512."""
+    start = -(-address // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+    end = (address + nbytes) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
+    if system.LINUX and start < end:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+
+
+def file_mappings() -> list[range]:
+    """The addresses at which files are mapped, as far as that can be known."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines() if system.LINUX else []
+    fields = (line.split() for line in lines)
+    return [range(*(int(edge, 16) for edge in each[0].split("-"))) for each in fields if each[4] != "0"]
+
+
+def page_out(address: int, nbytes: int) -> None:
+    """Drops pages of a mapped file from resident memory. They come back when they are next read."""
+    if system.LINUX:
+        start = address - address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_PAGEOUT)
