@@ -1,6 +1,7 @@
 """`outgrow export`."""
 
 import os
+import shutil
 
 import peft
 import pytest
@@ -26,6 +27,7 @@ def test_it_writes_what_og_export_does(ckpt, tmp_path):
     og.save(ckpt, model, optimizer, {"outgrow.export": {"files": {"vocab.txt": b"a\nb"}, "dtype": "fp16"}})
     for dtype, flags in (("fp16", []), ("fp32", ["--export-dtype", "fp32"])):
         og.export(model, tmp_path / "want", dtype)
+        shutil.rmtree(tmp_path / "got", ignore_errors=True)
         assert export(ckpt, tmp_path / "got", *flags) == 0
         assert (tmp_path / "got" / "vocab.txt").read_bytes() == b"a\nb"
         assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("got", "want")))
@@ -46,6 +48,9 @@ def test_an_adapter_comes_out_alone_or_merged(ckpt, tmp_path, family, options):
         parameter.requires_grad and nn.init.normal_(parameter)
     og.save(ckpt, model, None)
     assert export(ckpt, tmp_path / "adapter") == export(ckpt, tmp_path / "merged", "--merge") == 0
+    assert export(ckpt, tmp_path / "adapter", "--merge") == export(ckpt, tmp_path / "merged") == 2
+    with pytest.raises(og.OutgrowError, match="holds an adapter"):
+        og.export(tiny.model(family), tmp_path / "adapter")
     adapted = peft.PeftModel.from_pretrained(tiny.model(family), tmp_path / "adapter")
     assert_same(adapted.state_dict(), model.state_dict())
     merged, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)

@@ -61,8 +61,12 @@ def stop(place, flags, call, number=signal.SIGINT, during="train", times=1):
             signal.raise_signal(number)
         return real(*args, **options)
 
-    with mock.patch.object(loop, during, signalling), mock.patch("outgrow.finetune.stopping._ECHO_SECONDS", -1):
-        assert status(place, flags) == 1
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    try:
+        with mock.patch.object(loop, during, signalling), mock.patch("outgrow.finetune.stopping._ECHO_SECONDS", -1):
+            assert status(place, flags) == 1
+    finally:
+        signal.signal(signal.SIGHUP, inherited)
 
 
 @pytest.fixture(scope="module")
@@ -119,12 +123,14 @@ def test_the_samples_are_what_plain_transformers_generates(tmp_path, more):
 
 @pytest.mark.parametrize("more", ["--lora 2 --lora-alpha 8", "--precision fp16 --state-bits 8"])
 def test_adapters_and_fewer_bits_resume_exactly(place, more):
-    flags = f"{FLAGS} {more}".replace("--epochs 2", "--steps 4")
+    flags = f"{FLAGS} {more}".replace("--epochs 2", "--steps 3")
     shutil.rmtree(place / "other", ignore_errors=True)
     finetune(place, flags, "other")
     stop(place, flags, 2)
     finetune(place, f"{flags} --resume")
     assert_same_run(place / "out", place / "other")
+    if "--lora" in more:
+        assert status(place, f"{flags} --resume --steps 4 --merge") == 2
 
 
 def test_a_second_ctrl_c_ends_at_once(place):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from outgrow.checkpoint import huggingface
 from outgrow.checkpoint.format import DTYPE_NAMES, encode_header, main_dtype
-from outgrow.checkpoint.sources import CONFIG_FILE, INDEX_FILE, MODEL_FILE
+from outgrow.checkpoint.sources import ADAPTER_CONFIG_FILE, CONFIG_FILE, INDEX_FILE, MODEL_FILE
 from outgrow.checkpoint.spool import Spool
 from outgrow.checkpoint.staging import staged
 from outgrow.checkpoint.stored import SCRATCH_BYTES
@@ -78,6 +78,8 @@ def write_export(
     describe: Callable[[Path, torch.dtype], None] = lambda stage, main: None,
 ) -> None:
     """`describe` adds the small files to the folder that it is given, for weights that are mainly of that dtype."""
+    if MODEL_FILE in files and (folder / ADAPTER_CONFIG_FILE).exists():
+        raise InputError(f"export(): {folder} holds an adapter, which would load on top of this model. Choose another.")
     headers = {file: encode_header({n: o[:2] for n, o in outputs.items()}) for file, outputs in files.items()}
     sizes = {file: len(head) + sum(e.nbytes for e in entries.values()) for file, (head, entries) in headers.items()}
     with staged(folder, sum(sizes.values())) as stage, contextlib.closing(Spool()) as spool:

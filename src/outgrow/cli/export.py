@@ -11,6 +11,9 @@ def export_checkpoint(source: Path, out: Path, dtype: str | None, merge: bool | 
     """`source` is a checkpoint, or a run, for its newest whose weights are whole. None means as the run would."""
     from outgrow.checkpoint import DamagedCheckpointError
 
+    out = out.expanduser()
+    if taken := [out] if out.suffix == ".safetensors" and out.is_file() else sorted(out.glob("*.safetensors")):
+        raise InputError(f"{taken[0]} exists already, and is left alone. Name a new folder for the model.")
     *newer, oldest = _candidates(source.expanduser())
     for folder in newer:
         try:

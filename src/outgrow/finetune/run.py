@@ -66,8 +66,10 @@ def _train(options: Options, crew: Crew, watch: Watcher, signals: Sequence[int])
         with crew.together():
             if record is not None:
                 identities[0].check_continues(record.identity, options.out)
-                if record.finished:
-                    _check_finished(options, identities[0], record, crew, resumable=progress is not None, watch=watch)
+                _check_same_kind(options, identities[0], record)
+        with crew.together():
+            if record is not None and record.finished:
+                _check_finished(options, identities[0], record, crew, resumable=progress is not None, watch=watch)
 
     chosen = options
     if progress is not None and options.precision == "auto":
@@ -121,6 +123,15 @@ def _earlier_record(options: Options, crew: Crew, progress: Progress | None) -> 
                 raise InputError(f"{options.out} holds a {METRICS_FILE} and no run to resume. Choose another --out.")
     stored = crew.gather(record and dataclasses.asdict(record))[0]
     return Record.from_json(stored) if stored else None
+
+
+def _check_same_kind(options: Options, identity: Identity, record: Record) -> None:
+    """`from_pretrained` would put the adapter on top of the merged model."""
+    if (change := identity.changes_since(record.identity).get("--merge")) and any(options.out.glob("*.safetensors")):
+        raise InputError(
+            f"{options.out} holds the run's result already, and {change}. Resume as before; `outgrow export` then "
+            "writes the other kind to a new folder."
+        )
 
 
 def _check_finished(
