@@ -33,7 +33,7 @@ def pieces_for(fills: Sequence[Fill]) -> Iterator[Piece]:
 
 
 def fill_in_turn(checkpoint: Checkpoint, fills: Sequence[Fill]) -> list[Copy]:
-    """Fills what has to be converted or is in the store. The rest is returned, for threads to copy all at once."""
+    """Where all are ordinary tensors that take their pieces as they are, it leaves those copies to the caller."""
     copies, others = list[Copy](), list[Fill]()
     for target, source in fills:
         found = None
@@ -41,14 +41,17 @@ def fill_in_turn(checkpoint: Checkpoint, fills: Sequence[Fill]) -> list[Copy]:
             case [Part(box=box, plain=Tensor() as plain)] if isinstance(source, Saved):
                 found = plain_copies(source, box, plain)
         copies += found or []
-        others += [] if found else [Fill(target, source)]
+        others += [] if found or not target.parts else [Fill(target, source)]
+    if not others:
+        return copies
+    checkpoint.pieces.copy(copies)  # first, since the store takes untouched pages for free ones
     checkpoint.pieces.expect(pieces_for(others))
     for target, source in others:
         read = functools.partial(checkpoint.read, source) if isinstance(source, Saved) else source
         for part in target.parts:
             with part.replace() as out:
                 read(part.box, out)
-    return copies
+    return []
 
 
 def blank_like(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

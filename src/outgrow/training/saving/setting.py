@@ -57,7 +57,7 @@ class Setting:
 
     def begin(self, buffer_bytes: int) -> None:
         """Tells the store that blocks come in another order than in a step, and frees memory for the buffers."""
-        if self.store is not None and self.store.disk is not None:
+        if self.store is not None and self.store.spills:
             self.store.begin(self.call)
         self.make_room(buffer_bytes)
 

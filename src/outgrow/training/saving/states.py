@@ -106,6 +106,8 @@ class SavedOptimizer:
                 if name in self._state and self._groups is not None:
                     build = self._any_state if self._live.algorithm is None else self._native_state
                     self._new[name] = build(name, parameter, self._groups[at])
+        plain = (part.plain for target, _ in self._fills for part in target.parts)
+        self._setting.make_room(sum(tensor.nbytes for tensor in plain if tensor is not None))
         return fill_in_turn(self._checkpoint, self._fills)
 
     @property
