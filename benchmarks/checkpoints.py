@@ -2,6 +2,7 @@
 
 The disk is measured with direct transfers of 8 MiB on four threads, into space that is claimed first, and a write ends
 with fsync. Neither side touches the page cache. Each load goes into an optimizer without state, as on a resume.
+A last load follows a pause, in which a virtual machine may hand the freed memory back to its host.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from benchmarks.common import Samples, Target, report, table
 from outgrow import system
 from outgrow.checkpoint import remove_checkpoint
 
-BLOCK_BYTES, THREADS, WIDTH = 8 << 20, 4, 2048
+BLOCK_BYTES, THREADS, WIDTH, IDLE_SECONDS = 8 << 20, 4, 2048, 5
 
 
 def transfer(path: Path, nbytes: int, buffers: list[mmap.mmap], *, write: bool) -> None:
@@ -63,7 +64,7 @@ def measure(folder: Path, layers: int, repeats: int, options: dict) -> tuple[int
     path, raw = folder / "checkpoint", folder / "raw"
     og.save(path, model, optimizer)
     nbytes = sum(file.stat().st_size for file in path.iterdir())
-    seconds = {name: [] for name in ("write", "save", "read", "load", "pause")}
+    seconds = {name: [] for name in ("write", "save", "read", "load", "idle", "pause")}
     for _ in range(repeats):
         remove_checkpoint(path)
         seconds["write"].append(timed(transfer, raw, nbytes, buffers, write=True)[0])
@@ -73,6 +74,10 @@ def measure(folder: Path, layers: int, repeats: int, options: dict) -> tuple[int
         gc.collect()
         seconds["load"].append(timed(og.load, path, model, optimizer)[0])
         raw.unlink()
+    optimizer.state.clear()
+    gc.collect()
+    time.sleep(IDLE_SECONDS)
+    seconds["idle"].append(timed(og.load, path, model, optimizer)[0])
     remove_checkpoint(path)
     pause, saving = timed(og.save, path, model, optimizer, wait=False)
     saving.result()
@@ -104,13 +109,15 @@ def main() -> int:
         rates = [
             Samples((nbytes / 1e9,) * arguments.repeats) / seconds[key] for key in ("write", "save", "read", "load")
         ]
-        rows.append((case, f"{nbytes / 1e9:.2f}", *rates, f"{seconds['pause'].median / seconds['save'].median:.2f}"))
+        singles = nbytes / 1e9 / seconds["idle"].median, seconds["pause"].median / seconds["save"].median
+        rows.append((case, f"{nbytes / 1e9:.2f}", *rates, *(f"{value:.2f}" for value in singles)))
         print(*map(format, rows[-1]), sep=" | ", file=sys.stderr)
         # What is spilled crosses the disk a second time, from or to the spill file, so it has no such target.
         if not case.startswith("spilled"):
             targets.append(Target(f"save: {case}", "the disk's writes", seconds["write"] / seconds["save"], 0.7))
             targets.append(Target(f"load: {case}", "the disk's reads", seconds["read"] / seconds["load"], 0.7))
-    print(table(("Case", "GB", "Disk write, GB/s", "Save", "Disk read", "Load", "Pause of wait=False, in saves"), rows))
+    columns = ("Disk write, GB/s", "Save", "Disk read", "Load", "Load after a pause", "Pause of wait=False, in saves")
+    print(table(("Case", "GB", *columns), rows))
     return report(targets)
 
 
