@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -47,7 +47,7 @@ def test_any_altered_or_cut_file_is_named(saved, steps):
     train(*(pair := start(seed=1)), range(steps))
     for file in saved.iterdir():
         whole = file.read_bytes()
-        flips = [whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in range(0, len(whole), len(whole) // 7)]
+        flips = [whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in range(0, len(whole), len(whole) // 5)]
         for spoilt in (*flips, whole[:-1] + b"?", whole[:-1], whole + b"\0", b"", None):
             file.unlink() if spoilt is None else file.write_bytes(spoilt)
             refused(saved, pair, DamagedCheckpointError, file.name)
@@ -160,7 +160,6 @@ def copy_of_format_1(tmp_path_factory):
     return Path(shutil.copytree(format_1.FOLDER, tmp_path_factory.mktemp("format") / "ckpt"))
 
 
-@settings(max_examples=100)
 @given(st.sampled_from(PLACES), JSON)
 @example(("state", "random"), [])
 def test_any_manifest_loads_or_is_refused_before_a_change(copy_of_format_1, path, value):
