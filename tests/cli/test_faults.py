@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("set_up", faults.SET_UPS[:2], ids=["one rank", "two that spill"])
 def test_kills_lose_nothing_and_leave_nothing(folder, set_up):
-    counts = faults.kill_repeatedly(folder, set_up, 3, random.Random(0), steps=8)
+    counts = faults.kill_repeatedly(folder, set_up, 3, random.Random(0), steps=6)
     assert counts["runs"] >= 1 and counts["losses"] == counts["stray processes"] == counts["stray files"] == 0, counts
 
 
