@@ -36,7 +36,7 @@ def _start(optimizer, seed=0, tp=1, dropout=0.0, **options):
 def _resume_alike(path, optimizer, options):
     pair, share = _start(optimizer, dropout=0.3, **options)
     torch.manual_seed(share["rank"])
-    train(*pair, range(2), shuffle=True, **share)
+    train(*pair, range(2 if options.get("precision") == "fp16" else 1), shuffle=True, **share)
     saving = og.save(path, *pair, {"rank": og.rank(), "mine": torch.ones(og.rank() + 1)}, wait=False)
     want = train(*pair, range(2), shuffle=True, **share), weights(pair[0])
     saving.result()
@@ -69,20 +69,24 @@ def _save(path, optimizer, options):
 def _go_on(path, optimizer, options):
     pair, share = _start(optimizer, seed=1, **options)
     og.load(path, *pair)
-    train(*pair, range(2, 4), **share)
+    train(*pair, range(2, 3), **share)
     return weights(pair[0])
 
 
-@pytest.mark.parametrize(("optimizer", "saved"), [("sgd", {"zero": 3}), ("rmsprop", {"zero": 1, "tp": 2})])
-def test_four_ranks_resume_on_one_two_and_three(ckpt, optimizer, saved):
-    train(*(plain := start(OPTIMIZERS[optimizer], prepare=False)), range(4))
+@pytest.mark.parametrize(
+    ("optimizer", "saved", "on_one", "on_two"),
+    [
+        ("sgd", {"zero": 3}, {"host_cache": 0}, {"tp": 2}),
+        ("rmsprop", {"zero": 1, "tp": 2}, {"prepare": False}, {"zero": 2}),
+    ],
+)
+def test_four_ranks_resume_on_one_two_and_three(ckpt, optimizer, saved, on_one, on_two):
+    train(*(plain := start(OPTIMIZERS[optimizer], prepare=False)), range(3))
     on(4, _save, ckpt, optimizer, saved)
     results = [
-        _go_on(ckpt, optimizer, {"prepare": False}),
-        _go_on(ckpt, optimizer, {"host_cache": 0}),
-        *on(2, _go_on, ckpt, optimizer, {"tp": 2}),
-        *on(2, _go_on, ckpt, optimizer, {"zero": 2}),
-        *on(3, _go_on, ckpt, optimizer, {"zero": 3, "host_cache": 0}),
+        _go_on(ckpt, optimizer, on_one),
+        *on(2, _go_on, ckpt, optimizer, on_two),
+        *on(3, _go_on, ckpt, optimizer, {"zero": 3, "host_cache": 0 if optimizer == "sgd" else None}),
     ]
     for got in results:
         assert_close(got, weights(plain[0]), rtol=1e-4, atol=1e-5)

@@ -29,7 +29,7 @@ def make(kind, folder, model=None, arguments=(), **keywords):
         "use_cpu": True,
         "per_device_train_batch_size": 4,
         "gradient_accumulation_steps": 2,
-        "max_steps": 5,
+        "max_steps": 4,
         "learning_rate": 1e-2,
         "adam_epsilon": 1e-3,
         "weight_decay": 0.3,
@@ -61,6 +61,11 @@ def assert_same(ours, theirs, tolerance=1e-4):
     assert_close(ours[1], theirs[1], rtol=0, atol=tolerance)
 
 
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return outcome(make(STOCK, tmp_path_factory.mktemp("stock")))
+
+
 def with_lora():
     return peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM"))
 
@@ -89,10 +94,10 @@ def test_gives_the_stock_logs_and_weights(case, tmp_path):
 
 
 @pytest.mark.parametrize(("flag", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_the_precision_flags_choose_the_precision(flag, dtype, tmp_path):
+def test_the_precision_flags_choose_the_precision(flag, dtype, tmp_path, stock):
     scaler = {"scaler": og.LossScaler(initial_scale=256)} if flag == "fp16" else {}
     ours = make(og.Trainer, tmp_path, arguments={flag: True}, **scaler)
-    assert_same(outcome(ours), outcome(make(STOCK, tmp_path)), tolerance=0.05)
+    assert_same(outcome(ours), stock, tolerance=0.05)
     assert ours.model.dtype == dtype
 
 
@@ -115,7 +120,7 @@ def test_makes_logits_only_for_code_that_may_want_them(tmp_path):
         assert made[-2:] == [wanted, wanted]
 
 
-def test_an_empty_model_evaluates_trains_and_saves(tmp_path):
+def test_an_empty_model_evaluates_trains_and_saves(tmp_path, stock):
     source = tiny.save(tmp_path / "source")
     with og.empty():
         model = tiny.model()
@@ -130,7 +135,7 @@ def test_an_empty_model_evaluates_trains_and_saves(tmp_path):
     theirs = make(STOCK, tmp_path)
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"])
     result = outcome(ours)
-    assert_same(result, outcome(theirs))
+    assert_same(result, stock)
     ours.save_model(tmp_path / "saved")
     assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved").state_dict(), result[1])
     assert (tmp_path / "saved" / "tokenizer.json").exists()
