@@ -22,6 +22,7 @@ def rates(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(speeds, "backend", lambda: "torch")
     monkeypatch.setattr(probes, "memory_rate", lambda device: found.pop(0))
+    monkeypatch.setattr(speeds, "_TRIES_AFRESH", 1)
     monkeypatch.setattr(speeds, "_others_seconds", lambda: 0.0)
     return found
 
@@ -32,6 +33,13 @@ def test_a_figure_is_measured_once_for_each_number_of_threads_and_version(monkey
     assert torch.get_num_threads() == threads
     monkeypatch.setattr(torch, "__version__", "99")
     assert Gauge(1).memory(CPU) == 3e9
+
+
+def test_measuring_afresh_outlasts_a_slow_spell(monkeypatch):
+    rates = iter([1e9, 5e9, 2e9])
+    monkeypatch.setattr(probes, "memory_rate", lambda device: next(rates))
+    monkeypatch.setattr(speeds, "_TRIES_AFRESH", 3)
+    assert Gauge(1, afresh=True).memory(CPU) == 5e9
 
 
 def test_measuring_afresh_replaces_the_figure():

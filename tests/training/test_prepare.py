@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import outgrow as og
@@ -144,3 +145,13 @@ def test_later_models_share_the_budget_while_the_first_lives():
     del first, second, twins
     gc.collect()
     assert Twins(zoo.mlp, memory=budget + GIB).optimizer.plan.memory_bytes == budget + GIB
+
+
+def test_global_hooks_and_the_profiler_see_a_step():
+    optimizer, seen = Twins(zoo.mlp).optimizer, []
+    with register_optimizer_step_pre_hook(lambda stepped, *_: seen.append(stepped)):
+        optimizer.step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert seen == [optimizer]
+    assert any(event.name.startswith("Optimizer.step#") for event in profile.events())

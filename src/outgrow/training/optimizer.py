@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from outgrow.errors import InputError, OutgrowError
 from outgrow.optim import pieces
@@ -82,6 +84,20 @@ class PreparedOptimizer(torch.optim.Optimizer):
         self._enrol()
         self._used = UsedGradients([])
         _prepared[id(inner)] = self
+
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """PyTorch's wrapper around `step` costs a small model 5% of its time, so it runs only for those who watch."""
+        watched = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: PreparedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            hooks = (self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks)
+            everywhere = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+            watching = any(hooks) or any(everywhere) or torch.autograd._profiler_enabled()
+            return (watched if watching else func)(self, *args, **kwargs)
+
+        return step
 
     def _enrol(self) -> None:
         if self._reducer is not None:

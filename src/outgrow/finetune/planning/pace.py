@@ -24,6 +24,8 @@ LAYER_SECONDS = 0.004
 OVERLAP = 4
 # With less cache than this there is too little to prefetch into, and the overlap shrinks.
 PREFETCH_BYTES = 150 * MIB
+# The cores that a disk transfer keeps busy while it lasts: in the store's threads, the kernel and a hypervisor.
+DISK_CORES = 1
 # The store's buffers for transfers under way, as a share of its cache.
 IN_FLIGHT_SHARE = 1 / 12
 # A byte that goes to a rank on the same machine is read and written this many times.
@@ -82,6 +84,7 @@ def pace(plan: Plan, work: Workload, passes: Passes, size: Footprint, speeds: Sp
         # Transfers take the memory's bandwidth too, and between CPU ranks of one machine they are all CPU work.
         if not on_gpu:
             compute += (flow.read + flow.written + sent * EXCHANGE_TRIPS) / speeds.memory
+            compute += transfers["disk"] * DISK_CORES / speeds.cores
         elif speeds.network == math.inf:
             transfers["GPU link"] += sent / speeds.link
         return _Phase(repeats, compute, transfers)

@@ -24,6 +24,8 @@ from outgrow.training.handles.layers import matmul_dtype
 from outgrow.training.options import DTYPES
 
 _MOST_ENTRIES = 200
+# A slow spell of a shared core or disk can outlast one probe.
+_TRIES_AFRESH = 3
 # Figures from a busy machine serve this long, and are then measured again.
 _BUSY_SECONDS = 300
 # Other programs count as a disturbance once they take this share of the cores that the measurement needs.
@@ -44,6 +46,8 @@ class Speeds:
     link: float = math.inf
     network: float = math.inf
     """To other machines. Infinite where all ranks are on one."""
+    cores: float = math.inf
+    """That compute, for all of a machine's ranks."""
 
 
 class Gauge:
@@ -66,6 +70,7 @@ class Gauge:
             disk_write=write / local_ranks,
             device_memory=self.memory(device) if on_gpu else math.inf,
             link=self.link(device) if on_gpu else math.inf,
+            cores=self._threads * local_ranks,
         )
 
     def matmul(self, device: torch.device, precision: str) -> float:
@@ -107,7 +112,8 @@ class Gauge:
     def _measure(self, probe: Callable[[], Sequence[float]]) -> dict[str, Any]:
         with _threads(self._threads):
             began, others = time.perf_counter(), _others_seconds()
-            rates = list(probe())
+            tries = [probe() for _ in range(_TRIES_AFRESH if self._afresh else 1)]
+            rates = [max(each) for each in zip(*tries, strict=True)]
             cores_taken = (_others_seconds() - others) / (time.perf_counter() - began)
         trim_heap()
         busy = cores_taken > (os.cpu_count() or 1) - (1 - _BUSY_SHARE) * min(self._threads, os.cpu_count() or 1)
