@@ -37,3 +37,13 @@ def _cheap_collections():
     """A collection that walks all that was imported takes longer than a test's training, and many tests collect."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_earlier_models():
+    """torch.compile's caches and frozen garbage keep other files' models alive, with their bytes and budgets."""
+    from outgrow.memory import tracing
+    from outgrow.training import planning
+
+    for registry in (tracing._stores, tracing._models, planning.stores):
+        registry.clear()

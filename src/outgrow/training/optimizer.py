@@ -94,7 +94,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         def step(self: PreparedOptimizer, *args: Any, **kwargs: Any) -> Any:
             hooks = (self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks)
             everywhere = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
-            watching = any(hooks) or any(everywhere) or torch.autograd._profiler_enabled()
+            watching = any(hooks) or any(everywhere) or torch._C._autograd._profiler_enabled()
             return (watched if watching else func)(self, *args, **kwargs)
 
         return step
