@@ -11,6 +11,7 @@ import torch
 
 from outgrow import system
 from outgrow.errors import BudgetError, InputError
+from outgrow.finetune.data.batches import Order
 from outgrow.finetune.options import CHECKPOINTS_FOLDER, Options
 from outgrow.finetune.planning.choice import JobPlan
 from outgrow.memory import MIB, format_size, free_bytes, parse_size
@@ -138,7 +139,7 @@ def output_of(options: Options, model: Any, plan: Plan, dtype: torch.dtype) -> O
 def count_steps(options: Options, sequences: int | None) -> int | None:
     if options.steps or sequences is None:
         return options.steps
-    return max(1, math.ceil(round((options.epochs or 1) * math.ceil(sequences / options.batch_size), 6)))
+    return Order(count=sequences, batch_size=options.batch_size, seed=None).steps_until(options.epochs or 1)
 
 
 def asked_saves(options: Options, steps: int | None) -> float:
