@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +23,7 @@ from outgrow.checkpoint import verify
 from outgrow.errors import InputError
 from outgrow.finetune import run as training
 from outgrow.finetune.options import Options
+from outgrow.finetune.stopping import StopRequest
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_loss, plain_run, write_rows
 from tests.comm.hosts import NEAR, on_two_hosts
 from tests.finetune import tiny
@@ -124,6 +126,35 @@ def test_every_rank_gives_the_same_refusal(tmp_path, everywhere, on_last, start)
     (refused, message), other = run(2, _failure, tmp_path, everywhere, on_last)
     assert refused and message.startswith(start) and other == (refused, message)
     assert not (tmp_path / "out").exists()
+
+
+def _folder_outlasts_a_refusal(folder):
+    def slowly(path, rmdir=Path.rmdir):
+        time.sleep(0.3)
+        rmdir(path)
+
+    with mock.patch.object(Path, "rmdir", slowly):
+        _failure(folder, {"data": "other.jsonl"})
+    return (folder / "out").exists()
+
+
+def test_no_rank_leaves_a_refused_run_before_all_have_cleaned_up(tmp_path):
+    inputs(tmp_path)
+    (tmp_path / "other.jsonl").write_text("{")
+    assert run(2, _folder_outlasts_a_refusal, tmp_path) == [False, False]
+
+
+def test_a_launchers_signal_does_not_cut_the_clean_up_short(tmp_path, monkeypatch):
+    def interrupted(path, rmdir=Path.rmdir):
+        signal.raise_signal(signal.SIGTERM)
+        rmdir(path)
+
+    inputs(tmp_path)
+    (tmp_path / "other.jsonl").write_text("{")
+    monkeypatch.setattr(Path, "rmdir", interrupted)
+    with StopRequest(sys.exit).listening([signal.SIGTERM]):
+        refused, _ = _failure(tmp_path, {"data": "other.jsonl", "out": "new/out"})
+    assert refused and not (tmp_path / "new").exists()
 
 
 def test_a_loss_that_is_not_finite_names_its_rank(tmp_path):

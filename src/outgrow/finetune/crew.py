@@ -1,7 +1,7 @@
 """The processes that run one job. A single process is a crew of one, and takes the same path."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import outgrow as og
@@ -70,14 +70,21 @@ class Crew:
             raise self._agreed from own
 
     @contextmanager
-    def naming_the_rank(self) -> Iterator[None]:
-        """Says where an error arose that the other ranks do not know of."""
+    def working(self) -> Iterator[None]:
+        """Around the whole job. An error that the other ranks do not know of says where it arose.
+
+        One that all know of leaves here once all have cleaned up, since a launcher ends the rest when one rank exits.
+        """
         try:
             yield
         except og.RankError:
             raise
         except Exception as error:
-            if self.size == 1 or error is self._agreed or (message := self._describe(error)) is None:
+            if error is self._agreed:
+                with suppress(og.RankError):
+                    self.gather(None)
+                raise
+            if self.size == 1 or (message := self._describe(error)) is None:
                 raise
             kind = InputError if isinstance(error, InputError) else OutgrowError
             raise kind(f"rank {self.rank}: {message}") from error

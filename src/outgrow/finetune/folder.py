@@ -18,6 +18,7 @@ from outgrow.errors import DiskError, InputError
 from outgrow.finetune.crew import Crew
 from outgrow.finetune.identity import Identity
 from outgrow.finetune.options import CHECKPOINTS_FOLDER, Options
+from outgrow.finetune.stopping import StopRequest, stop_signals
 
 RECORD_FILE = "run.json"
 _FORMAT = 1
@@ -100,7 +101,8 @@ def _locked(out: Path) -> Iterator[None]:
         yield
     finally:
         if not (out / RECORD_FILE).exists():
-            with suppress(OSError):
+            # The run is ending already, and a launcher may send its signal just now.
+            with StopRequest(lambda: None).listening(stop_signals()), suppress(OSError):
                 (out / _LOCK_FILE).unlink()
                 for folder in made:
                     folder.rmdir()

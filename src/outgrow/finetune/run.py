@@ -34,7 +34,7 @@ def finetune(options: Options, watch: Watcher, launcher_bytes: int = 0, signals:
     """
     og.init(timeout=options.timeout)
     crew = Crew(launcher_bytes)
-    with crew.naming_the_rank(), claimed(options, crew), suppress(_NothingToDo):
+    with crew.working(), claimed(options, crew), suppress(_NothingToDo):
         signals = stop_signals() if signals is None else signals
         ending = _train(options, crew, watch if crew.rank == 0 else lambda event: None, signals)
         _end(options, ending, watch)
