@@ -2,10 +2,13 @@
 
 import random
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from benchmarks import faults
+from tests.comm.worlds import HAS_SHARED_MEMORY
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and mounts a disk")
 
@@ -16,8 +19,17 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def own_segments(monkeypatch):
+    """Other tests keep semaphores in /dev/shm meanwhile."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if HAS_SHARED_MEMORY else None) as name:
+        monkeypatch.setenv("OUTGROW_SHM", name)
+        monkeypatch.setattr(faults, "_segments", lambda: set(Path(name).iterdir()))
+        yield
+
+
 @pytest.mark.parametrize("set_up", faults.SET_UPS[:2], ids=["one rank", "two that spill"])
-def test_kills_lose_nothing_and_leave_nothing(folder, set_up):
+def test_kills_lose_nothing_and_leave_nothing(folder, set_up, own_segments):
     counts = faults.kill_repeatedly(folder, set_up, 3, random.Random(0), steps=6)
     assert counts["runs"] >= 1 and counts["losses"] == counts["stray processes"] == counts["stray files"] == 0, counts
 

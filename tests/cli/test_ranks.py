@@ -224,16 +224,13 @@ def test_a_job_that_is_asked_to_stop_saves_its_last_step(tmp_path, launcher, eve
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
-    with endless_job(tmp_path, "--nproc", "import outgrow, time; outgrow.save = lambda *_: time.sleep(600)") as (
-        job,
-        _,
-    ):
+    slow_save = "import outgrow, time; outgrow.save = lambda *_: time.sleep(600)"
+    with endless_job(tmp_path, "--nproc", slow_save) as (job, _):
         os.killpg(job.pid, signal.SIGINT)
         assert job.wait_for("Ctrl-C again")
-        while job.status is None:
-            os.kill(job.pid, signal.SIGINT)
-            time.sleep(0.5)
-        assert job.stderr == "outgrow: Interrupted.\n" and not job.strays()
+        time.sleep(0.1)  # One that came sooner would be taken for an echo of the first.
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.wait(60) == 1 and job.stderr == "outgrow: Interrupted.\n" and not job.strays()
 
 
 def test_a_reader_that_goes_away_does_not_end_the_run(tmp_path):
