@@ -119,6 +119,22 @@ def test_a_template_without_end_tokens_gets_one(read):
     assert counted(read([{"messages": MESSAGES}], tokenizer=tokenizer)[0]) == ["the name", "target <|eos|>"]
 
 
+def test_a_tool_call_keeps_its_own_end_token(read):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ 'f()<|call|>' if m.tool_calls else m.content + '<|end|>' }}"
+    tokenizer.chat_template += "{% endfor %}"
+    call = [MESSAGES[1], {"role": "assistant", "tool_calls": [{"name": "f"}]}]
+    assert counted(read([{"messages": call * 2}], tokenizer=tokenizer)[0]) == ["f()<|call|>"] * 2
+
+
+def test_a_template_that_prints_the_date_gives_the_same_tokens_on_any_day(read):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%Y-%m-%d %f') if strftime_now is defined }}" + tiny.CHAT_TEMPLATE
+    (got,) = read([{"messages": MESSAGES}], tokenizer=tokenizer)
+    assert tokenizer.decode(got.input_ids).startswith("2026-01-01 000000<|user|>")
+    assert counted(got) == ["the name<|end|>", "target <|end|>"]
+
+
 def test_a_chat_needs_a_template_that_accepts_it(read):
     tokenizer = tiny.tokenizer()
     for template, message in [(None, "--chat-template"), ("{{ raise_exception('no system role') }}", "no system role")]:

@@ -38,6 +38,8 @@ def tokenise(options: Options, encoder: Encoder, training: TokenCache, held_out:
     notify(f"{len(training):,} sequences with {training.targets:,} target tokens{aside}.")
     if encoder.bypassed_template:
         notify("Prompts and completions are used without the chat template. Try the result with `generate --no-chat`.")
+    if encoder.ends_replies_in_text:
+        notify("Replies end with no special token of this tokenizer, so they will run on. Try --chat-template plain.")
     steps = -(-len(training) // options.batch_size)
     if steps < _FEW_STEPS and options.steps is None and options.epochs is None:
         notify(f"One epoch of this data is {steps} step{'s' * (steps > 1)}, which teaches little. Try --epochs 3.")

@@ -1,8 +1,10 @@
 """A chat as its template renders it, divided into the parts that count in the loss and those that do not."""
 
+import datetime
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,9 @@ from outgrow.finetune.data.examples import Chat, Message
 from outgrow.finetune.data.records import Place, brief
 
 _MARK = "\ue000reply\ue001"
+_TODAY = datetime.datetime(2026, 1, 1)
+_CLOCK_READING = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
+_LONGEST_END_CHARS = 64
 _CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
@@ -60,7 +65,7 @@ class ChatFormat:
             end = len(whole) - _shared_length(whole[start:][::-1], after[::-1])
             if not mark or not done <= start < end:
                 raise place.error(f"the chat template does not show message {index + 1} once. Pass --chat-template")
-            ending = self._end_token.match(whole, end)
+            ending = self._end_token.match(whole, end) or self._token_across(whole, start, end)
             yield whole[done:start], False
             done = ending.end() if ending else end
             yield whole[start:done], True
@@ -70,17 +75,29 @@ class ChatFormat:
                 return
         yield whole[done:], False
 
+    def _token_across(self, whole: str, start: int, end: int) -> re.Match[str] | None:
+        """A tool call may end with another token than a reply does, whose last characters are the same."""
+        near = self._end_token.finditer(whole, max(start, end - _LONGEST_END_CHARS), end + _LONGEST_END_CHARS)
+        return next((token for token in near if token.start() < end < token.end()), None)
+
     def _render(self, messages: list[Message], chat: Chat, place: Place) -> str:
         if not self._tokenizer.chat_template:
             raise place.error(
                 "this is a chat, and the model has no chat template. Pass --chat-template plain, or a file"
             )
         try:
-            text: str = self._tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)
+            source = _with_fixed_date(self._tokenizer.get_chat_template(tools=chat.tools))
+            text: str = self._tokenizer.apply_chat_template(messages, chat.tools, chat_template=source, tokenize=False)
             text.encode()
         except Exception as error:  # A template is a program, and can raise anything.
             raise place.error(f"the chat template refused the row ({error}). Mend one of the two") from None
         return text
+
+
+@lru_cache(maxsize=8)
+def _with_fixed_date(template: str) -> str:
+    """A run that is resumed on another day, and a rank in another time zone, must get the same tokens."""
+    return _CLOCK_READING.sub(lambda call: _TODAY.strftime(call[1]), template)
 
 
 def _shared_length(first: str, second: str) -> int:

@@ -64,6 +64,15 @@ class Encoder:
 
     def reply_end_id(self) -> int | None:
         """The special token that ends a reply, if any chat has been read and the template has one."""
+        last = self._last_of_reply()
+        return last if last is not None and last in self.tokenizer.get_added_vocab().values() else None
+
+    @property
+    def ends_replies_in_text(self) -> bool:
+        """Whether chats were read whose replies end in ordinary tokens, at which no generation stops."""
+        return self._last_of_reply() is not None and self.reply_end_id() is None
+
+    def _last_of_reply(self) -> int | None:
         if "_chat_format" not in vars(self):
             return None
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
@@ -72,7 +81,7 @@ class Encoder:
         except InputError:
             return None
         ids = self.tokenizer.encode("".join(parts), add_special_tokens=False)
-        return int(ids[-1]) if ids and ids[-1] in self.tokenizer.get_added_vocab().values() else None
+        return int(ids[-1]) if ids else None
 
     def _document(self, text: Text) -> Iterator[list[int]]:
         stream, started = TokenStream(self.tokenizer), False
