@@ -28,6 +28,10 @@ def inputs(tmp_path_factory):
     transformers.BertConfig().save_pretrained(folder / "bert")
     (folder / "saved").mkdir()
     (folder / "saved" / "manifest.json").touch()
+    (folder / "set").mkdir()
+    (folder / "set" / "test.jsonl").symlink_to(folder / "ids.jsonl")
+    shutil.copytree(folder / "model", folder / "finished")
+    (folder / "finished" / "run.json").touch()
     (folder / "ids.jsonl").write_text('{"input_ids": [1, 2, 3]}\n')
     (folder / "[red]bad.jsonl").write_text('{"input_ids": [1, 2, 3]}\n{"text": 1, \n')
     (folder / "pair.csv").write_text("prompt,completion\n[bold]Hi\x1b[2J,there\n")
@@ -77,6 +81,10 @@ def offline_among_the_inputs(inputs, monkeypatch, capsys):
         ("model ids.jsonl --eval 1.5", "between 0 and 1"),
         ("model ids.jsonl --eval 150%", "--eval is 1.5"),
         ("model ids.jsonl --eval 0.1", "holds out none"),
+        ("model set --eval set/test.jsonl", "held-out rows would be trained on"),
+        ("model set/test.jsonl --eval set", "held-out rows would be trained on"),
+        ("model set --out set/run", "--resume would read its files as data"),
+        ("finished ids.jsonl --out finished --resume", "both MODEL and --out"),
         ("model ids.jsonl --encoding rot13", "--encoding rot13 is unknown"),
         ("model ids.jsonl --chat-template absent.jinja", "Pass a Jinja file"),
         ("model ids.jsonl --merge", "Pass --lora RANK too"),
@@ -123,6 +131,19 @@ def test_an_unexpanded_tilde_is_the_home_and_a_bypassed_template_is_remarked_on(
     assert main(["finetune", "model", "pair.csv", "--out=~/run", "--eval=~/ids.jsonl", "--precision=fp32"]) == 0
     assert {"model.safetensors", "tokenizer.json"} <= set(os.listdir(tmp_path / "run")) and not os.path.exists("~")
     assert "--no-chat" in capsys.readouterr().out
+
+
+def test_replies_that_would_never_end_and_steps_that_overflow_are_remarked_on(capsys, tmp_path):
+    (tmp_path / "chat.jsonl").write_text('{"question": "a", "answer": "b"}')
+    command = ["finetune", "model", f"{tmp_path}/chat.jsonl", "--device=cpu", "--out"]
+    for out, flags in (("sound", "--precision=fp32"), ("unsound", "--precision=fp16 --chat-template=chatml")):
+        assert main([*command, f"{tmp_path}/{out}", *flags.split()]) == 0
+        output = capsys.readouterr().out
+        assert ("they will run on" in output) == ("Step 1 changed no weight" in output) == (out == "unsound")
+
+
+def test_exporting_a_run_without_a_checkpoint(capsys):
+    assert main(["export", "finished", "out"]) == 2 and "has saved no checkpoint" in capsys.readouterr().err
 
 
 def test_data_marks_what_counts_and_keeps_text_as_text(capsys):

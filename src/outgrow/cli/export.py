@@ -30,6 +30,8 @@ def _candidates(source: Path) -> list[Path]:
         found = [path for path in parent.glob("[!.]*") if is_checkpoint(path)]
         if found:
             return sorted(found, key=_recency, reverse=True)
+    if not is_checkpoint(source) and (source / "run.json").exists():
+        raise InputError(f"The run in {source} has saved no checkpoint. A finished run is a model folder already.")
     return [source]
 
 

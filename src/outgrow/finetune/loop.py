@@ -81,6 +81,8 @@ class Loop:
                     step = train(self.job, self.crew, self.tracer, sequences, index + 1, lr)
                     self._taken += len(sequences)
                     self.watch(step)
+                    if self.job.optimizer.skipped:
+                        self.watch(f"Step {step.step} changed no weight, since its gradient was not finite.")
                     self._close(dataclasses.replace(step, initial_eval_loss=None if index else initial))
                 return self._finish()
         except BaseException as error:
@@ -104,6 +106,7 @@ class Loop:
         if self._journal:
             self._journal.add(step)
         if stopping:
+            self._stop.made = True  # A launcher's signal to the ranks that are slower to end is no new request.
             self._tell_of_end(KeyboardInterrupt())
             self._journal = self._saved_step = None
             # The first rank to end may be the end of all.

@@ -130,8 +130,16 @@ class Options:
         for path in (self.data, self.eval):
             if isinstance(path, Path) and not os.path.exists(path):
                 raise InputError(f"There is no data file or folder {str(path)!r}. Check the path.")
+        if isinstance(self.eval, Path) and (_inside(self.eval, self.data) or _inside(self.data, self.eval)):
+            raise InputError(
+                f"DATA {self.data} and --eval {self.eval} overlap, so held-out rows would be trained on. "
+                "Name files or folders that are apart."
+            )
         if not writes:
             return
+        for path in (self.data, self.eval):
+            if isinstance(path, Path) and path.is_dir() and _inside(self.out / METRICS_FILE, path):
+                raise InputError(f"--out lies in {path}, and --resume would read its files as data. Choose another.")
         out = self.out.absolute()
         if out.suffix == ".safetensors":
             raise InputError(f"--out names a folder, and {self.out} is the name of a file. Leave out .safetensors.")
@@ -148,10 +156,17 @@ class Options:
             )
         if not run and (taken := [*out.glob("config.json"), *out.glob("*.safetensors")]):
             raise InputError(f"{self.out} already holds {taken[0].name}. Choose another --out, or remove the folder.")
+        if os.path.isdir(self.model) and os.path.samefile(self.model, out):
+            raise InputError(f"{self.out} is both MODEL and --out. Resume with the MODEL that the run began with.")
 
 
 def flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
+
+
+def _inside(path: Path | None, folder: Path | None) -> bool:
+    """A link to a file, as in the hub's cache, lies where the link does."""
+    return path is not None and folder is not None and folder.resolve() in (path.parent.resolve() / path.name).parents
 
 
 def _check_range(options: object, name: str, least: int, most: int = 2**63 - 1) -> None:
