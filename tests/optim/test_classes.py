@@ -1,5 +1,6 @@
 """The classes as drop-in replacements: state dicts, hooks, and whatever a user may change between steps."""
 
+import contextlib
 import copy
 import io
 import math
@@ -14,6 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import outgrow as og
 from outgrow.errors import InputError, OutgrowError
 from outgrow.kernels.table import Table
+from outgrow.optim import distributed
 from tests.kernels.paths import needs_core
 from tests.optim.twins import DTYPES, OPTIMIZERS, Twins, build
 
@@ -130,6 +132,20 @@ def test_changes_between_steps_count(change):
     CHANGES[change](twins.ours, twins.params[0])
     CHANGES[change](twins.theirs, twins.wants[0])
     twins.run(3)
+
+
+@needs_core
+@pytest.mark.parametrize("start", [0, 1, 8, 15, 16])
+def test_a_steady_step_is_repeated_unless_a_gradient_meets_what_it_writes(monkeypatch, start):
+    monkeypatch.setenv("OUTGROW_ISA", "scalar")
+    memory = torch.ones(24)
+    train(optimizer := og.optim.AdamW([torch.ones(5), param := memory[8:16]]), range(2))
+    built, update = [], distributed.update
+    monkeypatch.setattr(distributed, "update", lambda *args, **kwargs: built.append(1) or update(*args, **kwargs))
+    param.grad, apart = memory[start : start + 8], start in (0, 16)
+    with contextlib.nullcontext() if apart else pytest.raises(InputError, match="overlap"):
+        optimizer.step()
+    assert (len(built), optimizer.state[param]["step"]) == ((0, 3) if apart else (1, 2))
 
 
 def test_momentum_may_be_turned_on_later():

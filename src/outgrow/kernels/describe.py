@@ -24,7 +24,7 @@ def describe(tensors: Sequence[Tensor]) -> npt.NDArray[np.int64] | None:
     core, shim = library(), _shim()
     if core is None or shim is None or not PLAIN.issuperset(map(type, tensors)):
         return None
-    pointers, rows = array("Q", map(_IMPLEMENTATION, tensors)), array("q", bytes(24 * len(tensors)))
+    pointers, rows = array("Q", [*map(_IMPLEMENTATION, tensors)]), array("q", bytes(24 * len(tensors)))
     if not _function(core)(shim, pointers.buffer_info()[0], len(tensors), rows.buffer_info()[0]):
         return None
     return np.frombuffer(rows, np.int64).reshape(-1, 3)

@@ -6,20 +6,18 @@ checks every tensor, by comparing descriptions. A replay keeps no tensor alive.
 
 from __future__ import annotations
 
-import ctypes
-from bisect import bisect_left, bisect_right
+from array import array
 from collections.abc import Mapping, Sequence
-from itertools import repeat
-from operator import add, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from outgrow.kernels.describe import describe
+from outgrow.kernels.recording import Recording
 from outgrow.kernels.rules import state_names
-from outgrow.kernels.update import GRAD_COLUMN, Call, run_call
+from outgrow.kernels.update import Call, run_call
 from outgrow.optim.state import MASTER, STEP, Group
 
 States = Mapping[Tensor, Any]
@@ -28,7 +26,7 @@ States = Mapping[Tensor, Any]
 class _Survey(NamedTuple):
     fingerprint: object
     """All that the table and the counters depend on, but for the gradients' addresses."""
-    grad_addresses: list[int]
+    grad_addresses: array[int]
     written: list[Tensor]
     counters: list[Tensor]
 
@@ -58,20 +56,8 @@ class Repeater:
 class Replay:
     def __init__(self, call: Call, groups: Sequence[Group], survey: _Survey) -> None:
         numbers = {id(group.settings): number for number, group in enumerate(groups)}
-        self._table, self._fingerprint = call.table, survey.fingerprint
+        self._recording, self._fingerprint = Recording(call.table, survey.counters), survey.fingerprint
         self._variants = [(numbers[id(settings)], step) for settings, step in call.variants]
-        # Advancing a 0-d tensor through PyTorch takes half as long as updating a thousand values.
-        self._counters = [ctypes.c_float.from_address(counter.data_ptr()) for counter in survey.counters]
-        self._counts = [counter.value for counter in self._counters]
-        sizes = call.table.array_bytes()
-        starts = call.table.rows[:, GRAD_COLUMN + 1 :]
-        self._grad_bytes: list[int] = sizes[:, 0].tolist()
-        self._starts, self._ends = (np.sort(edges[starts != 0]).tolist() for edges in (starts, starts + sizes[:, 1:]))
-
-    def _lie_apart(self, grads: list[int]) -> bool:
-        """From the written arrays: as many of them end before each gradient as begin before its end."""
-        ended = map(bisect_right, repeat(self._ends), grads)
-        return list(ended) == list(map(bisect_left, repeat(self._starts), map(add, grads, self._grad_bytes)))
 
     @classmethod
     def record(cls, call: Call, groups: Sequence[Group], states: States) -> Replay | None:
@@ -86,17 +72,13 @@ class Replay:
         survey = _survey(groups, states)
         if survey is None or survey.fingerprint != self._fingerprint:
             return False
-        if [counter.value for counter in self._counters] != self._counts:
+        if not self._recording.admit(survey.grad_addresses):
             return False
-        if not self._lie_apart(survey.grad_addresses):
-            return False
-        self._table.rows[:, GRAD_COLUMN] = survey.grad_addresses
         variants = [(number, step + 1) for number, step in self._variants]
-        call = Call(self._table, [(groups[number].settings, step) for number, step in variants])
+        call = Call(self._recording.table, [(groups[number].settings, step) for number, step in variants])
         run_call(call, grad_multiplier, survey.written)
-        self._variants, self._counts = variants, [count + 1 for count in self._counts]
-        for counter, count in zip(self._counters, self._counts, strict=True):
-            counter.value = count
+        self._variants = variants
+        self._recording.count()
         return True
 
 
@@ -119,7 +101,7 @@ def _survey(groups: Sequence[Group], states: States) -> _Survey | None:
     rows = describe([*grads, *counters, *written])
     if rows is None or any(map(Tensor.is_neg, grads)):
         return None
-    grad_addresses = rows[: len(grads), 0].tolist()
+    grad_addresses = array("q", rows[: len(grads), 0].tobytes())
     rows[: len(grads), 0] = 0
     outline = [(len(group.params), group.settings.rule, group.settings.state_bits) for group in groups]
     return _Survey((outline, rows.tobytes()), grad_addresses, written, counters)
