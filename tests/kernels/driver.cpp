@@ -11,7 +11,7 @@
 #include <vector>
 
 static void receive(void* to, size_t bytes) {
-  if (fread(to, 1, bytes, stdin) != bytes) exit(0);
+  if (bytes && fread(to, 1, bytes, stdin) != bytes) exit(0);
 }
 
 int main(int, char** argv) {
@@ -43,7 +43,7 @@ int main(int, char** argv) {
     }
     std::string symbol = std::string("og_") + request.name + "_" + argv[2];
     reinterpret_cast<void (*)(void*, int64_t, double*)>(dlsym(core, symbol.c_str()))(cells.data(), request.rows, values.data());
-    fwrite(values.data(), 8, values.size(), stdout);
+    if (!values.empty()) fwrite(values.data(), 8, values.size(), stdout);
     for (size_t i = 0; i < cells.size(); ++i) {
       if (!sizes[i]) continue;
       fwrite((void*)cells[i], 1, sizes[i], stdout);

@@ -23,13 +23,15 @@ from outgrow.kernels.overlap import span_bytes
 from outgrow.kernels.table import Table
 
 ROOT = Path(__file__).parents[2]
+# QEMU has no AVX-512. This build runs that path's source, though not its machine code.
+HALVES = Path(__file__).with_name("halves")
 ARCHITECTURES = {"avx512": "x86_64", "avx2": "x86_64", "neon": "aarch64"}
 PATHS = (*library.NATIVE_ISAS, library.OPERATORS)
 
 
 @functools.cache
-def build(architecture):
-    """The driver and the core for an architecture; a foreign core is built by the project's own CMakeLists.txt."""
+def build(architecture, project):
+    """The driver for an architecture, and the core that a folder's CMakeLists.txt builds for it."""
     compiler = f"{architecture}-linux-gnu-g++"
     missing = [tool for tool in (compiler, f"qemu-{architecture}", "cmake") if not shutil.which(tool)]
     if missing:
@@ -38,17 +40,17 @@ def build(architecture):
     folder = Path(tempfile.mkdtemp(prefix="outgrow-emulation-"))
     atexit.register(shutil.rmtree, folder)
     subprocess.run([compiler, Path(__file__).with_name("driver.cpp"), "-o", folder / "driver", "-ldl"], check=True)
-    core = library._load()._name if architecture == platform.machine() else cross_compiled(architecture, compiler)
-    return folder / "driver", core
+    installed = (architecture, project) == (platform.machine(), ROOT)
+    return folder / "driver", library._load()._name if installed else cross_compiled(architecture, project, compiler)
 
 
-def cross_compiled(architecture, compiler):
+def cross_compiled(architecture, project, compiler):
     """Shared by all test processes and runs. CMake builds what has changed, and refuses a folder that was moved."""
-    folder = ROOT / "build" / f"emulation-{architecture}-{zlib.crc32(bytes(ROOT)):08x}"
+    folder = ROOT / "build" / f"emulation-{architecture}-{zlib.crc32(bytes(project)):08x}"
     folder.mkdir(parents=True, exist_ok=True)
     target = ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={architecture}"]
     with FileLock(folder / "lock"):
-        subprocess.run(["cmake", "-S", ROOT, "-B", folder, *target, f"-DCMAKE_CXX_COMPILER={compiler}"], check=True)
+        subprocess.run(["cmake", "-S", project, "-B", folder, *target, f"-DCMAKE_CXX_COMPILER={compiler}"], check=True)
         subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     return folder / library.LIBRARY_NAME
 
@@ -56,9 +58,9 @@ def cross_compiled(architecture, compiler):
 class Emulator:
     """The kernels of one instruction set, on an emulated CPU."""
 
-    def __init__(self, isa, architecture, cpu):
+    def __init__(self, isa, architecture, cpu, project=ROOT):
         root = [] if architecture == platform.machine() else ["-L", f"/usr/{architecture}-linux-gnu"]
-        command = [f"qemu-{architecture}", "-cpu", cpu, *root, *build(architecture), isa]
+        command = [f"qemu-{architecture}", "-cpu", cpu, *root, *build(architecture, project), isa]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         atexit.register(self.process.communicate)
         self.supported = self.read(1) != b"\0"
@@ -113,7 +115,9 @@ def use_path(monkeypatch, isa):
     if "scalar" not in library.available_isas():
         pytest.skip("the native core is not built")
     emulated = emulator(isa, ARCHITECTURES[isa], "max")
-    if not emulated.supported:
+    if not emulated.supported and isa == "avx512" and emulator("avx2", "x86_64", "max").supported:
+        emulated = emulator(isa, "x86_64", "max", HALVES)
+    elif not emulated.supported:
         pytest.skip(f"neither this CPU nor QEMU has {isa}")
     use_emulator(monkeypatch, emulated)
 

@@ -1,0 +1,49 @@
+// Stands in for the compiler's header: each AVX-512 intrinsic of csrc/ is its AVX2 twin on either half of the vector.
+#pragma once
+
+#include_next <immintrin.h>
+
+#include <cstring>
+
+namespace halves {
+
+template <class Half, class Whole>
+Half half(const Whole& whole, int which) {
+  Half part = {};
+  std::memcpy(&part, reinterpret_cast<const char*>(&whole) + which * sizeof whole / 2, sizeof whole / 2);
+  return part;
+}
+
+template <class Whole, class Half>
+Whole join(const Half& low, const Half& high) {
+  const Half both[] = {low, high};
+  Whole whole;
+  static_assert(sizeof whole == sizeof both);
+  std::memcpy(&whole, both, sizeof whole);
+  return whole;
+}
+
+// Keeps the low bits of each lane, where AVX2's own instructions would saturate.
+template <class Narrow, class Lane>
+Narrow truncate(const __m512i& x) {
+  typedef Lane Lanes __attribute__((vector_size(sizeof(Narrow))));
+  return (Narrow) __builtin_convertvector((__v16si)x, Lanes);
+}
+
+}  // namespace halves
+
+#define ON_HALVES(Whole, Half, function, x) \
+  halves::join<Whole>(function(halves::half<Half>(x, 0)), function(halves::half<Half>(x, 1)))
+#define FMADD_HALF(a, b, c, i) \
+  _mm256_fmadd_ps(halves::half<__m256>(a, i), halves::half<__m256>(b, i), halves::half<__m256>(c, i))
+#define CVTPS_HALF(x, rounding, i) _mm256_cvtps_ph(halves::half<__m256>(x, i), rounding)
+
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding) halves::join<__m256i>(CVTPS_HALF(x, rounding, 0), CVTPS_HALF(x, rounding, 1))
+#define _mm512_fmadd_ps(a, b, c) halves::join<__m512>(FMADD_HALF(a, b, c, 0), FMADD_HALF(a, b, c, 1))
+#define _mm512_sqrt_ps(x) ON_HALVES(__m512, __m256, _mm256_sqrt_ps, x)
+#define _mm512_cvtph_ps(x) ON_HALVES(__m512, __m128i, _mm256_cvtph_ps, x)
+#define _mm512_cvtepu8_epi32(x) ON_HALVES(__m512i, __m128i, _mm256_cvtepu8_epi32, x)
+#define _mm512_cvtepu16_epi32(x) ON_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, x)
+#define _mm512_cvtepi32_epi8(x) halves::truncate<__m128i, char>(x)
+#define _mm512_cvtepi32_epi16(x) halves::truncate<__m256i, short>(x)
