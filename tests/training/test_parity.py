@@ -129,6 +129,32 @@ def test_any_optimizer(name, tier):
     assert_close(got, want, rtol=1e-3, atol=1e-5)
 
 
+class _Wrapper(torch.optim.Optimizer):
+    """As Lookahead and its kin: an optimizer inside, tables by parameter and by id, and marks on the parameters."""
+
+    def __init__(self, parameters):
+        self.base = torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
+        super().__init__(self.base.param_groups, {})
+        everything = self.param_groups[0]["params"]
+        self.decays, self.shifts = dict.fromkeys(everything, 0.9), {id(p): 0.01 for p in everything}
+        self.matrices = {p for p in everything if p.dim() == 2}
+        everything[0].factor = 0.5
+
+    @torch.no_grad()
+    def step(self):
+        self.base.step()
+        for p in self.param_groups[0]["params"]:
+            p.mul_(self.decays[p] * getattr(p, "factor", 1)).add_(self.shifts[id(p)] * (p in self.matrices))
+            p.factor = 0.9
+
+
+def test_an_optimizer_that_wraps_another_finds_its_parameters_in_16_bits():
+    twins = Twins(zoo.mlp, _Wrapper, precision="bf16")
+    twins.tolerance = {"rtol": 0.02, "atol": 0.003}
+    twins.train(zoo.vector_loss, steps=4)
+    assert set(twins.inner.base.state) == set(twins.model.parameters())
+
+
 @pytest.mark.parametrize("name", ["adamw", "rmsprop"])
 def test_optimizer_state_spills_too(name):
     twins = Twins(zoo.mlp, OPTIMIZERS[name], host_cache=0)
@@ -305,10 +331,11 @@ def test_8_bit_state_cuts_a_spilled_steps_traffic_by_a_third(monkeypatch):
     assert [_disk_bytes_per_parameter(bits) for bits in (32, 8)] == pytest.approx([36, 24], rel=0.03)
 
 
-def test_a_batch_that_the_model_discards_loses_its_weight_too():
-    twins = Twins(zoo.mlp, torch.optim.RMSprop, max_grad_norm=0.01)
+@pytest.mark.parametrize(("to_none", "tier"), [(True, "memory"), (False, "memory"), (False, "disk")])
+def test_a_batch_that_the_model_discards_loses_its_weight_too(to_none, tier):
+    twins = Twins(zoo.mlp, torch.optim.RMSprop, max_grad_norm=0.01, **TIERS[tier])
     twins.optimizer.backward(zoo.vector_loss(twins.model, 0), weight=5)
-    twins.model.zero_grad()
+    twins.model.zero_grad(to_none)
     twins.optimizer.backward(zoo.vector_loss(twins.model, 1), weight=3)
     zoo.vector_loss(twins.plain, 1).backward()
     twins.optimizer.step()

@@ -1,6 +1,7 @@
 """Options, plans, and weights on their way in and out."""
 
 import collections
+import contextlib
 import gc
 import shutil
 
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 import outgrow as og
 from outgrow import system
 from outgrow.memory import GIB, MIB
+from outgrow.training.nested import map_tensors
 from tests.finetune import tiny
 from tests.training import zoo
 from tests.training.twins import TIERS, Twins, adamw, built
@@ -71,6 +73,35 @@ def test_an_empty_model_is_filled_from_a_file(name, tier, precision, tmp_path):
     assert_close(og.state_dict(model), og.state_dict(twins.model), rtol=0, atol=0)
     assert_close(loss(model.eval(), 1), loss(twins.model.eval(), 1), rtol=0, atol=0)
     assert not nn.Linear(2, 2).weight.is_meta
+
+
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, type("Own", (torch.optim.Adagrad,), {})])
+@pytest.mark.parametrize("arrives", ["empty", "in bf16"])
+def test_state_that_the_optimizer_makes_at_once_follows_its_parameter(arrives, kind, tier, tmp_path):
+    twins = Twins(lambda: zoo.mlp().bfloat16().float(), lambda p: kind(p, lr=0.1, initial_accumulator_value=0.25))
+    og.export(twins.plain, weights := tmp_path / "in.safetensors")
+    with og.empty() if arrives == "empty" else contextlib.nullcontext():
+        model = zoo.mlp() if arrives == "empty" else zoo.mlp().bfloat16()
+    optimizer = kind(model.parameters(), lr=0.1, initial_accumulator_value=0.25)
+    twins.model, twins.optimizer = og.prepare(model, optimizer, weights=weights, **TIERS[tier])
+    twins.train(zoo.vector_loss)
+
+
+def test_state_without_values_is_refused(tmp_path):
+    og.export(zoo.mlp(), weights := tmp_path / "in.safetensors")
+    with og.empty():
+        model = zoo.mlp()
+    optimizer = torch.optim.RMSprop(model.parameters())
+    optimizer.state[model[0].bias]["start"] = model[0].bias.detach().clone()
+    with pytest.raises(og.OutgrowError, match="RMSprop has made its 'start'"):
+        og.prepare(model, optimizer, weights=weights)
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
+    packed = nn.utils.rnn.pack_sequence([torch.ones(2, 4), torch.ones(3, 4)], enforce_sorted=False)
+    moved = map_tensors(lambda tensor: tensor.to("meta"), packed)
+    assert [tensor.is_meta for tensor in moved] == [True, False, True, True]
 
 
 def test_a_hugging_face_model_goes_in_and_out(tmp_path):

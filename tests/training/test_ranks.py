@@ -243,6 +243,28 @@ def test_plain_backward_calls_add_up(zero, tier):
     on(2, _accumulation, zero, tier)
 
 
+def _discards(zero):
+    team = Team(zoo.mlp, zero=zero)
+    team.train(zoo.vector_loss, steps=1)
+    for clear, to_none in itertools.product((team.optimizer.zero_grad, team.model.zero_grad), (True, False)):
+        with team.model[2].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            team.optimizer.backward(zoo.vector_loss(team.model, 7), weight=5)
+        clear(to_none)
+        team.train(zoo.vector_loss, steps=1, weights=[[1], [2]])
+    team.optimizer.backward(zoo.vector_loss(team.model, team.rank))
+    if team.rank == 1:
+        team.optimizer.zero_grad()
+    (zoo.vector_loss(team.plain, 0) / 2).backward()
+    with pytest.raises(og.RankError, match="Only some ranks cleared") if zero >= 2 else contextlib.nullcontext():
+        team.step()
+        team.check_weights()
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_a_pass_that_raises_and_a_batch_that_one_rank_discards(zero):
+    on(2, _discards, zero)
+
+
 def _start_and_randomness(zero):
     torch.manual_seed(og.rank())
     model = zoo.convolutional()

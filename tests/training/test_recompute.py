@@ -1,5 +1,8 @@
 """Activations that are computed again, block by block or operator by operator, give the same gradients."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,6 +44,30 @@ class Dense(nn.Module):
 
 def test_blocks_that_change_their_arguments_and_themselves():
     Twins(Dense, activations="recompute").train(zoo.vector_loss)
+
+
+class Draws(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.penalties = nn.Linear(16, 16), []
+
+    def forward(self, x):
+        hidden = self.layer(x) * random.random() + np.random.rand()
+        self.penalties.append(hidden.square().mean())
+        return hidden.tanh()
+
+
+def test_blocks_that_draw_outside_pytorch_fill_lists_and_borrow_weights():
+    def loss_of(model, step):
+        random.seed(step)
+        np.random.seed(step)
+        weights = {name: 2 * weight for name, weight in model.named_parameters()}
+        loss = torch.func.functional_call(model, weights, data(step, 5, 16)).square().mean()
+        return loss + sum(block.penalties.pop() for block in model)
+
+    twins = Twins(lambda: nn.Sequential(Draws(), Draws()), activations="recompute")
+    twins.train(loss_of)
+    assert not twins.model[0].penalties
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

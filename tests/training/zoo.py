@@ -135,6 +135,15 @@ class Noisy(Pair):
         return self.b(F.rrelu(self.a(x), training=True))
 
 
+class Spectral(Pair):
+    """Keeps a complex weight as pairs of reals. Backward takes its conjugate, which is a view."""
+
+    def forward(self, x):
+        weight = torch.view_as_complex(self.a.weight.float().view(32, 8, 2))
+        mixed = torch.fft.rfft(x.float())[:, :8] @ weight.T
+        return self.b(mixed.real + mixed.imag / 2 + weight.conj().imag[:, 0])
+
+
 def reparametrised():
     layers = [nn.Linear(16, 16) for _ in range(6)]
     parametrizations.weight_norm(layers[0])
@@ -175,6 +184,7 @@ ZOO = {
     "reentrant checkpoint": (lambda: Checkpoints(True), vector_loss),
     "custom function": (Custom, vector_loss),
     "cached views": (CachesView, vector_loss),
+    "spectral": (Spectral, vector_loss),
     "rrelu": (Noisy, vector_loss),
     "reparametrised": (reparametrised, vector_loss),
     "odd strides": (odd_strides, vector_loss),

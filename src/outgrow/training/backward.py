@@ -16,6 +16,7 @@ from outgrow.errors import InputError, OutgrowError
 from outgrow.tensor import DTensor, has_piece
 from outgrow.training.handles import Gradient, Handle, whole_source
 from outgrow.training.parallel.layouts import local_part, shaped_like
+from outgrow.training.parallel.rounds import Unreduced
 from outgrow.training.scaler import Scale
 
 # One loss may reach several prepared models, and each must undo the scale and take the weight.
@@ -41,6 +42,7 @@ class Accumulation:
     def reset(self) -> None:
         self.total_weight: float | None = None
         self.has_unweighted = False
+        self._witness: tuple[torch.Tensor, int] | None = None  # a parameter, and the version of its gradient
         self.applied = self.scale  # another optimizer's, if the last pass was that one's
 
     def backward(self, loss: torch.Tensor, weight: float | None, retain_graph: bool) -> None:
@@ -56,14 +58,22 @@ class Accumulation:
         with contextlib.ExitStack() as stack:
             if multiplier != 1 or weight is not None:
                 self._intercept(stack, loss, weight, multiplier)
+            for accumulation in () if weight is None else _accumulations:
+                stack.callback(accumulation._choose_witness)
             _running.append(self.scale)
             stack.callback(_running.pop)
             (loss if multiplier == 1 else loss.to(_wide(loss)) * multiplier).backward(retain_graph=retain_graph)
 
     def _notice_zero_grad(self) -> None:
         """`model.zero_grad()` does not tell the optimizer."""
-        if (self.total_weight or self.has_unweighted) and all(p.grad is None for p in self.parameters()):
+        if not (self.total_weight or self.has_unweighted):
+            return
+        edited = self._witness and (grad := self._witness[0].grad) is not None and grad._version != self._witness[1]
+        if all(p.grad is None or (edited and _is_cleared(p.grad)) for p in self.parameters()):
             self.reset()
+
+    def _choose_witness(self) -> None:
+        self._witness = next(((p, p.grad._version) for p in self.parameters() if p.grad is not None), None)
 
     def _share(self, weight: float | None) -> float:
         if weight is None or self._shared or not weight:
@@ -102,6 +112,13 @@ def scale_gradients(parameters: Iterable[torch.Tensor], factor: float) -> None:
         if (grad := parameter.grad) is not None:
             source = whole_source(local_part(grad))
             source.owned.scale(factor) if source and isinstance(source.owned, Gradient) else grad.mul_(factor)
+
+
+def _is_cleared(grad: torch.Tensor) -> bool:
+    source = whole_source(local := local_part(grad))
+    if isinstance(source, Unreduced):
+        return source.local is None and source.total is None
+    return not (source.sum_squares() if isinstance(source, Gradient) else local.any())
 
 
 def _wide(loss: torch.Tensor) -> torch.dtype:

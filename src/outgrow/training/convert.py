@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,6 +19,7 @@ from outgrow.memory import Access, Store
 from outgrow.tensor import distribute, from_local
 from outgrow.training.handles import HALF, Geometry, Handle, Slabs, Stored, make_trainable, span
 from outgrow.training.handles.widened import Widened, held_here
+from outgrow.training.parallel.joined import exact_source
 from outgrow.training.parallel.replicas import Replicas
 from outgrow.training.parallel.shared import Replicated, Sharded
 from outgrow.training.parallel.split import Split
@@ -55,13 +57,44 @@ def empty() -> Iterator[None]:
         yield
 
 
-def check_values_exist(model: nn.Module, readers: Mapping[str, Reader]) -> None:
+def check_values_exist(
+    model: nn.Module, optimizer: torch.optim.Optimizer | None, readers: Mapping[str, Reader]
+) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta and name not in readers:
             raise InputError(
                 f"og.prepare(): {name} has no values. Pass weights= with a file that holds it, or create it outside "
                 "og.empty() and off the meta device."
             )
+    for _, state, name in _state_entries(optimizer) if optimizer else ():
+        if state[name].is_meta and not (isinstance(optimizer, torch.optim.Adagrad) and name == "sum"):
+            raise InputError(
+                f"og.prepare(): {type(optimizer).__name__} has made its {name!r} from parameters that have no values "
+                "yet. Build the model outside og.empty(), or use an optimizer that makes its state in its first step."
+            )
+
+
+@torch.no_grad()
+def convert_state(optimizer: torch.optim.Optimizer) -> None:
+    """Has state from before `prepare` follow its parameter. The step's rule moves that of a stored one to the store."""
+    for param, state, name in _state_entries(optimizer):
+        value, source = state[name], exact_source(param)
+        stored, dtype = source is not None and param.dim() > 0, (source or param).dtype
+        if value.is_meta:
+            start = optimizer.defaults["initial_accumulator_value"]
+            value = torch.full((), start, dtype=dtype, device=param.device).expand(param.shape)
+            state[name] = value if stored else value.contiguous()
+        elif not stored:
+            state[name] = value.to(param.device, dtype if value.dtype in HALF else None)
+
+
+def _state_entries(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, dict[str, Any], str]]:
+    """Where the state has a value for each element of a parameter."""
+    for param, state in optimizer.state.items():
+        if isinstance(param, torch.Tensor) and isinstance(state, dict):
+            for name, value in state.items():
+                if name != "step" and isinstance(value, torch.Tensor) and value.shape == param.shape:
+                    yield param, state, name
 
 
 def has_16_bit_weights(model: nn.Module) -> bool:
@@ -103,6 +136,9 @@ class Converter:
                 become(parameter, data)
                 make_trainable(parameter)
             parameter.grad = grad
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase) and any(isinstance(p, Handle) for p in module.parameters()):
+                vars(module)["flatten_parameters"] = _leave_apart
         converted: dict[torch.Tensor, torch.Tensor] = {}
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             if buffer not in converted:
@@ -139,6 +175,10 @@ class Converter:
         if placement.stored_dtype == placement.dtype:
             return source
         return Widened(source, functools.partial(blank, placement.dtype))
+
+
+def _leave_apart() -> None:
+    """On a GPU, `flatten_parameters` would move a layer's weights into one buffer. cuDNN can copy them at each call."""
 
 
 def _blank(

@@ -3,81 +3,106 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 
 from outgrow.memory import Store
-from outgrow.training.handles import Handle, storing_results, whole_source
+from outgrow.training.handles import HALF, Handle, storing_results, whole_source
 from outgrow.training.parallel.joined import exact_source
+from outgrow.training.parallel.team import Team
+
+_OUR_ATTRIBUTES = ("source", "stands_in", "_is_param")
 
 
 @contextlib.contextmanager
 def on_masters(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Shows `optimizer` whole fp32 masters in place of its 16-bit and tensor-parallel parameters."""
-    masters = _to_masters(optimizer)
-    try:
-        yield
-    finally:
-        _from_masters(optimizer, masters)
-
-
-def _to_masters(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, torch.Tensor]:
     masters: dict[torch.Tensor, torch.Tensor] = {}
     for group in optimizer.param_groups:
         for param in group["params"]:
             if (exact := exact_source(param)) is not None and exact is not whole_source(param):
                 master = masters[param] = Handle(exact).requires_grad_(param.requires_grad)
-                vars(master)["stands_in"] = True
+                vars(master).update(_attributes(param), stands_in=True)
                 if (grad := param.grad) is not None:
                     master.grad = Handle(source) if (source := exact_source(grad)) is not None else grad
-    _substitute(optimizer, masters)
-    return masters
+    if masters:
+        _substitute(optimizer, {id(param): master for param, master in masters.items()}, set())
+    try:
+        yield
+    finally:
+        if masters:
+            _substitute(optimizer, {id(master): param for param, master in masters.items()}, set())
+        for param, master in masters.items():
+            vars(param).update(_attributes(master))
+            if master._version:
+                torch.autograd.graph.increment_version(param)
 
 
-def _from_masters(optimizer: torch.optim.Optimizer, masters: dict[torch.Tensor, torch.Tensor]) -> None:
-    _substitute(optimizer, {master: param for param, master in masters.items()})
-    for param, master in masters.items():
-        if master._version:
-            torch.autograd.graph.increment_version(param)
+def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Optimizers read marks on their parameters, and some keep their state there."""
+    return {name: value for name, value in vars(tensor).items() if name not in _OUR_ATTRIBUTES}
 
 
-def _substitute(optimizer: torch.optim.Optimizer, others: dict[torch.Tensor, torch.Tensor]) -> None:
-    for group in optimizer.param_groups:
-        # In place, because some optimizers keep a second reference to the list.
-        group["params"][:] = [others.get(param, param) for param in group["params"]]
-    for old, new in others.items():
-        if old in optimizer.state:
-            optimizer.state[new] = optimizer.state.pop(old)
+def _substitute(item: Any, others: dict[int, torch.Tensor], seen: set[int]) -> Any:
+    """`item` with `others` for the tensors of those ids, in place: an optimizer may wrap others and keep own tables."""
+    if isinstance(item, torch.Tensor):
+        return others.get(id(item), item)
+    if type(item) is tuple:
+        parts = [_substitute(part, others, seen) for part in item]
+        return item if all(map(operator.is_, parts, item)) else tuple(parts)
+    if not isinstance(item, torch.optim.Optimizer | dict | list | set) or id(item) in seen:
+        return item
+    seen.add(id(item))
+    if isinstance(item, list):
+        item[:] = [_substitute(part, others, seen) for part in item]
+    elif isinstance(item, set):
+        keys = [_substitute_key(key, others) for key in item]
+        item.clear()
+        item.update(keys)
+    elif isinstance(item, dict):
+        entries = [(_substitute_key(key, others), _substitute(value, others, seen)) for key, value in item.items()]
+        if any(map(operator.is_not, chain(*entries), chain(*item.items()))):
+            item.clear()
+            item.update(entries)
+    else:
+        _substitute(vars(item), others, seen)
+    return item
+
+
+def _substitute_key(key: Any, others: dict[int, torch.Tensor]) -> Any:
+    return id(others[key]) if type(key) is int and key in others else others.get(id(key), key)
 
 
 class ForeignRule:
-    def __init__(self, optimizer: torch.optim.Optimizer, store: Store) -> None:
-        self._optimizer, self._store = optimizer, store
+    def __init__(self, optimizer: torch.optim.Optimizer, store: Store, team: Team | None = None) -> None:
+        self._optimizer, self._store, self._team = optimizer, store, team
 
     def step(self, evaluate: Callable[[], Any] | None) -> Any:
         """`evaluate` is the closure, for an optimizer that needs one. It runs on the model's own parameters."""
         for budget in self._store.budgets:
             budget.expect(id(self), (1,))
             self._store.settle()
-        masters = _to_masters(self._optimizer)
+
+        def enter() -> None:
+            if self._team is not None:  # every rank runs the optimizer, and its noise must not part their weights
+                inside.enter_context(self._team.same_random_numbers(self._store.device))
+            inside.enter_context(on_masters(self._optimizer))
+            inside.enter_context(storing_results())
 
         def closure() -> Any:
-            nonlocal masters
             assert evaluate is not None
-            _from_masters(self._optimizer, masters)
-            try:
-                with storing_results(False):
-                    return evaluate()
-            finally:
-                masters = _to_masters(self._optimizer)
+            inside.close()
+            loss = evaluate()
+            enter()
+            return loss
 
-        try:
-            with storing_results():
-                return self._optimizer.step() if evaluate is None else self._optimizer.step(closure)
-        finally:
-            _from_masters(self._optimizer, masters)
+        with contextlib.ExitStack() as inside:
+            enter()
+            return self._optimizer.step() if evaluate is None else self._optimizer.step(closure)
 
     def state_dict(self) -> dict[str, Any]:
         with on_masters(self._optimizer):
@@ -95,4 +120,5 @@ class ForeignRule:
             if (weight := exact_source(param)) is not None and isinstance(state, dict):
                 for name, value in state.items():
                     if isinstance(value, torch.Tensor) and value.shape == param.shape and value.dim():
-                        state[name] = Handle(weight.state(weight.geometry, value.dtype)).copy_(value)
+                        dtype = weight.dtype if value.dtype in HALF else value.dtype
+                        state[name] = Handle(weight.state(weight.geometry, dtype)).copy_(value)

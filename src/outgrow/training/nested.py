@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -69,6 +70,8 @@ def _rebuilt(container: Any, visit: Callable[[Any], Any]) -> Any:
         items = list(container.items())
     elif isinstance(container, list | tuple):
         items = list(enumerate(container))
+        if isinstance(container, PackedSequence):
+            del items[1]  # its batch sizes must stay on the CPU
     elif isinstance(container, SimpleNamespace):
         items, put = list(vars(container).items()), setattr
     elif dataclasses.is_dataclass(container) and not isinstance(container, type):
@@ -80,7 +83,7 @@ def _rebuilt(container: Any, visit: Callable[[Any], Any]) -> Any:
     if not changed:
         return container
     if isinstance(container, tuple):
-        values = [changed.get(at, old) for at, old in items]
+        values = [changed.get(at, old) for at, old in enumerate(container)]
         return container._make(values) if hasattr(container, "_make") else type(container)(values)
     result = copy.copy(container)
     for key, new in changed.items():

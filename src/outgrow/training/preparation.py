@@ -17,7 +17,7 @@ from outgrow.memory.disk import Disk
 from outgrow.memory.tracing import announce_model, announce_store
 from outgrow.optim.optimizer import NativeOptimizer
 from outgrow.training import planning
-from outgrow.training.convert import Converter, check_values_exist, has_16_bit_weights
+from outgrow.training.convert import Converter, check_values_exist, convert_state, has_16_bit_weights
 from outgrow.training.optimizer import PreparedOptimizer, hyperparameters, parameters_of
 from outgrow.training.options import DTYPES, Options
 from outgrow.training.parallel.layouts import made_whole
@@ -61,7 +61,7 @@ def prepare(
         with together("og.prepare()"):
             if plan.refusal is not None:
                 raise plan.refusal
-            check_values_exist(model, readers)
+            check_values_exist(model, optimizer, readers)
         if team is not None:
             own = (*model.named_parameters(), *model.named_buffers())
             tensors = dict.fromkeys((*(tensor for _, tensor in own), *parameters_of(optimizer)))
@@ -83,9 +83,10 @@ def prepare(
     scope = Scope(store, plan.activations, dtype, plan.device if moves else None, team)
     scope.install(model)
     if team is not None:
-        team.adopt(model)
+        team.adopt(model, plan.device)
     if optimizer is None:
         return model, None
+    convert_state(optimizer)
     if team is not None:
         team.reducer = Reducer(team.replicas, team.everyone, store, plan.zero)
     scale = Scale.start(checked.scaler or (LossScaler() if plan.precision == "fp16" else None))

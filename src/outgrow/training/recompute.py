@@ -5,12 +5,18 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
+import random
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+_CONTAINERS = frozenset((list, set, dict, OrderedDict, defaultdict, deque))
+_Attributes = dict[nn.Module, dict[str, Any]]
 
 
 def choose_blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -35,11 +41,11 @@ def recomputed(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, .
         arguments = _Snapshot((args, kwargs))
     except (pickle.PicklingError, TypeError, AttributeError):
         return forward(*args, **kwargs)
-    earlier = [_with_own_buffers(vars(module)) for module in block.modules()]
+    earlier, draws = {module: _copied(vars(module)) for module in block.modules()}, _random_states()
     first, tensors = [(args, kwargs)], arguments.take_tensors()
 
     def run(*saved: torch.Tensor) -> Any:
-        with contextlib.nullcontext() if first else _rewound(block, earlier):
+        with contextlib.nullcontext() if first else _rewound(earlier, draws):
             positional, named = first.pop() if first else arguments.restore(saved)
             return forward(*positional, **named)
 
@@ -87,19 +93,30 @@ class _Unpickler(pickle.Unpickler):
         return self._left_out[index]
 
 
-def _with_own_buffers(attributes: dict[str, Any]) -> dict[str, Any]:
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The containers include those of parameters and hooks, which `functional_call` and others fill for one call."""
+    copies = {name: value.copy() if type(value) in _CONTAINERS else value for name, value in attributes.items()}
     buffers = {name: None if buffer is None else buffer.clone() for name, buffer in attributes["_buffers"].items()}
-    return {**attributes, "_buffers": buffers}
+    return {**copies, "_buffers": buffers}
+
+
+def _random_states() -> tuple[Any, Any]:
+    """Those that `checkpoint` leaves out."""
+    return random.getstate(), np.random.get_state(legacy=False)
+
+
+def _restore(attributes: _Attributes, draws: tuple[Any, Any]) -> None:
+    for module, own in attributes.items():
+        object.__setattr__(module, "__dict__", own)
+    random.setstate(draws[0])
+    np.random.set_state(draws[1])
 
 
 @contextlib.contextmanager
-def _rewound(block: nn.Module, earlier: list[dict[str, Any]]) -> Iterator[None]:
-    modules = list(block.modules())
-    current = [vars(module) for module in modules]
-    for module, attributes in zip(modules, earlier, strict=True):
-        object.__setattr__(module, "__dict__", _with_own_buffers(attributes))
+def _rewound(earlier: _Attributes, draws: tuple[Any, Any]) -> Iterator[None]:
+    current = {module: vars(module) for module in earlier}, _random_states()
+    _restore({module: _copied(attributes) for module, attributes in earlier.items()}, draws)
     try:
         yield
     finally:
-        for module, attributes in zip(modules, current, strict=True):
-            object.__setattr__(module, "__dict__", attributes)
+        _restore(*current)

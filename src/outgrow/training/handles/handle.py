@@ -40,6 +40,10 @@ class Handle(torch.Tensor):
             cls, shape, strides=stride, storage_offset=offset, dtype=dtype, device=source.store.device
         )
         handle.source = source
+        if view is not None and dtype.is_complex and view.is_conj():
+            torch._C._set_conj(handle, True)
+        if view is not None and view.is_neg():
+            torch._C._set_neg(handle, True)
         return handle
 
     @classmethod
@@ -67,6 +71,7 @@ class Handle(torch.Tensor):
             self.shape == geometry.shape
             and self.dtype == self.source.dtype
             and not self.storage_offset()
+            and not self.is_neg()
             and all(n == 1 or a == b for n, a, b in zip(geometry.shape, self.stride(), geometry.stride, strict=True))
         )
 
@@ -84,7 +89,12 @@ class Handle(torch.Tensor):
             raw = flat.view(torch.uint8)
             flat = raw[: len(raw) - len(raw) % self.dtype.itemsize].view(self.dtype)
         offset = self.storage_offset() - skipped_bytes // self.dtype.itemsize if self.numel() else 0
-        return flat.as_strided(self.shape, self.stride(), flat.storage_offset() + offset)
+        return self.signed(flat.as_strided(self.shape, self.stride(), flat.storage_offset() + offset))
+
+    def signed(self, view: torch.Tensor) -> torch.Tensor:
+        """`view`, conjugated or negated as this one is. PyTorch keeps that in a flag, not in the data."""
+        view = view.conj() if self.is_conj() else view
+        return view._neg_view() if self.is_neg() else view
 
     def fetched(self) -> torch.Tensor:
         """A plain tensor with this one's values, to read and drop."""

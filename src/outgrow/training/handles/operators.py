@@ -29,9 +29,9 @@ _results_stored = ContextVar("results_stored", default=False)
 
 
 @contextlib.contextmanager
-def storing_results(enabled: bool = True) -> Iterator[None]:
+def storing_results() -> Iterator[None]:
     """Within this, what is made in a handle's image goes to the store too. That is how any optimizer's state spills."""
-    token = _results_stored.set(enabled)
+    token = _results_stored.set(True)
     try:
         yield
     finally:
@@ -79,7 +79,8 @@ def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     # A view is an inference tensor exactly when its base is one.
     with torch.inference_mode(base.is_inference()):
         meta = torch.empty(numel, dtype=base.dtype, device="meta")
-        result = func(meta.as_strided(base.shape, base.stride(), base.storage_offset()), *args[1:], **kwargs)
+        meta = base.signed(meta.as_strided(base.shape, base.stride(), base.storage_offset()))
+        result = func(meta, *args[1:], **kwargs)
         return _map(lambda view: Handle(base.source, view), result)
 
 

@@ -73,9 +73,9 @@ class Reducer:
             torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
     def abandon_backward(self) -> None:
-        """Forgets a pass that raised, and so never ended."""
-        if self._round is None:
-            self._watched_task = None
+        """Ends a pass that raised. Its round is finished, since the other ranks may have gone through with theirs."""
+        if self._watched_task is not None and torch._C._current_graph_task_id() == -1:
+            self._end_backward()
 
     def _arrived(self, param: torch.Tensor) -> None:
         if (member := self._members.get(param)) is None:
@@ -121,16 +121,19 @@ class Reducer:
     def show_average(self, hyperparameters: str = "") -> None:
         """Completes the sum, and puts the average in each `.grad` until `hide_average`."""
         weight, unweighted = self.weights.total_weight, self.weights.has_unweighted
+        self.abandon_backward()
         self._replicas.drop_prefetched()
         present = self._present()
         while following := self._vote([m in present and present[m].local is not None for m in self._order]):
             following.finish()
+        present = self._present()
         used = [member.position for member, gradient in present.items() if gradient.used]
         report = {
             "weight": weight,
             "unweighted": unweighted,
             "calls": self._calls,
             "used": used,
+            "rounds": [present[member].rounds if member in present else 0 for member in self._members.values()],
             "settings": hyperparameters,
         }
         reports = self._replicas.communicator.gather_objects(report | {"order": list(self._arrivals)}, tag="the step")
@@ -139,6 +142,14 @@ class Reducer:
                 raise RankError(
                     f"The optimizer's settings have diverged. Rank {rank} has {other['settings']}, and the first has "
                     f"{reports[0]['settings']}. Feed a scheduler the same values on every rank.",
+                    rank,
+                )
+            if other["rounds"] != reports[0]["rounds"]:
+                counts = zip(self._members.values(), other["rounds"], reports[0]["rounds"], strict=True)
+                raise RankError(
+                    f"Only some ranks cleared the gradient of {next(m.name for m, a, b in counts if a != b)} after it "
+                    f"had been added up: rank {rank} differs from the first. Call zero_grad() on every rank or on "
+                    "none. To drop one rank's batch, pass weight=0 to optimizer.backward().",
                     rank,
                 )
         weights = [report["weight"] for report in reports if report["weight"] is not None]

@@ -41,8 +41,8 @@ def alike(communicator: Communicator, tensors: Iterable[torch.Tensor], tag: str)
 class Replicas:
     """`overlaps` says whether collectives can run behind compute. On shared memory they are the compute."""
 
-    def __init__(self, communicator: Communicator, *, overlaps: bool) -> None:
-        self.communicator, self.overlaps = communicator, overlaps
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator, self.overlaps = communicator, False
         self._trusted = False
         self._history: tuple[Hashable, Hashable] = (None, None)
         self._successors: dict[tuple[Hashable, Hashable], tuple[Hashable, Callable[[], Gathering]]] = {}

@@ -6,6 +6,7 @@ nothing. So ranks may skip or reorder layers: that only delays a bucket.
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -34,6 +35,8 @@ class Unreduced(Sum):
         self.local: Gradient | None = None
         self.total: Gradient | None = None
         self.used = False
+        self.rounds = 0  # that have added to `total`
+        self.round: weakref.ref[Round] | None = None
         self._divisor = 1.0
 
     def _new_local(self) -> Gradient:
@@ -44,7 +47,9 @@ class Unreduced(Sum):
         self.local.add(terms)
 
     def clear(self) -> None:
-        self.local = self.total = None
+        if torch._C._current_graph_task_id() == -1 and self.round and (broken_off := self.round()):
+            broken_off.finish()  # or what it has packed would arrive later
+        self.local, self.total, self.rounds = None, None, 0
 
     def take_local(self) -> Gradient:
         local, self.local = self.local, None
@@ -82,6 +87,8 @@ class Round:
 
     def __init__(self, replicas: Replicas, order: Iterable[Unreduced]) -> None:
         self._replicas, self._waiting = replicas, deque(order)
+        for gradient in self._waiting:
+            gradient.round = weakref.ref(self)
         self._ready: set[Unreduced] = set()
         self._bucket: list[_Item] = []
         self._bucket_bytes = 0
@@ -103,6 +110,7 @@ class Round:
         if (first.dtype, first.split is None) != (gradient.dtype, gradient.split is None):
             self._send()
         local = gradient.take_local()
+        gradient.rounds += 1
         for index, block in enumerate(local.blocks):
             self._bucket.append(_Item(gradient, local, index))
             self._bucket_bytes += block.nbytes

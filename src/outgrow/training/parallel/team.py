@@ -40,16 +40,29 @@ def together(ranks: Communicator, what: str) -> Iterator[None]:
             raise _KINDS[failure[0]](f"{what} failed on rank {member}: {failure[1]}")
 
 
+def _generators(device: torch.device) -> list[torch.Generator]:
+    """The device's comes last. Code on a GPU draws from the CPU's too, as for dropping a layer."""
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+
+
+def _take_first_ranks_states(ranks: Communicator, generators: list[torch.Generator]) -> None:
+    states = [generator.get_state() for generator in generators]
+    ranks.broadcast(states, ranks.ranks[0], tag="the random state")
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
+
+
 class Team:
     def __init__(self, mesh: Mesh) -> None:
         self.everyone = mesh.communicator()
         self.dp, self.tp = (mesh.communicator(a) if a in mesh.axes else communicator([rank()]) for a in ("dp", "tp"))
-        transports = self.everyone.gather_objects(self.dp.transports, tag="og.prepare()")
-        self.replicas = Replicas(self.dp, overlaps=any("gloo" in used for used in transports))
+        self.replicas = Replicas(self.dp)
         self.reducer: Reducer | None = None
 
-    def adopt(self, model: nn.Module) -> None:
+    def adopt(self, model: nn.Module, device: torch.device) -> None:
         _teams.update(dict.fromkeys(model.modules(), self))
+        aside = "gloo" in self.dp.transports or (device.type == "cuda" and self.dp.size > 1)
+        self.replicas.overlaps = any(self.everyone.gather_objects(aside, tag="og.prepare()"))
 
     def together(self, what: str) -> contextlib.AbstractContextManager[None]:
         return together(self.everyone, what)
@@ -96,20 +109,32 @@ class Team:
 
         The stream is seeded from the caller's, which stays as alike between the ranks as it was.
         """
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        before = generator.get_state()
         if self.tp.size > 1:
-            self.tp.broadcast(before, self.tp.ranks[0], tag="the random state")
-            generator.set_state(before)
+            _take_first_ranks_states(self.tp, _generators(device))
         if self.dp.size == 1:
             yield
             return
+        generator = _generators(device)[-1]
+        before = generator.get_state()
         seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
         after, start = generator.get_state(), generator.manual_seed(seed + self.dp.index).get_state()
         try:
             yield
         finally:
             generator.set_state(before if generator.get_state().equal(start) else after)
+
+    @contextlib.contextmanager
+    def same_random_numbers(self, device: torch.device) -> Iterator[None]:
+        """All ranks draw the first one's. One whose stream was another goes on with that afterwards."""
+        generators = _generators(device)
+        before = [generator.get_state() for generator in generators]
+        _take_first_ranks_states(self.everyone, generators)
+        own = [(g, state) for g, state in zip(generators, before, strict=True) if not g.get_state().equal(state)]
+        try:
+            yield
+        finally:
+            for generator, state in own:
+                generator.set_state(state)
 
     def hand_out(self, result: Any) -> Any:
         """A call's result, in plain tensors that tell the reducer when backward has begun."""
