@@ -1,13 +1,16 @@
 """Sizes, extents, and what the system says of memory."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from outgrow import system
-from outgrow.memory import GIB, MIB, format_size, parse_size
+from outgrow.memory import GIB, MIB, format_size, parse_size, trim_heap
 from outgrow.memory.extents import Extents
+from outgrow.memory.pool import Pool
 
 
 @pytest.mark.parametrize(
@@ -43,8 +46,21 @@ def test_extents_never_overlap_and_all_come_back(turns):
     assert extents.end == 0
 
 
+def test_the_pool_counts_a_buffer_before_it_exists_and_not_if_it_fails():
+    def allocate(nbytes):
+        assert pool.nbytes == nbytes
+        raise MemoryError
+
+    pool = Pool(torch.device("cpu"), allocate)
+    with pytest.raises(MemoryError):
+        pool.take(MIB, GIB)
+    assert pool.nbytes == pool.peak_bytes == 0
+
+
 @pytest.mark.parametrize("linux", [system.LINUX, False])
 def test_resident_memory_follows_pages(monkeypatch, linux):
+    gc.collect()
+    trim_heap()  # or what earlier tests have left might go back between two readings
     monkeypatch.setattr(system, "LINUX", linux)
     before = system.resident_bytes()
     pages = torch.frombuffer(system.map_pages(64 * MIB), dtype=torch.uint8).fill_(1)

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from outgrow.training import widen
 
 pytestmark = pytest.mark.filterwarnings("error")
-SPEEDUP = widen._speedup
+SPEEDUP, TILE_SIZES = widen._speedup, widen._tile_sizes.__wrapped__
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +99,12 @@ def test_recurrent_layers(layer, packed, dtype):
         assert narrow(x)[0].dtype is dtype
 
 
+def small_tiles(*sizes):
+    """The buffers keep their size, since they may be those of another test's model."""
+    with mock.patch.object(widen, "TILE_NUMEL", 200):
+        return TILE_SIZES(*sizes)
+
+
 @given(st.tuples(*[st.integers(0, 40)] * 3), st.tuples(*[st.booleans()] * 3), st.sampled_from([0, 1, 2]))
 def test_tiles_cover_the_product(sizes, flags, beta):
     (m, k, n), (flip_a, flip_b, biased) = sizes, flags
@@ -106,9 +113,8 @@ def test_tiles_cover_the_product(sizes, flags, beta):
     a, b = (x.T.contiguous().T if flip else x for x, flip in [(a, flip_a), (b, flip_b)])
     want = (a.double() @ b.double()) * (3 if biased else 1) + bias.double() * beta * biased
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(widen, "TILE_NUMEL", 200)
         monkeypatch.setattr(widen, "_SMALL_NUMEL", 0)
-        monkeypatch.setattr(widen, "_tile_sizes", widen._tile_sizes.__wrapped__)
+        monkeypatch.setattr(widen, "_tile_sizes", small_tiles)
         token = widen.widen_slow_kernels(torch.float16)
         got = torch.addmm(bias if beta else bias * torch.nan, a, b, beta=beta, alpha=3) if biased else a @ b
         del token

@@ -85,14 +85,19 @@ class Pool:
         at = bisect.bisect_left(self._idle, nbytes, key=_size)
         if at < len(self._idle) and self._idle[at].nbytes <= nbytes + nbytes // 8:
             return self._idle.pop(at)
-        pages = None
-        if self._idle and self.nbytes + nbytes > limit_bytes:
-            donor = self._idle.pop(min(at, len(self._idle) - 1))
-            self.nbytes -= donor.nbytes
-            pages = donor.dissolve()
-        self.trim(limit_bytes - nbytes)
-        buffer = Buffer(nbytes, self._allocate, pages)
+        # Counted first, or a survey's thread would take the new pages for memory outside the store.
         self.nbytes += nbytes
+        try:
+            pages = None
+            if self._idle and self.nbytes > limit_bytes:
+                donor = self._idle.pop(min(at, len(self._idle) - 1))
+                self.nbytes -= donor.nbytes
+                pages = donor.dissolve()
+            self.trim(limit_bytes)
+            buffer = Buffer(nbytes, self._allocate, pages)
+        except BaseException:
+            self.nbytes -= nbytes
+            raise
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
         return buffer
 
