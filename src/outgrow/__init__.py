@@ -3,8 +3,9 @@
 Names load on first use, so that the command can answer `--help` and refuse bad input before PyTorch is imported.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from outgrow._lazy import lazy_names as _lazy_names
 
 if TYPE_CHECKING:
     from outgrow import optim as optim
@@ -48,22 +49,15 @@ _NAMES = {
     "layout": "Layout",
     "memory.moving": "Block move move_",
     "memory.tracing": "MemoryTracer",
+    "optim": "optim",
     "tensor": "DTensor distribute from_local from_torch local_map register_rule strict trace",
     "training": "LossScaler empty export gradients linear_cross_entropy plan prepare state_dict",
     "training.saving": "load save",
 }
-_HOMES = {name: package for package, names in _NAMES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
-    __all__ = [*(name for name in _HOMES if name != "Trainer"), "optim"]  # that one needs transformers
-
-    def __getattr__(name: str) -> Any:
-        if name == "optim":
-            return importlib.import_module("outgrow.optim")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'outgrow' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"outgrow.{_HOMES[name]}"), name)
-        return value
+    __all__, __getattr__ = _lazy_names(__name__, _NAMES)
+    __all__.remove("Trainer")  # it needs transformers
 
     def __dir__() -> list[str]:
         return sorted(__all__)

@@ -3,8 +3,9 @@
 Names load on first use, so that a process which only starts ranks need not import PyTorch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from outgrow._lazy import lazy_names as _lazy_names
 
 if TYPE_CHECKING:
     from outgrow.comm.collectives import Communicator as Communicator
@@ -30,13 +31,6 @@ _NAMES = {
     "mesh": "Mesh",
     "world": "device init local_world_size rank shared_memory_bytes world_size",
 }
-_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
-    __all__ = list(_HOMES)
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'outgrow.comm' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"outgrow.comm.{_HOMES[name]}"), name)
-        return value
+    __all__, __getattr__ = _lazy_names(__name__, _NAMES)
