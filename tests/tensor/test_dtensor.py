@@ -58,6 +58,46 @@ def test_conversions_are_twice_differentiable():
     run(4, _conversions_are_differentiable)
 
 
+def _gradients_own_their_memory():
+    rows = og.Layout(line(), {0: "x"})
+    conversions = [
+        (0, og.DTensor.to_local),
+        (0, lambda x: (x + 1).to_local()),
+        (0, og.local_map(lambda x: x + 1, rows, rows)),
+        (None, og.DTensor.to_global),
+        (None, lambda x: x),
+        (PLAIN, lambda x: og.from_local(x, rows, (8, 3))),
+        (PLAIN, lambda x: split(x, None)),
+    ]
+    seeds = [lambda y: y.sum().backward(), lambda y: y.backward(torch.ones(y.shape))]
+    seeds += [lambda y: y.backward(torch.ones_like(y)), lambda y: (y * torch.ones_like(y)).sum().backward()]
+    for (dim, convert), backward in itertools.product(conversions, seeds):
+        a, b = ((data(4, 3) if dim == PLAIN else split(data(4, 3), dim)).requires_grad_() for _ in range(2))
+        for _ in range(2):
+            backward(convert(a) + convert(b))
+        assert_close(whole([a.grad, b.grad]), [torch.full((4, 3), 2.0)] * 2)
+    x, addresses = split(data(4, 3)).requires_grad_(), []
+    local = x.to_local()
+    local.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    (local * 2).sum().backward()
+    assert addresses == [piece(x.grad).data_ptr()], "a gradient that nothing else needs is not copied"
+
+
+def test_gradients_that_cross_a_conversion_own_their_memory():
+    run(2, _gradients_own_their_memory)
+
+
+def _default_dtypes():
+    counts = torch.arange(6)
+    for dtype in (torch.float64, torch.float32):
+        torch.set_default_dtype(dtype)
+        assert_close(whole(split(counts).logsumexp(0)), counts.logsumexp(0))
+
+
+def test_results_follow_the_default_dtype():
+    run(2, _default_dtypes)
+
+
 def _copies_and_shares():
     plain = data(4, 3)
     x = split(plain, None)

@@ -33,7 +33,7 @@ _VALUE_BLIND: dict[int, bool] = {}
 
 def dispatch(cls: type, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     kwargs = kwargs or {}
-    key: list[object] = [id(op)]
+    key: list[object] = [id(op), torch.get_default_dtype()]
     tensors: list[Tensor] = []
     _scan(op, args, key, tensors)
     if kwargs:

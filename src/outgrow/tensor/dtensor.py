@@ -212,12 +212,22 @@ def guide_gradient(x: Tensor) -> None:
 
 def _conformed(grad: Tensor, spec: Spec) -> DTensor:
     if not isinstance(grad, DTensor):
-        grad = wrapped(grad, Spec.of(grad, spec.mesh))
+        whole = Spec.of(grad, spec.mesh)
+        return relaid(wrapped(grad, whole), whole.placed(spec.cuts, spec.partial))
     have = grad._state.spec
     placed = (have.mesh, have.cuts, have.partial) == (spec.mesh, spec.cuts, spec.partial)
     if placed and grad._state.resident() is not None:
         return grad
     return relaid(grad, have.placed(spec.cuts, spec.partial, spec.mesh))
+
+
+def _is_shared(grad: Tensor) -> bool:
+    """Whether autograd holds a gradient for more than the running backward step.
+
+    A leaf takes over a gradient that nothing else refers to, and later adds to it in place. A new tensor on the memory
+    of a shared one would pass for such a gradient.
+    """
+    return grad._use_count() > 1  # type: ignore[attr-defined, no-any-return]
 
 
 class _Conversion(Function):
@@ -250,7 +260,8 @@ def relaid(x: DTensor, target: Spec) -> DTensor:
 
 def wrapped(local: Tensor, spec: Spec) -> DTensor:
     def back(grad: Tensor) -> Tensor:
-        return _unwrapped(_conformed(grad, spec.summed()))
+        placed = _conformed(grad, spec.summed())
+        return _unwrapped(relaid(placed, placed._state.spec) if placed is grad and _is_shared(grad) else placed)
 
     def convert() -> Tensor:
         return wrap(State(spec.dense(), local.detach().resolve_conj().resolve_neg()), local.device)
@@ -263,7 +274,10 @@ def _unwrapped(x: DTensor) -> Tensor:
     state, spec = x._state, x._state.spec.summed()
 
     def back(grad: Tensor) -> Tensor:
-        return wrapped(grad.to_global() if isinstance(grad, DTensor) else grad, spec)
+        if isinstance(grad, DTensor):
+            return wrapped(grad.to_global(), spec)
+        # The wrapper's strides are dense, so autograd would not notice a piece that is expanded or a slice.
+        return wrapped(grad.clone() if _is_shared(grad) or torch._debug_has_internal_overlap(grad) else grad, spec)
 
     result: Tensor = converted(x, state.exposed, back)
     return result

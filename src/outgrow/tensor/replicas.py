@@ -18,9 +18,10 @@ def agreeing(mesh: Grid, axes: Axes, device: torch.device, generator: torch.Gene
     if mesh.size(axes) == 1:
         yield
         return
-    if generator is None:
-        on_gpu = device.type == "cuda"
-        generator = torch.cuda.default_generators[device.index or 0] if on_gpu else torch.default_generator
+    if generator is None and device.type == "cuda":
+        generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    elif generator is None:
+        generator = torch.default_generator
     own, group = generator.get_state(), communicator(mesh, axes)
     digests = group.gather_objects(zlib.crc32(own.numpy().tobytes()), tag="random seeds")
     if all(digest == digests[0] for digest in digests):
