@@ -1,6 +1,7 @@
 """One contract for every transport. Each rank can work out every other's data, and so the right result."""
 
 import functools
+import gc
 import itertools
 import os
 import random
@@ -139,6 +140,20 @@ def _by_the_gpu_route():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing is tested")
 def test_the_gpu_route_on_a_stand_in():
     run_over(TRANSPORTS[-1], 3, _by_the_gpu_route)
+
+
+def _diverge_before_nccl():
+    group, reduce = comm.communicator(), Route.reduce
+    with (
+        mock.patch.object(comm.world.world().links, "nccl", side_effect=AssertionError("it would wait for rank 0")),
+        mock.patch.object(Route, "reduce", lambda *args: reduce(*args[:-1], True)),
+        pytest.raises(og.RankError, match="different collectives"),
+    ):
+        group.all_reduce(torch.ones(2)) if og.rank() else group.barrier()
+
+
+def test_calls_are_compared_before_nccl_is_set_up():
+    run_over("gloo", 2, _diverge_before_nccl)
 
 
 def _on_gpus():
@@ -300,6 +315,7 @@ def test_a_waiting_rank_leaves_its_core_to_others():
 
 def _segments():
     comm.communicator().barrier()
+    gc.collect()  # else the segment of an earlier test's world may close in mid-listing
     found = {}
     for descriptor in os.listdir("/proc/self/fd"):
         path = f"/proc/self/fd/{descriptor}"

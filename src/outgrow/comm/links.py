@@ -36,7 +36,7 @@ class Links:
         self.lane = Lane()
         self.failure: RankError | None = None
         self.shared: SharedMemory | None = None
-        self._device, self._store, self._group = device, store, group
+        self.device, self._store, self._group = device, store, group
         self._cards: dict[int, dict[str, Any]] = {}
         self._near: dict[int, bool] = {}
         if store is not None:
@@ -87,8 +87,8 @@ class Links:
     def nccl(self, ranks: tuple[int, ...]) -> Wire:
         group = self._group(ranks, "nccl")
         # The first operation sets NCCL up and needs every member, which a pairwise one would not bring.
-        dist.all_reduce(torch.zeros(1, device=self._device), group=group)
-        return Wire(group, self._device, batched=True)
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return Wire(group, self.device, batched=True)
 
     def fail(self, error: RankError) -> RankError:
         """Give up on collectives for good, let the others know, and return the job's first cause of failure."""

@@ -61,7 +61,8 @@ class Route:
             shared.reduce(call, self._ranks, terms, out, op, dtype, add, self._links.timeout)
             return
         sizes = [*map(count_bytes, terms)]
-        device = self._nccl.device if nccl else out[0].device if out and len(sizes) == 1 else CPU
+        # Not the wire's device: setting NCCL up waits for every rank, so it comes after the calls are compared.
+        device = self._links.device if nccl else out[0].device if out and len(sizes) == 1 else CPU
         streams = {id(tensors): Stream(tensors, device) for tensors in {id(t): t for t in terms}.values()}
         result, out_dtype = Stream(out, device), out[0].dtype if out else dtype
         size, out_size, numel = dtype.itemsize, out_dtype.itemsize, sizes[self._index] // dtype.itemsize
