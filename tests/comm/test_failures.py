@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import outgrow as og
 from outgrow import comm
-from outgrow.comm import RankError
+from outgrow.comm import RankError, launch
 from outgrow.errors import InputError
 from tests.comm.worlds import HAS_SHARED_MEMORY, TRANSPORTS, fresh_world, run_over
 from tests.ranks import run
@@ -22,6 +22,17 @@ def failure_of(call, *args, **options):
     with pytest.raises(RankError) as caught:
         call(*args, **options)
     return caught.value
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def wait_for_first_call_of(peer):
+    wait_until(lambda: comm.world.world().links.shared._endpoint.posted(peer, og.rank()))
 
 
 def _diverge():
@@ -72,13 +83,15 @@ def test_ranks_that_wait_in_different_groups_do_not_hang(groups):
 
 
 def _stall():
-    with fresh_world(timeout=60) as world:
-        world.links.timeout = 0.3
+    with fresh_world() as world:
+        if og.rank() == 0:
+            wait_for_first_call_of(1)
+            world.links.timeout = 0.3
         if og.rank() == 2:
-            dist.barrier()
+            dist.recv(torch.empty(1), 0)
         error = failure_of(comm.communicator().all_reduce, torch.ones(1), tag="loss")
-        if og.rank() != 2:
-            dist.barrier()
+        if og.rank() == 0:
+            dist.send(torch.empty(1), 2)
         return error.rank, str(error)
 
 
@@ -110,12 +123,16 @@ def _barrier_in_handler(*_):
 
 
 def _interrupt(handler, kind):
+    pid = torch.tensor(os.getpid())
+    dist.broadcast(pid, 0)
     if og.rank() == 0:
-        previous = signal.signal(signal.SIGALRM, handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        previous = signal.signal(signal.SIGUSR1, handler)
         with pytest.raises(kind):
             comm.communicator().barrier()
-        signal.signal(signal.SIGALRM, previous)
+        signal.signal(signal.SIGUSR1, previous)
+    else:
+        wait_for_first_call_of(0)
+        os.kill(int(pid), signal.SIGUSR1)
     dist.barrier()
     if og.rank() == 1:
         comm.communicator().barrier()  # rank 0 did arrive at this one
@@ -132,19 +149,23 @@ def test_a_wait_can_be_interrupted_but_not_reentered(handler, kind):
 
 
 def _one_dies(folder):
-    """The survivors note what they saw before the launcher, which sees the death too, can end them."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    """The survivors note what they saw, and go only when the launcher, which sees the death too, tells them to."""
+    told = []
+    signal.signal(signal.SIGTERM, lambda *_: told.append(True))
     with fresh_world("two hosts"):
         comm.communicator().barrier()
+        (folder / str(og.rank())).touch()
         if og.rank() == 1:
-            time.sleep(0.1)
+            wait_until(lambda: len(list(folder.iterdir())) == 3)
             os.kill(os.getpid(), signal.SIGKILL)
         error = failure_of(comm.communicator((1, og.rank())).all_reduce, torch.ones(9))
         (folder / str(og.rank())).write_text(f"{error.rank} {error}")
+        wait_until(lambda: told)
         os._exit(0)
 
 
-def test_a_killed_rank_raises_on_the_survivors_near_and_far(tmp_path):
+def test_a_killed_rank_raises_on_the_survivors_near_and_far(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "_GRACE_SECONDS", 60)
     with pytest.raises(RankError, match="rank 1 was killed by SIGKILL") as caught:
         og.spawn(_one_dies, 3, tmp_path)
     assert caught.value.rank == 1

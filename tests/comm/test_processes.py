@@ -163,19 +163,19 @@ def test_alone_then_by_arguments_then_by_adoption(tmp_path):
         while not os.path.exists(f"{file}.done"):
             time.sleep(0.05)
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    command = [sys.executable, script(tmp_path, body)]
-    ranks = [start(*command, rank, port, str(tmp_path / "store"), OUTGROW_SHM="off") for rank in "01"]
-    for rank, process in enumerate(ranks):
-        assert output_of(process) == [[0, 1, 1, []], *[[rank, 2, 3, ["gloo"]]] * 2]
+    # Bound but not listening: rank 0 can take the port, and the system gives it to nobody else meanwhile.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        command, port = [sys.executable, script(tmp_path, body)], str(reserved.getsockname()[1])
+        ranks = [start(*command, rank, port, str(tmp_path / "store"), OUTGROW_SHM="off") for rank in "01"]
+        for rank, process in enumerate(ranks):
+            assert output_of(process) == [[0, 1, 1, []], *[[rank, 2, 3, ["gloo"]]] * 2]
 
 
 def test_joining_names_the_ranks_that_never_came():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with pytest.raises(RankError, match=r"rank 1, rank 2 did not come within 0\.3 s"):
-        comm.world._join(0, 3, "127.0.0.1", port, 0.3)
+        comm.world.join(dist.HashStore, 0, 3, 0.3)
 
 
 @pytest.mark.skipif(not HAS_SHARED_MEMORY, reason="needs shared memory")
