@@ -223,6 +223,16 @@ def test_a_job_that_is_asked_to_stop_saves_its_last_step(tmp_path, launcher, eve
     verify(tmp_path / "out" / "checkpoints" / f"step-{last:06d}")
 
 
+def test_a_rank_that_is_slower_to_stop_says_nothing_to_the_launchers_signal(tmp_path):
+    prelude = (
+        "import time; from outgrow.finetune.loop import Loop; tell = Loop._tell_of_end; Loop._tell_of_end = "
+        "lambda self, error: tell(self, error) or time.sleep(0.3 * (self.crew.rank == 0 and not self._journal))"
+    )
+    with endless_job(tmp_path, "--nproc", prelude) as (job, ranks):
+        ranks[1].terminate()
+        assert job.wait(60) == 1 and "Ctrl-C again" not in job.stdout
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
     slow_save = "import outgrow, time; outgrow.save = lambda *_: time.sleep(600)"
     with endless_job(tmp_path, "--nproc", slow_save) as (job, _):
@@ -231,6 +241,16 @@ def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
         time.sleep(0.1)  # One that came sooner would be taken for an echo of the first.
         os.killpg(job.pid, signal.SIGINT)
         assert job.wait(60) == 1 and job.stderr == "outgrow: Interrupted.\n" and not job.strays()
+
+
+def test_a_signal_that_reaches_a_rank_as_it_exits_adds_no_traceback(tmp_path):
+    (tmp_path / "data.jsonl").touch()
+    prelude = (
+        "import signal, subprocess; from outgrow.comm import world; subprocess.Popen.terminate = lambda _: None; "
+        "world.leave = lambda _: signal.raise_signal(signal.SIGTERM)"  # which an exit handler calls
+    )
+    status, _, errors = forks.run(command(tmp_path, "--nproc 2"), prelude)
+    assert status == 2 and errors.startswith("outgrow: There is no model folder") and errors.count("\n") == 1
 
 
 def test_a_reader_that_goes_away_does_not_end_the_run(tmp_path):

@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 
@@ -93,16 +93,16 @@ def _run(options: Options, launcher_bytes: int = 0, signals: Sequence[int] | Non
 
 def _run_as_own_rank(options: Options) -> None:
     warnings.showwarning = show_warning
-    _unwind_on_sigterm()
-    _run(options, _parent_bytes(), stop_signals(ctrl_c=False))
+    with _unwinding_on_sigterm():
+        _run(options, _parent_bytes(), stop_signals(ctrl_c=False))
 
 
 def _run_as_rank(options: Options) -> None:
-    _unwind_on_sigterm()
     if _under_torchrun():
         threading.Thread(target=_die_with, args=(os.getppid(),), name="outgrow-lifeline", daemon=True).start()
     try:
-        _run(options, _parent_bytes() if _under_torchrun() else 0)
+        with _unwinding_on_sigterm():
+            _run(options, _parent_bytes() if _under_torchrun() else 0)
     except (OutgrowError, KeyboardInterrupt) as error:
         from outgrow.comm.world import leave
 
@@ -111,9 +111,15 @@ def _run_as_rank(options: Options) -> None:
         raise
 
 
-def _unwind_on_sigterm() -> None:
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
     """Launchers end ranks by this signal. Before training has begun there is nothing to save."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        # It comes as a failed rank exits, and an exception in an exit handler prints a traceback.
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
 
 
 def _die_with(parent: int) -> None:
