@@ -216,6 +216,21 @@ def test_ranks_that_skip_reorder_or_make_fewer_calls(zero):
     on(3, _different_paths, zero)
 
 
+def _filler(zero):
+    team = Team(zoo.Branches, zero=zero)
+    for step in range(2):
+        team.optimizer.backward(team.model(torch.full((1, 16), float(step))).sum(), weight=1 - step)
+    team.plain(torch.zeros(1, 16)).sum().backward()
+    team.check_gradients()
+    team.step()
+    team.check_weights()
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_layer_that_only_a_call_of_weight_0_used_has_no_gradient(zero):
+    on(2, _filler, zero)
+
+
 def _accumulation(zero, tier):
     team = Team(zoo.mlp, zero=zero, **TIERS[tier])
     for step, (calls, clear) in enumerate(

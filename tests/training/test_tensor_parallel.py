@@ -164,9 +164,12 @@ def _slips():
     assert_close(copy.deepcopy(team.model)(data(0, 16)), team.plain(data(0, 16)))
     with pytest.raises(og.RankError, match=r"mesh\.rank\('dp'\)"):
         team.model(data(og.rank(), 16))
+    team.optimizer.param_groups[0]["lr"] *= 1 + og.rank()
+    with pytest.raises(og.RankError, match="settings have diverged"):
+        team.optimizer.step()
 
 
-def test_a_copy_works_and_different_batches_along_tp_raise():
+def test_a_copy_works_and_different_batches_or_rates_along_tp_raise():
     on(2, _slips)
 
 

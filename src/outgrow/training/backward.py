@@ -21,7 +21,7 @@ from outgrow.training.scaler import Scale
 
 # One loss may reach several prepared models, and each must undo the scale and take the weight.
 _accumulations: weakref.WeakSet[Accumulation] = weakref.WeakSet()
-_running: list[Scale] = []
+_running: list[float | None] = []  # the weights of the passes under way
 
 
 class Accumulation:
@@ -45,6 +45,10 @@ class Accumulation:
         self._witness: tuple[torch.Tensor, int] | None = None  # a parameter, and the version of its gradient
         self.applied = self.scale  # another optimizer's, if the last pass was that one's
 
+    @property
+    def pass_counts(self) -> bool:
+        return not _running or _running[-1] != 0
+
     def backward(self, loss: torch.Tensor, weight: float | None, retain_graph: bool) -> None:
         for accumulation in (self,) if weight is None else list(_accumulations):
             accumulation._notice_zero_grad()
@@ -60,7 +64,7 @@ class Accumulation:
                 self._intercept(stack, loss, weight, multiplier)
             for accumulation in () if weight is None else _accumulations:
                 stack.callback(accumulation._choose_witness)
-            _running.append(self.scale)
+            _running.append(weight)
             stack.callback(_running.pop)
             (loss if multiplier == 1 else loss.to(_wide(loss)) * multiplier).backward(retain_graph=retain_graph)
 

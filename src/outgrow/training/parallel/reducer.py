@@ -41,6 +41,10 @@ class Weights(Protocol):
     total_weight: float | None
     has_unweighted: bool
 
+    @property
+    def pass_counts(self) -> bool:
+        """False in a pass of weight 0, which only keeps the ranks in step."""
+
 
 class Reducer:
     weights: Weights
@@ -81,7 +85,8 @@ class Reducer:
         if (member := self._members.get(param)) is None:
             return
         self.watch_backward()
-        gradient = self._unreduced(member)
+        gradient = self._unreduced(member, used=False)
+        gradient.used |= self.weights.pass_counts
         self._arrivals[member.position] = None
         last = self._replicas.overlaps and self._calls + 1 == self._expected_calls
         if self._round is None and (self._stage >= 2 or last):
@@ -95,7 +100,7 @@ class Reducer:
         if ended is not None:
             ended.finish()
 
-    def _unreduced(self, member: _Member) -> Unreduced:
+    def _unreduced(self, member: _Member, *, used: bool = True) -> Unreduced:
         """Makes `.grad` an `Unreduced`, whatever autograd or the user left there."""
         grad = member.param.grad
         if grad is not None and isinstance(source := whole_source(local_part(grad)), Unreduced):
@@ -104,7 +109,7 @@ class Reducer:
         split = like.split if isinstance(like, Sharded | Replicated) else None
         gradient = Unreduced(member.like, split, member.name)
         if grad is not None:
-            gradient.used, gradient.local = True, stored_gradient(member.like, local_part(grad).detach())
+            gradient.used, gradient.local = used, stored_gradient(member.like, local_part(grad).detach())
         member.param.grad = shaped_like(member.param, Handle(gradient))
         return gradient
 
@@ -137,21 +142,8 @@ class Reducer:
             "settings": hyperparameters,
         }
         reports = self._replicas.communicator.gather_objects(report | {"order": list(self._arrivals)}, tag="the step")
-        for rank, other in zip(self._replicas.communicator.ranks, reports, strict=True):
-            if other["settings"] != reports[0]["settings"]:
-                raise RankError(
-                    f"The optimizer's settings have diverged. Rank {rank} has {other['settings']}, and the first has "
-                    f"{reports[0]['settings']}. Feed a scheduler the same values on every rank.",
-                    rank,
-                )
-            if other["rounds"] != reports[0]["rounds"]:
-                counts = zip(self._members.values(), other["rounds"], reports[0]["rounds"], strict=True)
-                raise RankError(
-                    f"Only some ranks cleared the gradient of {next(m.name for m, a, b in counts if a != b)} after it "
-                    f"had been added up: rank {rank} differs from the first. Call zero_grad() on every rank or on "
-                    "none. To drop one rank's batch, pass weight=0 to optimizer.backward().",
-                    rank,
-                )
+        self._check_settings([report["settings"] for report in reports], hyperparameters)
+        self._check_rounds([report["rounds"] for report in reports])
         weights = [report["weight"] for report in reports if report["weight"] is not None]
         if weights and any(report["unweighted"] for report in reports):
             raise InputError("optimizer.backward(): pass weight= to all of a step's calls on all ranks, or to none.")
@@ -167,6 +159,29 @@ class Reducer:
             whole = total if gradient.split is None else Sharded(self._replicas, gradient.split, total, member.name)
             stored = isinstance(local_part(member.param), Handle)
             member.param.grad = shaped_like(member.param, Handle(whole) if stored else Handle(whole).clone())
+
+    def _check_settings(self, settings: list[str], own: str) -> None:
+        if len(settings) < self._everyone.size:
+            settings = self._everyone.gather_objects(own, tag="the step")
+        for rank, theirs in zip(self._everyone.ranks, settings, strict=True):
+            if theirs != settings[0]:
+                raise RankError(
+                    f"The optimizer's settings have diverged. Rank {rank} has {theirs}, and the first has "
+                    f"{settings[0]}. Feed a scheduler the same values on every rank.",
+                    rank,
+                )
+
+    def _check_rounds(self, rounds: list[list[int]]) -> None:
+        """A rank that clears a sum drops the others' terms from its share, and leaves its own in theirs."""
+        for rank, theirs in zip(self._replicas.communicator.ranks, rounds, strict=True):
+            if theirs != rounds[0]:
+                name = next(m.name for m, a, b in zip(self._members.values(), theirs, rounds[0], strict=True) if a != b)
+                raise RankError(
+                    f"Only some ranks cleared the gradient of {name} after it had been added up: rank {rank} differs "
+                    "from the first. Call zero_grad() on every rank or on none. To drop one rank's batch, pass "
+                    "weight=0 to optimizer.backward().",
+                    rank,
+                )
 
     def hide_average(self) -> None:
         for member in self._members.values():

@@ -43,7 +43,8 @@ class Unreduced(Sum):
         return Gradient(self.store, self.geometry, self.dtype, (self.key, "grad"))
 
     def add(self, terms: Sequence[Term]) -> None:
-        self.used, self.local = True, self.local or self._new_local()
+        self.used |= torch._C._current_graph_task_id() == -1  # in backward, the reducer knows whether the pass counts
+        self.local = self.local or self._new_local()
         self.local.add(terms)
 
     def clear(self) -> None:
