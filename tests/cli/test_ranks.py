@@ -223,12 +223,21 @@ def test_a_job_that_is_asked_to_stop_saves_its_last_step(tmp_path, launcher, eve
     verify(tmp_path / "out" / "checkpoints" / f"step-{last:06d}")
 
 
+SLOW_TO_STOP = """
+import time
+from outgrow.finetune.loop import Loop
+def close(self, step, close=Loop._close):
+    try:
+        close(self, step)
+    except KeyboardInterrupt:
+        time.sleep(0.5 * (self.crew.rank == 0))
+        raise
+Loop._close = close
+"""
+
+
 def test_a_rank_that_is_slower_to_stop_says_nothing_to_the_launchers_signal(tmp_path):
-    prelude = (
-        "import time; from outgrow.finetune.loop import Loop; tell = Loop._tell_of_end; Loop._tell_of_end = "
-        "lambda self, error: tell(self, error) or time.sleep(0.3 * (self.crew.rank == 0 and not self._journal))"
-    )
-    with endless_job(tmp_path, "--nproc", prelude) as (job, ranks):
+    with endless_job(tmp_path, "--nproc", SLOW_TO_STOP) as (job, ranks):
         ranks[1].terminate()
         assert job.wait(60) == 1 and "Ctrl-C again" not in job.stdout
 

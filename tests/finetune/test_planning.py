@@ -15,6 +15,7 @@ from outgrow import system
 from outgrow.finetune.loss import CausalLoss
 from outgrow.finetune.options import Options
 from outgrow.finetune.planning.choice import choose, planned
+from outgrow.finetune.planning.pace import IN_FLIGHT_SHARE
 from outgrow.finetune.planning.speeds import Speeds
 from outgrow.finetune.planning.traffic import Flow, Held, traffic
 from outgrow.finetune.planning.workload import Lengths, read_workload
@@ -62,13 +63,16 @@ def test_saved_activations_are_bounded_closely(family, sizes, precision, most, t
     assert hidden.requires_grad and 0.95 <= ids.numel() * work.layers * work.layer_bytes / stored <= most
 
 
-@pytest.mark.parametrize("passes", [1, 3])
-def test_traffic_without_a_cache_is_the_stores(passes, tmp_path):
+@pytest.mark.parametrize(("cached", "passes", "rel"), [(0, 1, 0.05), (0, 3, 0.05), (14, 1, 0.15)])
+def test_traffic_is_the_stores(cached, passes, rel, tmp_path, monkeypatch):
+    """The cache has room for `cached` layers' weights: for none, or for all and a little more."""
+    monkeypatch.setattr("outgrow.memory.store._working_bytes", lambda capacity: int(capacity * IN_FLIGHT_SHARE))
     model = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(12)))
     model[:4].requires_grad_(False)
     optimizer = torch.optim.AdamW(model[4:].parameters())
-    model, optimizer = og.prepare(model, optimizer, host_cache=0, disk=tmp_path)
-    disk, layer, inputs = stores[model].disk, 4 * 128 * 128, torch.ones(64, 128, requires_grad=True)
+    layer = 4 * 128 * 128
+    model, optimizer = og.prepare(model, optimizer, host_cache=cached * layer, disk=tmp_path)
+    disk, inputs = stores[model].disk, torch.ones(64, 128, requires_grad=True)
     for _ in range(3):
         before = Flow(disk.read_bytes, disk.written_bytes)
         for _ in range(passes):
@@ -76,9 +80,9 @@ def test_traffic_without_a_cache_is_the_stores(passes, tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     held = Held(trained=8 * layer, frozen=4 * layer, gradients=8 * layer, state=16 * layer, activations=4 * layer)
-    total = traffic(held, 0, passes).total
-    assert disk.read_bytes - before.read == pytest.approx(total.read, rel=0.05)
-    assert disk.written_bytes - before.written == pytest.approx(total.written, rel=0.05)
+    total = traffic(held, cached * layer * (1 - IN_FLIGHT_SHARE), passes).total
+    assert disk.read_bytes - before.read == pytest.approx(total.read, rel=rel)
+    assert disk.written_bytes - before.written == pytest.approx(total.written, rel=rel)
 
 
 @given(st.lists(st.integers(0, 1000), min_size=7, max_size=7), st.integers(1, 4))
