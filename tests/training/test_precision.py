@@ -1,4 +1,5 @@
 import collections
+import copy
 import dataclasses
 
 import pytest
@@ -224,6 +225,15 @@ def test_a_checkpoint_around_the_whole_model(precision):
     twins = Twins(zoo.mlp, precision=precision, host_cache=0, scaler=og.LossScaler(initial_scale=8))
     twins.tolerance = {"rtol": 0.02, "atol": 0.01}
     twins.train(lambda model, step: checkpoint(lambda x: model(x).sin(), data(step, 5, 16), use_reentrant=False).mean())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_copy_that_is_prepared_again_keeps_its_masters(precision):
+    twins = Twins(zoo.mlp, precision="bf16")
+    twin = copy.deepcopy(twins.model)
+    og.prepare(twin, adamw(twin.parameters()), precision=precision)
+    assert_close(og.state_dict(twin), dict(twins.plain.state_dict()), rtol=0, atol=0)
+    assert_close(twin(data(0, 16)), twins.plain(data(0, 16)), rtol=0.03, atol=0.01)
 
 
 def test_a_model_that_arrives_in_16_bits_trains_in_fp32():

@@ -162,7 +162,7 @@ class Converter:
         origin = (
             placement.layout.box(parameter.shape, self._rank) if placement.layout else Box.whole(geometry.shape)
         ).start
-        reader = self._readers.get(placement.name)
+        reader, given = self._readers.get(placement.name), _with_all_bits(parameter)
         with replicas.trusting() if replicas else contextlib.nullcontext():
             for index, box in enumerate(boxes):
                 box = Box(tuple(map(operator.add, origin, box.start)), box.shape)
@@ -170,11 +170,17 @@ class Converter:
                     if flat.numel() and reader is not None:
                         _read(reader, box, kept.geometry.shaped(index, flat))
                     elif flat.numel():
-                        kept.geometry.shaped(index, flat).copy_(values := parameter[box.slices()])
+                        kept.geometry.shaped(index, flat).copy_(values := given[box.slices()])
                         page_out_if_mapped(values, self._files)
         if placement.stored_dtype == placement.dtype:
             return source
         return Widened(source, functools.partial(blank, placement.dtype))
+
+
+def _with_all_bits(parameter: torch.Tensor) -> torch.Tensor:
+    """A copy or a part of a prepared model has masters already. Those that other ranks hold are not gathered."""
+    source = exact_source(parameter)
+    return parameter if source is None or source.collective else Handle(source)
 
 
 def _leave_apart() -> None:
@@ -207,7 +213,7 @@ def _in_memory(parameter: torch.Tensor, dtype: torch.dtype, device: torch.device
 def _filled(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, reader: Reader | None) -> torch.Tensor:
     """`tensor` itself wherever it already is what is asked for."""
     if isinstance(tensor, Handle):
-        tensor = tensor.clone()
+        tensor = _with_all_bits(tensor).clone()
     result = torch.empty_like(tensor, dtype=dtype, device=device) if tensor.is_meta else tensor.to(device, dtype)
     if reader is not None:
         _read(reader, Box.whole(result.shape), result.detach())
