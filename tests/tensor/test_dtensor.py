@@ -140,6 +140,12 @@ def _other_meshes():
         x + on_line
     y = (x.redistribute(og.Layout(pair, {0: "x"})) * 2)[:4].t().flatten().softmax(0)
     assert_close(whole(y.redistribute(og.Layout(mesh))), (data(5, 2) * 2)[:4].t().flatten().softmax(0))
+    for shard in ({}, {0: "x"}):
+        leaf = og.distribute(data(5, 2), og.Layout(pair, shard)).requires_grad_()
+        leaf.data = data(5, 2, seed=1)
+        leaf.backward(data(5, 2, seed=2))
+        got = [value.redistribute(og.Layout(mesh)) for value in (leaf, leaf.grad)]
+        assert_close(whole(got), [data(5, 2, seed=1), data(5, 2, seed=2)])
     if og.rank() not in pair:
         assert not y.to_local().numel()
         with pytest.raises(og.OutgrowError, match="not on that mesh"):

@@ -10,7 +10,7 @@ from torch import Tensor
 from outgrow import comm
 from outgrow.errors import InputError
 from outgrow.layout import Layout
-from outgrow.tensor.dtensor import DTensor, converted, relaid, wrapped
+from outgrow.tensor.dtensor import DTensor, converted, cut_from, wrapped
 from outgrow.tensor.exchange import scatter
 from outgrow.tensor.move import communicator, members, move
 from outgrow.tensor.spec import Spec, checked_layout, require_present
@@ -26,11 +26,8 @@ def distribute(tensor: Tensor | None, layout: Layout, src: int | None = None) ->
         return tensor.redistribute(layout)
     if src is not None:
         return _distribute_from(tensor, layout, src)
-    whole = Spec.of(_checked_plain(tensor, "distribute"), layout.mesh)
-    assert tensor is not None
-    if not whole.present:
-        tensor = tensor.flatten()[:0].reshape(whole.local_shape)
-    return relaid(wrapped(tensor, whole), whole.in_layout(layout))
+    whole = _checked_plain(tensor, "distribute")
+    return cut_from(whole, Spec.of(whole, layout.mesh).in_layout(layout))
 
 
 def _distribute_from(tensor: Tensor | None, layout: Layout, src: int) -> DTensor:

@@ -95,7 +95,7 @@ class DTensor(Tensor):
         if not isinstance(value, DTensor):
             whole = Spec.of(value, self._state.spec.mesh)
             target = self._state.spec.cuts if value.shape == self.shape else whole.cuts
-            value = relaid(wrapped(value.detach(), whole), whole.placed(target))
+            value = cut_from(value.detach(), whole.placed(target))
         become(self, value)
 
     @property
@@ -212,8 +212,7 @@ def guide_gradient(x: Tensor) -> None:
 
 def _conformed(grad: Tensor, spec: Spec) -> DTensor:
     if not isinstance(grad, DTensor):
-        whole = Spec.of(grad, spec.mesh)
-        return relaid(wrapped(grad, whole), whole.placed(spec.cuts, spec.partial))
+        return cut_from(grad, Spec.of(grad, spec.mesh, spec.cuts, spec.partial))
     have = grad._state.spec
     placed = (have.mesh, have.cuts, have.partial) == (spec.mesh, spec.cuts, spec.partial)
     if placed and grad._state.resident() is not None:
@@ -256,6 +255,12 @@ def relaid(x: DTensor, target: Spec) -> DTensor:
         lambda grad: _conformed(grad, source.summed()),
     )
     return result
+
+
+def cut_from(whole: Tensor, target: Spec) -> DTensor:
+    """A copy of this rank's piece of a plain tensor, which is the same on all ranks."""
+    source = target.whole()
+    return relaid(wrapped(whole if source.present else whole.flatten()[:0].reshape(source.local_shape), source), target)
 
 
 def wrapped(local: Tensor, spec: Spec) -> DTensor:
