@@ -11,7 +11,7 @@ import filelock
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from outgrow.cli import main
@@ -218,6 +218,20 @@ def test_so_is_another_model_and_a_folder_in_use(place, stopped, capsys, monkeyp
     monkeypatch.setattr(folder, "_LOCK_PATIENCE_SECONDS", 0)
     with filelock.FileLock(stopped / ".lock"):
         assert status(place, f"{FLAGS} --resume") == 2 and "still going" in capsys.readouterr().err
+
+
+def test_an_adapter_goes_on_with_a_copy_of_its_base_and_with_no_other(place, capsys, tmp_path):
+    flags = f"{FLAGS} --lora 2 --merge --resume"
+    stop(place, flags, 1)
+    for name in ("copy", "other"):
+        shutil.copytree(place / "model", tmp_path / name)
+    changed = {name: 2 * tensor for name, tensor in weights(place / "model").items()}
+    save_file(changed, tmp_path / "other" / "model.safetensors")
+    assert main(["finetune", f"{tmp_path}/other", *arguments(place, flags)[2:]]) == 2
+    assert "has other parameters" in capsys.readouterr().err
+    gc.collect()
+    assert main(["finetune", f"{tmp_path}/copy", *arguments(place, flags)[2:]]) == 0
+    assert "Resuming after step 1" in capsys.readouterr().out
 
 
 def test_a_finished_run_is_only_ever_made_longer(place, stopped, capsys):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from io import FileIO
 
@@ -42,6 +42,10 @@ class Weights:
     def dtype(self) -> torch.dtype:
         """The floating dtype that holds the most values."""
         return main_dtype((tensor.dtype, tensor.shape) for tensor in self._tensors.values())
+
+    def sample(self) -> Iterator[bytes]:
+        """The first values of each tensor, in fp32. They tell two models apart, in a checksum that runs keep."""
+        return (_corner(self._tensors[name], torch.float32).numpy().tobytes() for name in sorted(self._tensors))
 
     def bind(self, model: nn.Module) -> dict[str, Reader]:
         """A reader for each key of the model's state dict that the files provide. Tied keys share one."""
@@ -118,12 +122,14 @@ def _is_quantised(stored: Stored, tensor: Tensor) -> bool:
     return narrow and isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.dtype != stored.dtype
 
 
+def _corner(stored: Stored, dtype: torch.dtype) -> Tensor:
+    box = Box.whole([min(n, 16 if dim < 2 else 1) for dim, n in enumerate(stored.shape)])
+    stored.read(box, out := torch.empty(box.shape, dtype=dtype, device="cpu"))
+    return out
+
+
 def _begin_alike(first: Stored, second: Stored) -> bool:
-    corner = Box.whole([min(n, 16 if dim < 2 else 1) for dim, n in enumerate(first.shape)])
-    samples = [torch.empty(corner.shape, dtype=first.dtype, device="cpu") for _ in range(2)]
-    first.read(corner, samples[0])
-    second.read(corner, samples[1])
-    return torch.allclose(samples[0], samples[1], rtol=0, atol=0, equal_nan=True)
+    return torch.allclose(_corner(first, first.dtype), _corner(second, first.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from outgrow.checkpoint import open_weights
 from outgrow.errors import InputError
 from outgrow.finetune.data.cache import TokenCache
+from outgrow.finetune.hub import weights_folder
 from outgrow.finetune.options import Options, flag
 
 TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
@@ -21,7 +23,7 @@ class Identity:
     settings: dict[str, str]
     """By flag. An option that is not set has no entry."""
     parameters: str
-    """A checksum of the model's parameters' names and shapes."""
+    """A checksum of the model's parameters' names and shapes. For an adapter, also of some of its base's values."""
 
     def changes_since(self, saved: "Identity") -> dict[str, str]:
         """A phrase for each setting that differs."""
@@ -59,7 +61,11 @@ def identify(options: Options, ranks: int, model: Any, training: TokenCache, hel
     if held_out:
         settings[HELD_OUT_DATA] = held_out.summary
     shapes = sorted((name, list(parameter.shape)) for name, parameter in model.named_parameters())
-    return Identity(settings=settings, parameters=f"{zlib.crc32(repr(shapes).encode()):08x}")
+    checksum = zlib.crc32(repr(shapes).encode())
+    if options.lora:  # It goes on training beside the checkpoint's base, and its export is for MODEL.
+        with open_weights(weights_folder(options.model)) as base:
+            checksum = zlib.crc32(b"".join(base.sample()), checksum)
+    return Identity(settings=settings, parameters=f"{checksum:08x}")
 
 
 def decides_result(name: str) -> bool:

@@ -61,7 +61,8 @@ def _train(options: Options, crew: Crew, watch: Watcher, signals: Sequence[int])
         watch(text)
 
     def admit(model: Any, training: TokenCache, held_out: TokenCache) -> None:
-        own = identify(options, crew.size, model, training, held_out)
+        with crew.together():
+            own = identify(options, crew.size, model, training, held_out)
         identities.append(Identity(**crew.gather(vars(own))[0]))
         with crew.together():
             if record is not None:
