@@ -450,3 +450,23 @@ def _drifts():
 
 def test_new_groups_start_alike_and_rates_that_drift_apart_raise():
     on(2, _drifts)
+
+
+class _Noisy(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.add_(torch.randn(parameter.shape))
+
+
+def _noise():
+    team = Team(zoo.mlp, _Noisy)
+    for optimizer, seed in ((team.plain_optimizer, 0), (team.optimizer, og.rank())):
+        torch.manual_seed(seed)
+        optimizer.step()
+    team.check_weights()
+    return torch.rand(()).item()
+
+
+def test_an_optimizer_that_draws_noise_draws_rank_0s():
+    assert len(set(on(2, _noise))) == 2

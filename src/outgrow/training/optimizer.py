@@ -68,7 +68,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         self.skipped = False
         # The base class sets up its hooks here as it does in __init__, without emptying the groups.
         torch.optim.Optimizer.__setstate__(self, {})
-        self._rule: NativeRule | ForeignRule = ForeignRule(inner, scope.store)
+        self._rule: NativeRule | ForeignRule = ForeignRule(inner, scope.store, scope.team)
         if (algorithm := pieces.algorithm_for(inner)) is not None:
             self._rule = NativeRule(inner, algorithm, scope.store)
             # Its step() is never called, so its hooks become ours.
