@@ -340,3 +340,15 @@ def test_a_batch_that_the_model_discards_loses_its_weight_too(to_none, tier):
     zoo.vector_loss(twins.plain, 1).backward()
     twins.optimizer.step()
     twins.check_gradients()  # and the step has left them unclipped
+
+
+@pytest.mark.parametrize("to_none", [True, False])
+def test_so_does_one_that_an_optimizer_of_some_parameters_discards(to_none):
+    twins = Twins(zoo.mlp, lambda parameters: torch.optim.SGD(list(parameters)[-2:], lr=0.1))
+    twins.optimizer.backward(zoo.vector_loss(twins.model, 0), weight=5)
+    twins.inner.zero_grad(to_none)
+    twins.optimizer.backward(zoo.vector_loss(twins.model, 1), weight=3)
+    zoo.vector_loss(twins.plain, 1).backward()
+    twins.optimizer.step()
+    twins.plain_optimizer.step()
+    assert_close(og.state_dict(twins.model), dict(twins.plain.state_dict()))

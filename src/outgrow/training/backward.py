@@ -19,6 +19,8 @@ from outgrow.training.parallel.layouts import local_part, shaped_like
 from outgrow.training.parallel.rounds import Unreduced
 from outgrow.training.scaler import Scale
 
+Parameters = Callable[[], Iterable[torch.Tensor]]
+
 # One loss may reach several prepared models, and each must undo the scale and take the weight.
 _accumulations: weakref.WeakSet[Accumulation] = weakref.WeakSet()
 _running: list[float | None] = []  # the weights of the passes under way
@@ -30,8 +32,8 @@ class Accumulation:
     Where they are `shared` between ranks, they are the weighted sum, which the step divides by all ranks' weights.
     """
 
-    def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]], scale: Scale, *, shared: bool) -> None:
-        self.parameters, self.scale, self._shared = parameters, scale, shared
+    def __init__(self, parameters: Parameters, stepped: Parameters, scale: Scale, *, shared: bool) -> None:
+        self.parameters, self._stepped, self.scale, self._shared = parameters, stepped, scale, shared
         self.reset()
         _accumulations.add(self)
         if scale.value != 1 or scale.rules.dynamic:
@@ -43,6 +45,7 @@ class Accumulation:
         self.total_weight: float | None = None
         self.has_unweighted = False
         self._witness: tuple[torch.Tensor, int] | None = None  # a parameter, and the version of its gradient
+        self._watched = self.parameters
         self.applied = self.scale  # another optimizer's, if the last pass was that one's
 
     @property
@@ -69,15 +72,16 @@ class Accumulation:
             (loss if multiplier == 1 else loss.to(_wide(loss)) * multiplier).backward(retain_graph=retain_graph)
 
     def _notice_zero_grad(self) -> None:
-        """`model.zero_grad()` does not tell the optimizer."""
+        """The `zero_grad()` of the model, or of the optimizer that was prepared, does not tell ours."""
         if not (self.total_weight or self.has_unweighted):
             return
         edited = self._witness and (grad := self._witness[0].grad) is not None and grad._version != self._witness[1]
-        if all(p.grad is None or (edited and _is_cleared(p.grad)) for p in self.parameters()):
+        if all(p.grad is None or (edited and _is_cleared(p.grad)) for p in self._watched()):
             self.reset()
 
     def _choose_witness(self) -> None:
-        self._witness = next(((p, p.grad._version) for p in self.parameters() if p.grad is not None), None)
+        self._watched = self._stepped if any(p.grad is not None for p in self._stepped()) else self.parameters
+        self._witness = next(((p, p.grad._version) for p in self._watched() if p.grad is not None), None)
 
     def _share(self, weight: float | None) -> float:
         if weight is None or self._shared or not weight:

@@ -75,8 +75,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._optimizer_step_pre_hooks = inner._optimizer_step_pre_hooks
             self._optimizer_step_post_hooks = inner._optimizer_step_post_hooks
         self._rule.adopt_state()
-        names = self._names
-        self._accumulation = Accumulation(lambda: [*names, *parameters_of(inner)], scale, shared=bool(scope.team))
+        names, stepped = self._names, functools.partial(parameters_of, inner)
+        self._accumulation = Accumulation(lambda: [*names, *stepped()], stepped, scale, shared=bool(scope.team))
         self._team, self._model = scope.team, weakref.ref(model)
         self._reducer = scope.team.reducer if scope.team else None
         if self._reducer is not None:
