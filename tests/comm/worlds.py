@@ -34,6 +34,7 @@ def fresh_world(transport="shared memory", timeout=60, env=None):
             stack.enter_context(patch)
         world = stack.enter_context(mock.patch.object(world_module, "_world", world_module.World(timeout)))
         world.links.meet(range(world.size))
+        dist.barrier()  # or a rank that the test makes fail may do so while two others are still meeting
         yield world
         world.links.lane.close()
         dist.barrier()
