@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.common import Samples, Target, report, table
-from outgrow.kernels import attention, matmul
+from outgrow.kernels import attention, library, matmul
 
 # Tokens, and a weight's outputs and inputs: SmolLM2's layers, slabs of larger ones, and a chunk of the loss.
 LAYERS = [
@@ -55,6 +55,20 @@ def products(tokens: int, outputs: int, inputs: int) -> dict[str, list[Callable[
             partial(torch.ops.aten.mkldnn_linear_backward_weights, grad.to_mkldnn(), x.to_mkldnn(), weight, False),
         ]
     return libraries
+
+
+def bf16_products(tokens: int, outputs: int, inputs: int) -> dict[str, list[Callable[[], object]]]:
+    """The same in bf16, where the weight's gradient adds up in fp32."""
+    shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
+    x, weight, grad = (torch.randn(shape, dtype=torch.bfloat16) for shape in shapes)
+    forms, total = [(torch.empty_like(grad), x, weight.T), (torch.empty_like(x), grad, weight)], torch.zeros(shapes[1])
+    ours = [partial(matmul.addmm_, *form, beta=0) for form in forms]
+    theirs = [partial(torch.mm, a, b, out=out) for out, a, b in forms]
+    rounded = torch.empty_like(weight)
+    return {
+        "outgrow": [*ours, partial(matmul.addmm_, total, grad.T, x)],
+        "PyTorch": [*theirs, lambda: total.add_(torch.mm(grad.T, x, out=rounded))],
+    }
 
 
 def attentions(batch: int, heads: int, kv_heads: int, tokens: int, width: int) -> dict[str, list[Callable[[], object]]]:
@@ -113,16 +127,21 @@ def compare(kind: str, cases: Mapping[str, tuple[float, dict]], repeats: int, go
     return [Target(kind, name, seconds[name] / seconds["outgrow"], goal) for name in names if name != "outgrow"]
 
 
+def linear_cases(make: Callable[[int, int, int], dict]) -> dict[str, tuple[float, dict]]:
+    cases = {}
+    for tokens, outputs, inputs in LAYERS:
+        calls = make(tokens, outputs, inputs)
+        for number, form in enumerate(FORMS):
+            case = f"{tokens} tokens, W {outputs} x {inputs}: {form}"
+            cases[case] = 2 * tokens * outputs * inputs, {name: forms[number] for name, forms in calls.items()}
+    return cases
+
+
 def main(repeats: int = 5) -> int:
     torch.manual_seed(0)
     print(f"Training here uses the {matmul.backend()} product; the column 'outgrow' is the native one.\n")
     os.environ["OUTGROW_MATMUL"] = "native"
-    linear, forward, backward = {}, {}, {}
-    for tokens, outputs, inputs in LAYERS:
-        calls = products(tokens, outputs, inputs)
-        for number, form in enumerate(FORMS):
-            case = f"{tokens} tokens, W {outputs} x {inputs}: {form}"
-            linear[case] = 2 * tokens * outputs * inputs, {name: forms[number] for name, forms in calls.items()}
+    forward, backward = {}, {}
     for batch, heads, kv_heads, tokens, width in ATTENTIONS:
         # Each of the two forward and five backward products needs only the causal half.
         product = batch * heads * tokens**2 * width
@@ -130,7 +149,9 @@ def main(repeats: int = 5) -> int:
         calls = attentions(batch, heads, kv_heads, tokens, width)
         forward[case] = 2 * product, {name: passes[0] for name, passes in calls.items()}
         backward[case] = 5 * product, {name: passes[1] for name, passes in calls.items()}
-    targets = compare("Products", linear, repeats, 1.0)
+    targets = compare("Products", linear_cases(products), repeats, 1.0)
+    if library.multiplies_pairs():
+        targets += compare("bf16 products", linear_cases(bf16_products), repeats, 1.0)
     targets += compare("Attention forward", forward, repeats, 1.2)
     targets += compare("Attention backward", backward, repeats, 1.2)
     return report(targets)

@@ -35,6 +35,19 @@ OG_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+#if defined(OG_ISA_AVX512)
+// Each lane of `a` and `b` holds two bf16 values, and both products are added to it. Needs og_supports("avx512_bf16").
+OG_INLINE Floats multiply_add_pairs(Floats a, Floats b, Floats c) {
+#ifdef OG_DOT_PAIRS
+  return OG_DOT_PAIRS(a, b, c);
+#else
+  // The intrinsic would need a flag that lets the compiler use the extension anywhere.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+#endif
+}
+#endif
+
 OG_INLINE float sum_of(Floats x) {
   float lanes[kLanes];
   store(lanes, x);

@@ -4,6 +4,9 @@
 #include <cstring>
 #include <new>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 #if __has_include(<sys/mman.h>)
 #include <sys/mman.h>
 #endif
@@ -48,6 +51,9 @@ OG_EXPORT int32_t og_supports(const char* isa) {
   if (!std::strcmp(isa, "avx512"))
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  // Not every compiler's __builtin_cpu_supports knows this one.
+  if (unsigned eax, other; !std::strcmp(isa, "avx512_bf16"))
+    return og_supports("avx512") && __get_cpuid_count(7, 1, &eax, &other, &other, &other) && (eax >> 5 & 1);
 #elif defined(__aarch64__)
   if (!std::strcmp(isa, "neon")) return 1;
 #endif

@@ -7,6 +7,10 @@ namespace {
 // A band of `a` stays in the first cache while a block of b's panels streams past it from the second.
 constexpr int64_t kDepth = 320, kPanelValues = 56 << 10, kPackedRows = 1032;
 static_assert(4 * (kPanelValues + kPackedRows / kRows * band_size(kDepth)) <= og::kScratchBytes);
+// A 16-bit result is rounded once, so its sums wait in the scratch memory too, a smaller rectangle at a time.
+constexpr int64_t kSumRows = 516, kSumColumns = 512, kSumRow = kSumColumns + 16;
+constexpr int64_t kSumsAt = kPanelValues + kSumRows / kRows * band_size(kDepth);
+static_assert(4 * (kSumsAt + kSumRows * kSumRow) <= og::kScratchBytes);
 
 // Strides from row to row of `a`, or column to column of `b`, and along the depth. One of the two is 1.
 struct Operand {
@@ -14,11 +18,17 @@ struct Operand {
 };
 
 struct Product {
-  float* out;
+  char* out;
   const char *a, *b;
-  int64_t rows, columns, depth, out_row;
+  int64_t rows, columns, depth, out_format, out_row;
   Operand left, right;
-  int64_t threads;
+  int64_t paired, threads;  // `paired`: both operands are bf16, and the CPU multiplies those two at a time
+};
+
+// A part of the depth: `steps` values from `first` on, or as many pairs.
+struct Reach {
+  int64_t first, steps;
+  bool paired;
 };
 
 // `count` rows of `a` or columns of `b`, over a part of the depth.
@@ -26,47 +36,76 @@ struct Block {
   Format format;
   const char* data;
   int64_t across, step, count, depth;
+  bool paired;
 
-  Block(const char* start, const Operand& of, int64_t first, int64_t count, int64_t k, int64_t depth)
-      : format(Format(of.format)), data(start + (first * of.across + k * of.step) * item_bytes(format)),
-        across(of.across), step(of.step), count(count), depth(depth) {}
+  Block(const char* start, const Operand& of, int64_t first, int64_t count, const Reach& reach)
+      : format(Format(of.format)), data(start + (first * of.across + reach.first * of.step) * item_bytes(format)),
+        across(of.across), step(of.step), count(count), depth(reach.steps), paired(reach.paired) {}
 
   bool lines_run_deep() const { return step == 1; }
 
   template <class Pack>
-  auto pack(const Pack& pack) const {
-    int64_t stride = lines_run_deep() ? across : step;
-    if (format == Format::kFp32) return pack(Lines<Format::kFp32>(data, stride));
+  auto pack_lines(int64_t stride, const Pack& pack) const {
+    if (format == Format::kFp32 || paired) return pack(Lines<Format::kFp32>(data, stride, item_bytes(format)));
     if (format == Format::kBf16) return pack(Lines<Format::kBf16>(data, stride));
     return pack(Lines<Format::kFp16>(data, stride));
   }
 
+  template <class Pack>
+  auto pack_steps(const Pack& pack) const {
+#if defined(OG_ISA_AVX512)
+    if (paired) return pack(ZippedLines{{data, step}});
+#endif
+    return pack_lines(step, pack);
+  }
+
   Left as_left(float* room) const {
-    if (!lines_run_deep()) return pack([&](auto lines) { return pack_bands(lines, count, depth, room); });
-    if (format == Format::kFp32) return Left::of_rows(reinterpret_cast<const float*>(data), across);
-    return pack([&](auto lines) { return pack_rows(lines, count, depth, room); });
+    if (!lines_run_deep()) return pack_steps([&](auto lines) { return pack_bands(lines, count, depth, room); });
+    const int64_t row_bytes = across * item_bytes(format);
+    if ((format == Format::kFp32 || paired) && (reinterpret_cast<uintptr_t>(data) | row_bytes) % 4 == 0) {
+      return Left::of_rows(reinterpret_cast<const float*>(data), row_bytes / 4);
+    }
+    return pack_lines(across, [&](auto lines) { return pack_rows(lines, count, depth, room); });
   }
 
   void as_panels(float* room) const {
-    if (lines_run_deep()) pack([&](auto lines) { pack_panels_transposed(lines, count, depth, room); });
-    else pack([&](auto lines) { pack_panels(lines, count, depth, room); });
+    if (lines_run_deep()) pack_lines(across, [&](auto lines) { pack_panels_transposed(lines, count, depth, room); });
+    else pack_steps([&](auto lines) { pack_panels(lines, count, depth, room); });
   }
 };
 
-bool is_read_in_place(const Operand& left) { return Format(left.format) == Format::kFp32 && left.step == 1; }
+// In pairs it is not, where it is misaligned or its depth is odd.
+bool is_read_in_place(const Product& p) {
+  const bool whole_pairs = p.paired && (reinterpret_cast<uintptr_t>(p.a) / 2 | p.left.across | p.depth) % 2 == 0;
+  return (Format(p.left.format) == Format::kFp32 || whole_pairs) && p.left.step == 1;
+}
 
 // The size of the fewest equal parts of `count` that are multiples of `unit` and no larger than `most`.
 int64_t even_part(int64_t count, int64_t most, int64_t unit) {
   return round_up(divide_up(count, divide_up(count, most / unit * unit)), unit);
 }
 
-void multiply_block(int64_t rows, int64_t columns, int64_t depth, const Left& left, const float* panels,
-                    const Target& out) {
-  for (int64_t i = 0; i < rows; i += kRows) {
-    const int64_t height = std::min(kRows, rows - i);
-    for (int64_t j = 0; j < columns; j += kColumns) {
-      multiply_band(height, columns - j, depth, left.from_band(i / kRows), {panels + j * depth}, out.at(i, j));
-    }
+void multiply_across(int64_t rows, int64_t columns, const Reach& reach, const Left& left, const float* panels,
+                     const Target& out) {
+  for (int64_t j = 0; j < columns; j += kColumns) {
+    const Panel panel{panels + j * reach.steps};
+#if defined(OG_ISA_AVX512)
+    if (reach.paired) multiply_band<Paired>(rows, columns - j, reach.steps, left, panel, out.at(0, j));
+    else
+#endif
+      multiply_band(rows, columns - j, reach.steps, left, panel, out.at(0, j));
+  }
+}
+
+// to = beta * to + sums
+void round_into(Values to, int64_t to_row, float beta, const Target& sums, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; ++i) {
+    const Values row = to + i * to_row;
+    const float* from = sums.at(i, 0).data;
+    each_vector(columns, [=](int64_t j, auto lanes) {
+      const Floats sum = lanes.read(from + j);
+      lanes.write(row + j, beta == 0 ? sum : multiply_add(lanes.read(row + j), spread(beta), sum));
+    });
   }
 }
 
@@ -75,15 +114,29 @@ struct Rectangle {
 };
 
 void multiply_rectangle(const Product& p, const Rectangle& r, float alpha, float beta, float* scratch) {
-  const int64_t depth = even_part(p.depth, kDepth, 16), width = even_part(r.columns, kPanelValues / depth, kColumns);
-  for (int64_t k = 0; k < p.depth; k += depth) {
-    const int64_t steps = std::min(depth, p.depth - k);
-    const Left left = Block(p.a, p.left, r.top, r.rows, k, steps).as_left(scratch + kPanelValues);
-    const Target out{p.out + r.top * p.out_row + r.first, p.out_row, alpha, k ? 1 : beta};
+  const Values out = Values{p.out, Format(p.out_format)} + (r.top * p.out_row + r.first);
+  const bool rounds = out.format != Format::kFp32;
+  Target sums = rounds ? Target{scratch + kSumsAt, kSumRow, alpha, 0}
+                       : Target{reinterpret_cast<float*>(out.data), p.out_row, alpha, beta};
+  const int64_t most = even_part(divide_up(p.depth, 1 + p.paired), kDepth, 16);
+  const int64_t width = even_part(r.columns, kPanelValues / most, kColumns);
+  for (int64_t k = 0; k < p.depth; sums.beta = 1) {
+    const bool paired = p.paired && p.depth - k > 1;
+    const int64_t steps = std::min(most, (p.depth - k) / (1 + paired));
+    const Reach reach{k, steps, paired};
+    k += steps * (1 + paired);
+    // Sums that are complete after one pass all use the same few lines of the cache.
+    const bool fleeting = rounds && !reach.first && k == p.depth;
+    const Left left = Block(p.a, p.left, r.top, r.rows, reach).as_left(scratch + kPanelValues);
     for (int64_t j = 0; j < r.columns; j += width) {
       const int64_t columns = std::min(width, r.columns - j);
-      Block(p.b, p.right, r.first + j, columns, k, steps).as_panels(scratch);
-      multiply_block(r.rows, columns, steps, left, scratch, out.at(0, j));
+      Block(p.b, p.right, r.first + j, columns, reach).as_panels(scratch);
+      for (int64_t i = 0; i < r.rows; i += kRows) {
+        const int64_t rows = std::min(kRows, r.rows - i);
+        const Target band = fleeting ? sums : sums.at(i, j);
+        multiply_across(rows, columns, reach, left.from_band(i / kRows), scratch, band);
+        if (rounds && k == p.depth) round_into(out + (i * p.out_row + j), p.out_row, beta, band, rows, columns);
+      }
     }
   }
 }
@@ -94,13 +147,15 @@ struct Grid {
 
   explicit Grid(const Product& p) {
     const int64_t bands = divide_up(p.rows, kRows), panels = divide_up(p.columns, kColumns);
-    const int64_t least_down = is_read_in_place(p.left) ? 1 : divide_up(p.rows, kPackedRows);
+    const bool keeps_sums = Format(p.out_format) != Format::kFp32;
+    const int64_t least_down = divide_up(p.rows, keeps_sums ? kSumRows : is_read_in_place(p) ? p.rows : kPackedRows);
+    const int64_t least_across = keeps_sums ? divide_up(p.columns, kSumColumns) : 1;
     // Times in multiply-adds, for one step of the depth.
-    const double pack_left = is_read_in_place(p.left) ? 2 : 12, pack_right = 12, straggling = p.threads > 1 ? 0.1 : 0;
+    const double pack_left = is_read_in_place(p) ? 2 : 12, pack_right = 12, straggling = p.threads > 1 ? 0.1 : 0;
     const int64_t most_tasks = 16 * p.threads;
     double best = kInf;
     for (int64_t d = least_down; d <= std::min(bands, least_down + most_tasks); ++d) {
-      for (int64_t a = 1; a <= std::min(panels, divide_up(most_tasks, d)); ++a) {
+      for (int64_t a = least_across; a <= std::min(panels, least_across - 1 + divide_up(most_tasks, d)); ++a) {
         double rows = divide_up(bands, d) * kRows, columns = divide_up(panels, a) * kColumns;
         double task = rows * columns + pack_left * rows + pack_right * columns;
         double time = task * (divide_up(d * a, p.threads) + straggling);

@@ -38,7 +38,17 @@ struct Target {
   Target at(int64_t i, int64_t j) const { return {data + i * row + j, row, alpha, beta}; }
 };
 
-template <int kHeight>
+// What a step of the depth adds to a sum: one product of fp32 values, or two of bf16 values that share their 32 bits.
+struct Single {
+  static OG_INLINE Floats add(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
+};
+#if defined(OG_ISA_AVX512)
+struct Paired {
+  static OG_INLINE Floats add(Floats a, Floats b, Floats sum) { return multiply_add_pairs(a, b, sum); }
+};
+#endif
+
+template <class Step, int kHeight>
 OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right, const Target& out) {
   Floats sums[kHeight][kVectors];
   OG_UNROLL for (int i = 0; i < kHeight; ++i) {
@@ -51,7 +61,7 @@ OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right
     OG_UNROLL for (int v = 0; v < kVectors; ++v) across[v] = load<Floats>(b + v * kLanes);
     OG_UNROLL for (int i = 0; i < kHeight; ++i) {
       Floats factor = spread(a[i * a_row]);
-      OG_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add(factor, across[v], sums[i][v]);
+      OG_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = Step::add(factor, across[v], sums[i][v]);
     }
     a += a_step, b += b_step;
   };
@@ -76,33 +86,35 @@ OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right
 }
 
 // The product of `rows` rows with one panel.
+template <class Step = Single>
 OG_APART void multiply_panel(int64_t rows, int64_t depth, const Left& bands, const Panel& right, const Target& target) {
   Left left = bands;
   Target out = target;
   for (; rows >= kRows; rows -= kRows, left = left.from_band(1), out = out.at(kRows, 0)) {
-    multiply_tile<kRows>(depth, left, right, out);
+    multiply_tile<Step, kRows>(depth, left, right, out);
   }
   static_assert(kRows == 6);
   switch (rows) {
-    case 1: return multiply_tile<1>(depth, left, right, out);
-    case 2: return multiply_tile<2>(depth, left, right, out);
-    case 3: return multiply_tile<3>(depth, left, right, out);
-    case 4: return multiply_tile<4>(depth, left, right, out);
-    case 5: return multiply_tile<5>(depth, left, right, out);
+    case 1: return multiply_tile<Step, 1>(depth, left, right, out);
+    case 2: return multiply_tile<Step, 2>(depth, left, right, out);
+    case 3: return multiply_tile<Step, 3>(depth, left, right, out);
+    case 4: return multiply_tile<Step, 4>(depth, left, right, out);
+    case 5: return multiply_tile<Step, 5>(depth, left, right, out);
   }
 }
 
 // The product of one band with a panel, of which the target has room for the first `columns` only.
+template <class Step = Single>
 OG_INLINE void multiply_band(int64_t rows, int64_t columns, int64_t depth, const Left& left, const Panel& right,
                              const Target& out) {
   // The target is seldom in the cache, and is not needed until the last step.
   for (int64_t i = 0; i < rows; ++i) {
     OG_UNROLL for (int64_t j = 0; j < kColumns; j += 16) __builtin_prefetch(out.at(i, kColumns - 1 - j).data, 1);
   }
-  if (columns >= kColumns) return multiply_panel(rows, depth, left, right, out);
+  if (columns >= kColumns) return multiply_panel<Step>(rows, depth, left, right, out);
   alignas(64) float room[kRows][kColumns] = {};
   for (int64_t i = 0; i < rows && out.beta != 0; ++i) std::memcpy(room[i], out.at(i, 0).data, 4 * columns);
-  multiply_panel(rows, depth, left, right, {room[0], kColumns, out.alpha, out.beta});
+  multiply_panel<Step>(rows, depth, left, right, {room[0], kColumns, out.alpha, out.beta});
   for (int64_t i = 0; i < rows; ++i) std::memcpy(out.at(i, 0).data, room[i], 4 * columns);
 }
 

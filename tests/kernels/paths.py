@@ -122,6 +122,17 @@ def use_path(monkeypatch, isa):
     use_emulator(monkeypatch, emulated)
 
 
+def use_pairs(monkeypatch):
+    """The AVX-512 path with its bf16 instruction, which the build of halves spells out."""
+    if "avx512" in library.available_isas() and library._has_pairs():
+        monkeypatch.setenv("OUTGROW_ISA", "avx512")
+    elif "scalar" in library.available_isas() and emulator("avx2", "x86_64", "max").supported:
+        use_emulator(monkeypatch, emulator("avx512", "x86_64", "max", HALVES))
+        monkeypatch.setattr(matmul, "multiplies_pairs", lambda: True)
+    else:
+        pytest.skip("needs the native core, and a QEMU with AVX2")
+
+
 @pytest.fixture(params=PATHS, scope="class")
 def path(request):
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from outgrow.errors import InputError
 from outgrow.kernels import choices, library, matmul
-from tests.kernels.paths import examples, needs_core, threads
+from tests.kernels.paths import examples, needs_core, threads, use_pairs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LAYOUTS = st.tuples(st.booleans(), st.sampled_from([0, 1, 13]))  # transposed, and the margin around it
@@ -24,19 +24,21 @@ def matrix(rows, columns, layout, dtype=torch.float32):
     return whole[margin : margin + rows, margin : margin + columns], whole
 
 
-def check_product(rows, columns, depth, layouts, dtypes, alpha, beta):
+def check_product(rows, columns, depth, layouts, dtypes, alpha, beta, out_dtype=torch.float32):
     torch.manual_seed(0)
-    out, whole = matrix(rows, columns, layouts[0])
+    out, whole = matrix(rows, columns, layouts[0], out_dtype)
     (a, _), (b, _) = matrix(rows, depth, layouts[1], dtypes[0]), matrix(depth, columns, layouts[2], dtypes[1])
     want = beta * out.double() + alpha * a.double() @ b.double()
     bound = 1e-6 * (abs(beta) * out.abs() + abs(alpha) * a.float().abs() @ b.float().abs())
+    if out_dtype is torch.bfloat16:
+        bound += 2**-8 * (want.abs() + bound)  # rounded once
     if beta == 0:
         out.fill_(torch.nan)
     before, old = whole.clone(), out.clone()
     assert matmul.addmm_(out, a, b, alpha, beta) is out
     assert ((out - want).abs() <= bound).all()
     out.copy_(old)
-    assert whole.view(torch.int32).equal(before.view(torch.int32))
+    assert whole.view(torch.uint8).equal(before.view(torch.uint8))
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +74,9 @@ class TestOnEveryPath:
             (False, torch.bfloat16, 1),
         ]:
             with threads(count):
-                check_product(*sizes, ((False, 1), (transposed, 1), (not transposed, 0)), (dtype, dtype), 2.0, 0.5)
+                check_product(
+                    *sizes, ((False, 1), (transposed, 1), (not transposed, 0)), (dtype, torch.float32), 2.0, 0.5
+                )
 
     def test_nan_and_infinity_reach_their_row_and_column_only(self, path):
         a, b = torch.ones(9, 20), torch.ones(20, 19)
@@ -80,9 +84,50 @@ class TestOnEveryPath:
         torch.testing.assert_close(matmul.addmm_(torch.zeros(9, 19), a, b), a @ b, equal_nan=True)
 
 
+class TestInPairs:
+    @pytest.fixture(autouse=True)
+    def pairs(self, monkeypatch):
+        use_pairs(monkeypatch)
+        monkeypatch.setattr(torch.Tensor, "addmm_", pytest.fail)
+
+    def test_products_match_float64_and_touch_nothing_else(self):
+        side = st.integers(1, 70)
+
+        @examples("avx512", 90)
+        @given(
+            st.tuples(side, side, side),
+            st.tuples(LAYOUTS, LAYOUTS, LAYOUTS),
+            st.sampled_from([1.0, -0.5]),
+            st.sampled_from([0.0, 1.0, 0.25]),
+            st.sampled_from(DTYPES[:2]),
+        )
+        @example((1, 1, 1), (PLAIN, PLAIN, PLAIN), 1.0, 0.0, torch.bfloat16)
+        def check(sizes, layouts, alpha, beta, out_dtype):
+            check_product(*sizes, layouts, [torch.bfloat16] * 2, alpha, beta, out_dtype)
+
+        check()
+
+    @pytest.mark.parametrize(
+        "sizes", [(7, 17, 1301), (2100, 3, 5), (2100, 3, 6), (5, 1100, 64), (8, 530, 700)], ids=str
+    )
+    @pytest.mark.parametrize("out_dtype", DTYPES[:2], ids=str)
+    def test_products_that_span_several_blocks(self, sizes, out_dtype):
+        for layout, count in [(PLAIN, 1), ((False, 1), 3), ((True, 1), 1)]:
+            with threads(count):
+                check_product(*sizes, (layout,) * 3, [torch.bfloat16] * 2, 2.0, 0.5, out_dtype)
+
+    @pytest.mark.parametrize("depth", [20, 21])
+    def test_nan_and_infinity_reach_their_row_and_column_only(self, depth):
+        a, b = torch.ones(9, depth), torch.ones(depth, 19)
+        a[8, -1], b[0, 18], a[4, 0] = torch.nan, torch.inf, torch.inf
+        got = matmul.addmm_(torch.zeros(9, 19), a.bfloat16(), b.bfloat16())
+        torch.testing.assert_close(got, a @ b, equal_nan=True)
+
+
 @needs_core
-def test_threads_do_not_change_the_bits():
-    a, b = torch.randn(700, 300).T, torch.randn(700, 330)
+@pytest.mark.parametrize("dtype", DTYPES[: 1 + library.multiplies_pairs()], ids=str)
+def test_threads_do_not_change_the_bits(dtype):
+    a, b = torch.randn(700, 300, dtype=dtype).T, torch.randn(700, 330, dtype=dtype)
     results = []
     for count in (1, 2, 16):
         with threads(count):
@@ -148,6 +193,13 @@ class TestBackend:
         monkeypatch.setattr(matmul, "_multiply", lambda *_: calls.append("native"))
         matmul.addmm_(torch.zeros(9, 9), torch.ones(9, 9), torch.ones(9, 9))
         assert calls == ["native"] * (verdict == "native")
+
+    def test_bf16_has_a_verdict_of_its_own_where_the_cpu_multiplies_it(self, monkeypatch):
+        monkeypatch.setattr(matmul, "_race", {torch.float32: "torch", torch.bfloat16: "native"}.get)
+        monkeypatch.setattr(matmul, "multiplies_pairs", lambda: False)
+        assert [matmul.backend(dtype) for dtype in DTYPES] == ["torch"] * 3
+        monkeypatch.setattr(matmul, "multiplies_pairs", lambda: True)
+        assert [matmul.backend(dtype) for dtype in DTYPES] == ["torch", "native", "torch"]
 
     def test_the_first_writer_wins_and_a_damaged_verdict_is_replaced(self, tmp_path):
         def overtaken():

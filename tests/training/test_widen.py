@@ -15,12 +15,12 @@ from torch.utils.checkpoint import checkpoint
 from outgrow.training import widen
 
 pytestmark = pytest.mark.filterwarnings("error")
-SPEEDUP, TILE_SIZES = widen._speedup, widen._tile_sizes.__wrapped__
+STANDING, TILE_SIZES = widen._standing.__wrapped__, widen._tile_sizes.__wrapped__
 
 
 @pytest.fixture(autouse=True)
 def slow_cpu(monkeypatch):
-    monkeypatch.setattr(widen, "_speedup", lambda dtype: 0.0)
+    monkeypatch.setattr(widen, "_standing", lambda dtype: "slower")
     torch.manual_seed(0)
 
 
@@ -157,15 +157,32 @@ def test_the_last_token_restores_the_kernels():
     assert registrations() == before
 
 
+@pytest.fixture
+def measuring(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(widen, "_standing", STANDING)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
+
+
 @pytest.mark.parametrize(
-    ("speedup", "slow", "fastest"), [(0.0, True, "fp32"), (1.0, False, "fp32"), (4.0, False, "bf16")]
+    ("speedup", "slow", "fastest"), [(0.1, True, "fp32"), (1.0, False, "fp32"), (4.0, False, "bf16")]
 )
-def test_the_choice_follows_the_measurement(speedup, slow, fastest, monkeypatch):
-    monkeypatch.setattr(widen, "_speedup", lambda dtype: speedup)
+def test_the_choice_follows_the_first_measurement(speedup, slow, fastest, measuring, monkeypatch):
+    monkeypatch.setattr(widen, "_speedup", lambda dtype, readings=[speedup]: readings.pop())
     assert (widen.is_slow(torch.bfloat16), widen.fastest_precision("cpu")) == (slow, fastest)
 
 
-@pytest.mark.parametrize("has_hardware", [False, True])
-def test_only_hardware_is_measured(has_hardware, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_hardware}, raising=False)
-    assert (SPEEDUP.__wrapped__(torch.bfloat16) > 0) == has_hardware
+def test_only_hardware_is_measured(measuring, monkeypatch):
+    monkeypatch.setattr(widen, "_RACE_SECONDS", 0)
+    assert 0 < widen._speedup(torch.bfloat16) < torch.inf
+    monkeypatch.setattr(widen, "_speedup", pytest.fail)
+    assert widen.is_slow(torch.float16)
+
+
+@pytest.mark.parametrize(("products", "widened"), [("native", True), ("torch", False)])
+def test_beside_vector_hardware_only_attention_is_widened(products, widened, monkeypatch):
+    monkeypatch.setattr(widen, "_standing", lambda dtype: "faster")
+    monkeypatch.setattr(widen, "backend", lambda dtype: products)
+    monkeypatch.setattr(widen, "Token", lambda dtype, replacements: [each.operator for each in replacements])
+    replaced = widen.widen_slow_kernels(torch.bfloat16)
+    assert (replaced == [widen.ATTENTION, f"{widen.ATTENTION}_backward"]) == widened

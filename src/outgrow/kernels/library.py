@@ -34,6 +34,16 @@ def available_isas() -> tuple[str, ...]:
     return (*(name for name in NATIVE_ISAS if core is not None and core.og_supports(name.encode())), OPERATORS)
 
 
+def multiplies_pairs() -> bool:
+    """Whether the path in use has an instruction that multiplies bf16 values, two at a time."""
+    return isa() == "avx512" and _has_pairs()
+
+
+@functools.cache
+def _has_pairs() -> bool:
+    return (core := _load()) is not None and bool(core.og_supports(b"avx512_bf16"))
+
+
 def kernel(name: str, result_type: Any, *argument_types: Any) -> Any:
     """The function that C++ exports as `OG_KERNEL(name)`, for the path in use; None on PyTorch operators."""
     chosen = isa()

@@ -129,14 +129,14 @@ class _Chunks:
         geometry = self.source.geometry
         slab, offset = matrix_slab(self.source, index, self.dtype), geometry.rows(index).start
         step = -(-len(slab) // -(-len(slab) // self._columns)) if len(slab) else 1
-        buffer = self.hidden.new_empty(len(self.hidden) * step)
+        buffer = self.hidden.new_empty(len(self.hidden) * step, dtype=self.wide)
         for first in range(0, len(slab), step):
             rows = slab[first : first + step]
             out = buffer[: len(self.hidden) * len(rows)].view(len(self.hidden), len(rows))
             columns = self.targets - (offset + first)
             tokens = ((columns >= 0) & (columns < len(rows))).nonzero().squeeze(1)
             add_product(out, self.hidden, rows.T, 1, 0)
-            yield slice(first, first + len(rows)), rows, out.to(self.wide), (tokens, columns[tokens])
+            yield slice(first, first + len(rows)), rows, out, (tokens, columns[tokens])
 
 
 def _cap_(logits: torch.Tensor, cap: float) -> torch.Tensor | None:

@@ -2,7 +2,7 @@
 
 There PyTorch's own 16-bit kernels are many times slower than fp32. While a token lives, the CPU kernels of matmul,
 convolution and attention are replaced by ones that widen their operands, compute in fp32 and round the result. Saved
-tensors stay 16-bit.
+tensors stay 16-bit. Where vector instructions multiply bf16, only attention is replaced.
 """
 
 import functools
@@ -15,7 +15,8 @@ from typing import Any, Final, Literal
 import torch
 from torch import Tensor
 
-from outgrow.kernels.matmul import addmm_
+from outgrow.kernels.choices import remembered
+from outgrow.kernels.matmul import addmm_, backend
 from outgrow.training.overrides import ATTENTION, Kernel, Replacement, Token
 
 TILE_NUMEL: Final = 1 << 21
@@ -24,6 +25,7 @@ SCRATCH_BYTES: Final = 3 * 4 * TILE_NUMEL
 _SMALL_NUMEL = 1 << 16
 # Up to so many rows into a linear layer, as in generation, PyTorch's dot products beat widening the weight.
 _FEW_ROWS = 4
+_RACE_SECONDS = 0.3
 
 _HARDWARE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"), torch.float16: ("amx_fp16",)}
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
@@ -32,7 +34,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 def is_slow(dtype: torch.dtype) -> bool:
     """Whether this CPU multiplies matrices of `dtype` faster by way of fp32."""
-    return dtype in _HARDWARE and _speedup(dtype) < 0.9
+    return dtype in _HARDWARE and _standing(dtype) == "slower"
 
 
 def fastest_precision(device: torch.device | str) -> Literal["fp32", "bf16", "fp16"]:
@@ -43,31 +45,45 @@ def fastest_precision(device: torch.device | str) -> Literal["fp32", "bf16", "fp
             if torch.cuda.is_bf16_supported(including_emulation=False):
                 return "bf16"
         return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
-    return "bf16" if device.type == "cpu" and _speedup(torch.bfloat16) > 1.25 else "fp32"
+    return "bf16" if device.type == "cpu" and _standing(torch.bfloat16) == "faster" else "fp32"
 
 
 def widen_slow_kernels(dtype: torch.dtype) -> object:
-    """Widens the kernels for `dtype`, if they are slow here, in the whole process, until the returned token dies."""
-    return Token(dtype, _replacements(_Scratch())) if is_slow(dtype) else object()
+    """Widens the kernels for `dtype` that are slow here, in the whole process, until the returned token dies."""
+    if is_slow(dtype):
+        return Token(dtype, (*_replacements(_Scratch()), *_ATTENTION))
+    # Where our products hold their own there is no matrix unit, without which attention is faster in fp32.
+    return Token(dtype, _ATTENTION) if dtype in _HARDWARE and backend(dtype) == "native" else object()
 
 
 @functools.cache
-def _speedup(dtype: torch.dtype) -> float:
-    """PyTorch's speed in `dtype` over fp32, on the three products of a linear layer; 0 without hardware."""
+def _standing(dtype: torch.dtype) -> str:
+    """How products in `dtype` compare with fp32. The verdict is kept, because a resumed run's bits depend on it."""
     capabilities = getattr(torch.cpu, "get_capabilities", None)
     if capabilities is not None and not any(map(capabilities().get, _HARDWARE[dtype])):
-        return 0.0
+        return "slower"
+
+    def measure() -> str:
+        speedup = _speedup(dtype)
+        return "slower" if speedup < 0.9 else "faster" if speedup > 1.25 else "even"
+
+    return remembered(str(dtype).removeprefix("torch."), ("slower", "even", "faster"), measure) or measure()
+
+
+def _speedup(dtype: torch.dtype) -> float:
+    """PyTorch's speed in `dtype` over fp32, on the three products of a linear layer. Each one's best time counts."""
     operands = {kind: torch.full((384, 384), 0.5, dtype=kind, device="cpu") for kind in (dtype, torch.float32)}
-    best = dict.fromkeys(operands, math.inf)
+    best = {kind: [math.inf] * 3 for kind in operands}
+    deadline, rounds = time.perf_counter() + _RACE_SECONDS, 0
     with torch.autocast("cpu", enabled=False):
-        for attempt in range(8):
+        while rounds < 2 or time.perf_counter() < deadline:
+            rounds += 1
             for kind, x in operands.items():
-                start = time.perf_counter()
-                x @ x.T, x @ x, x.T @ x
-                best[kind] = min(best[kind], time.perf_counter() - start)
-            if attempt and best[dtype] > 10 * best[torch.float32]:
-                break
-    return best[torch.float32] / best[dtype]
+                for form, (a, b) in enumerate(((x, x.T), (x, x), (x.T, x))):
+                    start = time.perf_counter()
+                    a @ b
+                    best[kind][form] = min(best[kind][form], time.perf_counter() - start)
+    return sum(best[torch.float32]) / sum(best[dtype])
 
 
 def _replacements(scratch: "_Scratch") -> Iterator[Replacement]:
@@ -78,8 +94,6 @@ def _replacements(scratch: "_Scratch") -> Iterator[Replacement]:
             yield Replacement(f"{name}_", functools.partial(_in_place, getattr(torch, name)))
     yield Replacement("convolution", _in_fp32)
     yield Replacement("convolution_backward", _in_fp32)
-    yield Replacement(ATTENTION, _attention, mixed=True)
-    yield Replacement(f"{ATTENTION}_backward", _in_fp32, mixed=True)
     # A recurrent layer would widen its weights at every time step, so it runs in fp32 as a whole, above autograd.
     # What it saves for backward is fp32.
     for name in _RECURRENT:
@@ -113,6 +127,9 @@ def _in_fp32(original: Kernel, *args: Any, **kwargs: Any) -> Any:
 def _attention(original: Kernel, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     output, logsumexp = _call_widened(original, args, kwargs)
     return output.to(args[0].dtype), logsumexp
+
+
+_ATTENTION = Replacement(ATTENTION, _attention, mixed=True), Replacement(f"{ATTENTION}_backward", _in_fp32, mixed=True)
 
 
 def _into_out(function: Kernel, _: Kernel, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:

@@ -30,6 +30,13 @@ Narrow truncate(const __m512i& x) {
   return (Narrow) __builtin_convertvector((__v16si)x, Lanes);
 }
 
+// vdpbf16ps adds the product of the upper halves, then that of the lower ones.
+template <class Floats>
+Floats dot_pairs(const Floats& a, const Floats& b, const Floats& c) {
+  const __v16su x = (__v16su)a, y = (__v16su)b;
+  return c + (Floats)(x >> 16 << 16) * (Floats)(y >> 16 << 16) + (Floats)(x << 16) * (Floats)(y << 16);
+}
+
 }  // namespace halves
 
 #define ON_HALVES(Whole, Half, function, x) \
@@ -38,6 +45,7 @@ Narrow truncate(const __m512i& x) {
   _mm256_fmadd_ps(halves::half<__m256>(a, i), halves::half<__m256>(b, i), halves::half<__m256>(c, i))
 #define CVTPS_HALF(x, rounding, i) _mm256_cvtps_ph(halves::half<__m256>(x, i), rounding)
 
+#define OG_DOT_PAIRS halves::dot_pairs
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, rounding) halves::join<__m256i>(CVTPS_HALF(x, rounding, 0), CVTPS_HALF(x, rounding, 1))
 #define _mm512_fmadd_ps(a, b, c) halves::join<__m512>(FMADD_HALF(a, b, c, 0), FMADD_HALF(a, b, c, 1))

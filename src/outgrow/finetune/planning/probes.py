@@ -28,8 +28,9 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         torch.full(shape, 0.5, dtype=dtype, device=device)
         for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs))
     )
+    wide = matmul_dtype(dtype, device)
     products = [
-        partial(addmm_, a.new_empty(len(a), b.shape[1], dtype=matmul_dtype(dtype, device)), a, b, beta=0)
+        partial(addmm_, a.new_empty(len(a), b.shape[1], dtype=wide), a.to(wide), b, beta=0)
         for a, b in ((x, weight.T), (y, weight), (y.T, x))
     ]
     return 3 * 2 * tokens * inputs * outputs / _best_seconds(device, *products)

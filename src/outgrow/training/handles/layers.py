@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from outgrow.kernels.matmul import addmm_
+from outgrow.kernels.matmul import addmm_, takes
 from outgrow.training.handles.gradient import HALF, Gradient, Term, blend, gradient_dtype
 from outgrow.training.handles.handle import Handle, whole_source
 from outgrow.training.handles.slabs import Slabs
@@ -21,7 +21,7 @@ def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def add_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float) -> None:
     """`out = beta * out + alpha * a @ b`, with no temporary where the dtypes allow. `b` may be narrower than `a`."""
-    if out.dtype == a.dtype:
+    if out.dtype == a.dtype or (out.dtype == torch.float32 and takes(a, b)):
         addmm_(out, a, b, alpha, beta)
     else:
         blend(out, a @ b.to(a.dtype), alpha, beta)
