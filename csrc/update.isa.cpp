@@ -60,7 +60,8 @@ OG_INLINE Floats advance(const Coefficients& c, Floats grad, Floats* moments) {
 }
 
 // The hardware's own prefetch stops at each 4 KiB page, and there are up to six streams here.
-constexpr int64_t kAhead = 512;
+// Reaching further ahead costs a Zen 4 up to a fifth of its bandwidth.
+constexpr int64_t kAhead = 128;
 
 // Updates [begin, end), whole vectors. The formats are tested inside the loop: those branches are always predicted.
 template <Rule kRule, bool kQuantized>
