@@ -24,7 +24,8 @@ IN_MEMORY = "outgrow"
 
 def measure(args, precision, rows):
     """Each process's steps, and for each peer the positions of our steps that took turns with its."""
-    groups = [[name] for name in PEERS] if args.apart else [list(PEERS)]
+    # All at once would need more than 24 GiB for the 135M.
+    groups = [[name] for name in PEERS] if args.apart else [[PLAIN, TUNED], [COMPILED]]
     flags = ["--precision", precision, "--steps", 1000, "--seq-len", WIDTH]
     flags += ["--micro-batch-size", ROWS // args.passes] * (args.passes > 1)
     budgets = {IN_MEMORY: []} | {f"outgrow in {size}": ["--memory", size] for size in args.budgets}
@@ -41,7 +42,7 @@ def measure(args, precision, rows):
                     runs[name] = peers.enter_context(closing(trainer))
                     turns[name] = slice(first := len(runs[IN_MEMORY].steps), first + args.rounds)
                 for _ in range(args.rounds):
-                    for name in (*budgets, *group):
+                    for name in (*(budgets if PLAIN in group else [IN_MEMORY]), *group):
                         runs[name].step()
     return runs, turns
 
