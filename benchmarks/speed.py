@@ -83,6 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--budgets", nargs="*", default=["1GiB"])
+    parser.add_argument("--precisions", nargs="+", help="by default fp32, and bf16 where that is faster")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--passes", type=int, default=1, help="micro-batches in a step, for all alike")
     parser.add_argument("--apart", action="store_true", help="one peer at a time, where they do not all fit in memory")
@@ -91,7 +92,7 @@ def main():
     targets = []
     with tempfile.TemporaryDirectory(dir=".") as folder:
         write_rows(args.model, ROWS * (2 + len(PEERS) * args.rounds), WIDTH, rows := Path(folder, "rows.jsonl"))
-        for precision in dict.fromkeys(("fp32", fastest_precision("cpu"))):
+        for precision in args.precisions or dict.fromkeys(("fp32", fastest_precision("cpu"))):
             targets += summarise(args, precision, *measure(args, precision, rows))
     return report(targets)
 

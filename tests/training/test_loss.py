@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.training import loss
+from outgrow.training import loss, planner, widen
 from tests.training import zoo
 from tests.training.twins import TIERS, Twins, data, ids
 
@@ -59,6 +59,25 @@ def test_a_weight_tied_to_the_embedding(tier, precision):
         return function(model.mix(model.embed(ids(step, 90, 3, 7))) / 4, model.embed.weight, ids(step + 9, 90, 3, 7))
 
     twins.train(loss_of)
+
+
+@pytest.mark.parametrize("standing", ["slower", "faster"])
+@pytest.mark.parametrize("options", [{}, {"memory": "8GiB"}], ids=["no budget", "a roomy one"])
+def test_a_bf16_weight_that_fits_gets_fp32_gradients_from_one_pass(standing, options, monkeypatch):
+    monkeypatch.setattr(widen, "_standing", lambda dtype: standing)
+    monkeypatch.setattr(planner, "SLAB_NUMEL", 256)
+    monkeypatch.setattr(loss._Loss, "forward", pytest.fail)
+    layer, labels = torch.nn.Linear(8, 90, bias=False).bfloat16().float(), ids(0, 90, 11)
+    hidden, weight = (data(0, 11, 8) * 3).bfloat16().requires_grad_(), layer.weight.detach().clone().requires_grad_()
+    want = _reference(hidden.float(), weight, labels)
+    wanted = torch.autograd.grad(want * 5, (hidden, weight))
+    og.prepare(layer, torch.optim.SGD(layer.parameters()), precision="bf16", **options)
+    got = og.linear_cross_entropy(hidden, layer.weight, labels)
+    (got * 2).backward(retain_graph=True)
+    (got * 3).backward()
+    grad = layer.weight.grad.clone()
+    assert_close((got, hidden.grad, grad), (want, *wanted), rtol=0.02, atol=0.01)
+    assert not grad.bfloat16().float().equal(grad)
 
 
 def test_no_targets_give_what_pytorch_gives():

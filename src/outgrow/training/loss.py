@@ -3,12 +3,13 @@
 Forward makes one pass over the weight with a running softmax. The same pass gives the gradient of the hidden states
 up to each token's factor, so backward reads the weight only if the weight itself trains.
 
-That makes the logits twice. A weight that is an ordinary tensor can be passed over many times, so there a few tokens
-at a time get all of their logits, and both gradients come from the forward pass.
+That makes the logits twice. A weight that is in memory whole can be passed over many times, so there a few tokens at a
+time get all of their logits, and both gradients come from the forward pass.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -74,26 +75,36 @@ def linear_cross_entropy(
 
 
 def _is_at_hand(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
-    plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and type(hidden) is torch.Tensor
-    return plain and weight.requires_grad and weight.dtype == hidden.dtype == torch.float32 and len(hidden) > 0
+    if not (weight.requires_grad and type(hidden) is torch.Tensor and len(hidden)):
+        return False
+    if (stored := matrix_source(weight, hidden)) is None:
+        return type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dtype == hidden.dtype == torch.float32
+    # A budget that holds a slab of this size has room for the logits too.
+    whole = len(stored.geometry) == 1 and not stored.collective and 2 * weight.numel() >= _ROWS_NUMEL
+    # A target's error is scaled by the softmax's total, which fp16 may not hold.
+    return whole and weight.is_cpu and weight.dtype == torch.bfloat16
 
 
 def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    losses, grad_hidden = hidden.new_empty(len(hidden)), hidden.new_empty(hidden.shape)
-    grad_weight = weight.new_empty(weight.shape)
+    weight = weight.fetched() if isinstance(weight, Handle) else weight
+    dtype = matmul_dtype(weight.dtype, hidden.device)
+    hidden, empty = hidden.to(dtype), functools.partial(hidden.new_empty, dtype=torch.float32)
+    losses, grad_hidden, grad_weight = empty(len(hidden)), empty(hidden.shape), empty(weight.shape)
     step = -(-len(hidden) // -(-len(hidden) // max(_FEWEST_TOKENS, _ROWS_NUMEL // len(weight))))
-    buffer = hidden.new_empty(step, len(weight))
+    buffer = empty(step, len(weight))
     for first in range(0, len(hidden), step):
         rows, part = hidden[first : first + step], slice(first, first + step)
         logits, at_targets = buffer[: len(rows)], (torch.arange(len(rows), device=rows.device), targets[part])
         add_product(logits, rows, weight.T, 1, 0)
-        chosen, top, total = logits[at_targets], rows.new_full((len(rows),), -torch.inf), rows.new_zeros(len(rows))
+        chosen, top, total = logits[at_targets], empty(len(rows)).fill_(-torch.inf), empty(len(rows)).zero_()
         softmax_chunk_(logits, top, total)
         losses[part] = top + total.log() - chosen
         logits[at_targets] -= total
-        add_product(grad_hidden[part], logits, weight, 1, 0)
+        errors = logits.to(dtype)
+        add_product(grad_hidden[part], errors, weight, 1, 0)
         grad_hidden[part] /= total[:, None]
-        add_product(grad_weight, logits.T, rows / total[:, None], 1, min(first, 1))
+        add_product(grad_weight, errors.T, (rows / total[:, None]).to(dtype), 1, min(first, 1))
+        del errors
     return losses.sum(), grad_hidden, grad_weight
 
 
@@ -108,7 +119,10 @@ class _SummedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         saved, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None  # a retained graph makes them anew
-        return *(gradient.mul_(grad) for gradient in gradients or _sum_and_gradients(*saved)[1:]), None
+        grad_hidden, grad_weight = (gradient.mul_(grad) for gradient in gradients or _sum_and_gradients(*saved)[1:])
+        if (stored := matrix_source(saved[1])) is not None:  # autograd would round an ordinary tensor to 16 bits
+            grad_weight = Handle(Gradient.promise(stored, [Term.of_tensor(grad_weight, stored.geometry)]))
+        return grad_hidden, grad_weight, None
 
 
 class _Chunks:

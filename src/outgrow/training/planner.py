@@ -86,6 +86,9 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, n
             placement = replace(placement, reason=f"{home}: {entry.obstacle}")
         elif total <= roomy and may_be_plain:
             placement = replace(placement, geometry=None, reason=f"{home}: everything fits")
+        elif total <= roomy and entry.trains and machine.alone and not machine.gpu:
+            whole = _geometry(entry.shape, entry.stride, None)
+            placement = replace(placement, geometry=whole, reason=where + placement.reason)
         elif may_be_plain and placement.nbytes <= min(_SMALL_BYTES, allowance):
             placement = replace(placement, geometry=None, reason=f"{home}: too small to be worth a read")
             allowance -= placement.nbytes
