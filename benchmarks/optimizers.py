@@ -76,7 +76,7 @@ def streams(numel: int) -> dict[str, tuple[Step, int]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--values", type=int, default=64 * 2**20)
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=33)
     args = parser.parse_args()
     numel, builders = args.values // TENSORS, peers()
     rows: list[tuple[str, str, str]] = []
