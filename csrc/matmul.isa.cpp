@@ -59,12 +59,9 @@ struct Block {
     return pack_lines(step, pack);
   }
 
-  Left as_left(float* room) const {
+  Left as_left(bool in_place, float* room) const {
+    if (in_place) return Left::of_rows(reinterpret_cast<const float*>(data), across * item_bytes(format) / 4);
     if (!lines_run_deep()) return pack_steps([&](auto lines) { return pack_bands(lines, count, depth, room); });
-    const int64_t row_bytes = across * item_bytes(format);
-    if ((format == Format::kFp32 || paired) && (reinterpret_cast<uintptr_t>(data) | row_bytes) % 4 == 0) {
-      return Left::of_rows(reinterpret_cast<const float*>(data), row_bytes / 4);
-    }
     return pack_lines(across, [&](auto lines) { return pack_rows(lines, count, depth, room); });
   }
 
@@ -74,7 +71,7 @@ struct Block {
   }
 };
 
-// In pairs it is not, where it is misaligned or its depth is odd.
+// Whether `a` needs no packing. In pairs it does where it is misaligned or its depth is odd.
 bool is_read_in_place(const Product& p) {
   const bool whole_pairs = p.paired && (reinterpret_cast<uintptr_t>(p.a) / 2 | p.left.across | p.depth) % 2 == 0;
   return (Format(p.left.format) == Format::kFp32 || whole_pairs) && p.left.step == 1;
@@ -127,7 +124,7 @@ void multiply_rectangle(const Product& p, const Rectangle& r, float alpha, float
     k += steps * (1 + paired);
     // Sums that are complete after one pass all use the same few lines of the cache.
     const bool fleeting = rounds && !reach.first && k == p.depth;
-    const Left left = Block(p.a, p.left, r.top, r.rows, reach).as_left(scratch + kPanelValues);
+    const Left left = Block(p.a, p.left, r.top, r.rows, reach).as_left(is_read_in_place(p), scratch + kPanelValues);
     for (int64_t j = 0; j < r.columns; j += width) {
       const int64_t columns = std::min(width, r.columns - j);
       Block(p.b, p.right, r.first + j, columns, reach).as_panels(scratch);

@@ -68,15 +68,14 @@ class TestOnEveryPath:
 
     @pytest.mark.parametrize("sizes", [(7, 17, 1301), (2100, 3, 5), (5, 700, 200)], ids=str)
     def test_products_that_span_several_blocks(self, path, sizes):
-        for transposed, dtype, count in [
-            (False, torch.float32, 3),
-            (True, torch.float32, 1),
-            (False, torch.bfloat16, 1),
+        for transposed, dtypes, count in [
+            (False, (torch.float32, torch.float32), 3),
+            (True, (torch.float32, torch.float32), 1),
+            (False, (torch.bfloat16, torch.bfloat16), 1),
+            (False, (torch.bfloat16, torch.float16), 1),  # two dtypes, which every native path widens
         ]:
             with threads(count):
-                check_product(
-                    *sizes, ((False, 1), (transposed, 1), (not transposed, 0)), (dtype, torch.float32), 2.0, 0.5
-                )
+                check_product(*sizes, ((False, 1), (transposed, 1), (not transposed, 0)), dtypes, 2.0, 0.5)
 
     def test_nan_and_infinity_reach_their_row_and_column_only(self, path):
         a, b = torch.ones(9, 20), torch.ones(20, 19)
@@ -133,6 +132,14 @@ def test_threads_do_not_change_the_bits(dtype):
         with threads(count):
             results.append(matmul.addmm_(torch.empty(300, 330), a, b, beta=0))
     assert results[0].equal(results[1]) and results[0].equal(results[2])
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1), (torch.float32, 2), (torch.bfloat16, 2)], ids=str)
+def test_a_tall_misaligned_operand_stays_within_the_scratch_memory(dtype, offset):
+    a, b = torch.randint(4, (6000, 320)).to(dtype), torch.randint(4, (320, 16)).to(dtype)
+    shifted = torch.frombuffer(bytearray(offset + a.nbytes), dtype=dtype, offset=offset).view_as(a).copy_(a)
+    with threads(1):
+        assert matmul.addmm_(torch.zeros(6000, 16), shifted, b).equal(a.float() @ b.float())
 
 
 def test_what_the_kernel_cannot_take_goes_to_pytorch():
