@@ -21,7 +21,7 @@ from torch import nn
 import outgrow as og
 from benchmarks.common import Samples, Target, report, table
 from outgrow import system
-from outgrow.checkpoint import remove_checkpoint
+from outgrow.formats import remove_checkpoint
 
 BLOCK_BYTES, THREADS, WIDTH, IDLE_SECONDS = 8 << 20, 4, 2048, 5
 

@@ -19,9 +19,9 @@ from pydoc_data.topics import topics
 
 from benchmarks.common import Target, report, table
 from outgrow import system
-from outgrow.finetune.data.cache import TokenCache
-from outgrow.finetune.options import DataOptions
-from outgrow.finetune.pretrained import load_config, load_encoder
+from outgrow.llm.data.cache import TokenCache
+from outgrow.llm.models.pretrained import load_config, load_encoder
+from outgrow.llm.options import DataOptions
 
 FILES = ("text.txt", "chats.jsonl", "pairs.csv", "texts.parquet")
 

@@ -150,7 +150,7 @@ def full_disk(folder, during):
 
 def _full_disk(folder, during):
     import outgrow as og
-    from outgrow.checkpoint import verify
+    from outgrow.formats import verify
 
     small, place = Path(folder, "small"), Path(tempfile.mkdtemp(dir=folder))
     small.mkdir(exist_ok=True)

@@ -27,7 +27,7 @@ _SERVING = "OUTGROW_FORK_SERVER"
 # What the command sets before it imports these libraries, and one thread, since OpenMP's do not survive a fork.
 _ENVIRONMENT = {"TRANSFORMERS_VERBOSITY": "error", "TORCH_CPP_LOG_LEVEL": "ERROR", "OMP_NUM_THREADS": "1"}
 _MODULES = """
-    outgrow.cli.commands outgrow.cli.progress outgrow.comm.worker outgrow.finetune.run outgrow.training.saving
+    outgrow.cli.commands outgrow.cli.progress outgrow.comm.worker outgrow.llm.run.finetune outgrow.checkpoint
     transformers.models.llama.modeling_llama transformers.models.gpt2.modeling_gpt2 peft torch.distributed.run
     transformers.models.auto.tokenization_auto torch._dynamo transformers.conversion_mapping
     transformers.core_model_loading outgrow.cli.imports pydantic.type_adapter pydantic.types pydantic.fields
@@ -185,7 +185,7 @@ if os.environ.pop(_SERVING, None):
     for module in _MODULES.split():
         importlib.import_module(module)
     # Each of these builds something once, and keeps it.
-    sys.modules["outgrow.finetune.report.page"]._template()
+    sys.modules["outgrow.llm.report.page"]._template()
     sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
     sys.modules["typer"].main.get_command(sys.modules["outgrow.cli.commands"].app)
     gc.collect()

@@ -19,7 +19,7 @@ from benchmarks.common import Samples, Target, interleave, report, table
 from outgrow import system
 from outgrow.comm import Ranks
 from outgrow.memory import GIB
-from outgrow.training.options import DTYPES
+from outgrow.planning.options import DTYPES
 
 ADAMW, MAX_GRAD_NORM = {"lr": 1e-4, "weight_decay": 0.01}, 1.0
 _rank = {}

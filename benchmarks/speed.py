@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.common import Samples, Target, report, table
 from benchmarks.trainers import TUNED_ALLOCATOR, Trainer, largest_error, write_rows
+from outgrow.devices.upcast import fastest_precision
 from outgrow.memory import GIB
-from outgrow.training.widen import fastest_precision
 
 ROWS, WIDTH = 8, 256
 PLAIN, TUNED, COMPILED = "plain PyTorch", "with a tuned allocator", "with torch.compile"

@@ -138,7 +138,7 @@ class _Profile:
 def _command(args, flags):
     from outgrow import cli, system
     from outgrow.cli import progress
-    from outgrow.finetune.events import Step
+    from outgrow.llm.events import Step
 
     profile = _Profile() if args.profile else None
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks.common import Target, interleave, report
-from outgrow.training.widen import widen_slow_kernels
+from outgrow.devices.upcast import upcast_slow_kernels
 
 
 def language_model():
@@ -49,7 +49,7 @@ def measure(case: str) -> list[Target]:
         twin = copy.deepcopy(model).to(dtype)
 
         def run():
-            token = widen_slow_kernels(dtype)  # fp32 runs on PyTorch's own kernels, untouched
+            token = upcast_slow_kernels(dtype)  # fp32 runs on PyTorch's own kernels, untouched
             loss(twin, dtype).backward()
             twin.zero_grad()
             del token

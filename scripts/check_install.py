@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.finetune import tiny
+from tests.support import tiny
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "OUTGROW_ISA")}

@@ -43,7 +43,7 @@ def _cheap_collections():
 def _no_earlier_models():
     """torch.compile's caches and frozen garbage keep other files' models alive, with their bytes and budgets."""
     from outgrow.memory import tracing
-    from outgrow.training import planning
+    from outgrow.planning import inputs as planning
 
     for registry in (tracing._stores, tracing._models, planning.stores):
         registry.clear()

@@ -16,13 +16,13 @@ from tests import ranks
 # Each program gets a process of its own, since a budget counts all that the process holds. A fork costs no imports.
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["outgrow.finetune.trainer", "outgrow.training", "transformers.models.llama.modeling_llama"]
+    ["outgrow.integrations.trainer", "outgrow.engine.preparation", "transformers.models.llama.modeling_llama"]
 )
 
 
 def run(blocks, folder):
     """Runs (name, source) pairs in order in `folder`, and returns what they print. A hub id names a tiny model."""
-    from tests.finetune import tiny  # not at the top: the ranks load this module, and need no transformers
+    from tests.support import tiny  # not at the top: the ranks load this module, and need no transformers
 
     for name in {name for _, source in blocks for name in re.findall(r"HuggingFaceTB/[\w.-]+", source)}:
         tiny.save(folder / name)
@@ -42,7 +42,7 @@ def _inside(folder):
 def _run_in_order(blocks, folder):
     import transformers
 
-    from tests.finetune import tiny
+    from tests.support import tiny
 
     os.environ.update(XDG_CACHE_HOME=str(folder / "cache"))
     model, ids = tiny.model(), torch.randint(tiny.VOCAB, (3, 2, 8))

@@ -9,6 +9,11 @@ from outgrow._lazy import lazy_names as _lazy_names
 
 if TYPE_CHECKING:
     from outgrow import optim as optim
+    from outgrow.checkpoint import load as load
+    from outgrow.checkpoint import save as save
+    from outgrow.checkpoint.access import export as export
+    from outgrow.checkpoint.access import gradients as gradients
+    from outgrow.checkpoint.access import state_dict as state_dict
     from outgrow.comm import Mesh as Mesh
     from outgrow.comm import RankError as RankError
     from outgrow.comm import device as device
@@ -16,13 +21,18 @@ if TYPE_CHECKING:
     from outgrow.comm import rank as rank
     from outgrow.comm import spawn as spawn
     from outgrow.comm import world_size as world_size
+    from outgrow.engine.convert import empty as empty
+    from outgrow.engine.preparation import prepare as prepare
     from outgrow.errors import OutgrowError as OutgrowError
-    from outgrow.finetune.trainer import Trainer as Trainer
+    from outgrow.fused.loss import linear_cross_entropy as linear_cross_entropy
+    from outgrow.integrations.trainer import Trainer as Trainer
     from outgrow.layout import Layout as Layout
     from outgrow.memory.moving import Block as Block
     from outgrow.memory.moving import move as move
     from outgrow.memory.moving import move_ as move_
     from outgrow.memory.tracing import MemoryTracer as MemoryTracer
+    from outgrow.planning.inputs import plan as plan
+    from outgrow.precision.scaler import LossScaler as LossScaler
     from outgrow.tensor import DTensor as DTensor
     from outgrow.tensor import distribute as distribute
     from outgrow.tensor import from_local as from_local
@@ -31,28 +41,23 @@ if TYPE_CHECKING:
     from outgrow.tensor import register_rule as register_rule
     from outgrow.tensor import strict as strict
     from outgrow.tensor import trace as trace
-    from outgrow.training import LossScaler as LossScaler
-    from outgrow.training import empty as empty
-    from outgrow.training import export as export
-    from outgrow.training import gradients as gradients
-    from outgrow.training import linear_cross_entropy as linear_cross_entropy
-    from outgrow.training import plan as plan
-    from outgrow.training import prepare as prepare
-    from outgrow.training import state_dict as state_dict
-    from outgrow.training.saving import load as load
-    from outgrow.training.saving import save as save
 
 _NAMES = {
+    "checkpoint": "load save",
+    "checkpoint.access": "export gradients state_dict",
     "comm": "Mesh RankError device init rank spawn world_size",
+    "engine.convert": "empty",
+    "engine.preparation": "prepare",
     "errors": "OutgrowError",
-    "finetune.trainer": "Trainer",
+    "fused.loss": "linear_cross_entropy",
+    "integrations.trainer": "Trainer",
     "layout": "Layout",
     "memory.moving": "Block move move_",
     "memory.tracing": "MemoryTracer",
     "optim": "optim",
+    "planning.inputs": "plan",
+    "precision.scaler": "LossScaler",
     "tensor": "DTensor distribute from_local from_torch local_map register_rule strict trace",
-    "training": "LossScaler empty export gradients linear_cross_entropy plan prepare state_dict",
-    "training.saving": "load save",
 }
 
 if not TYPE_CHECKING:

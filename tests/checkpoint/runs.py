@@ -10,10 +10,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.checkpoint import spool, writing
-from outgrow.training import planner, planning
+from outgrow.formats import spool, writing
+from outgrow.planning import inputs as planning
+from outgrow.planning import planner
 from tests.ranks import run
-from tests.training.twins import adamw, data, ids
+from tests.support.twins import adamw, data, ids
 
 
 class Net(nn.Module):

@@ -8,8 +8,8 @@ from torch import nn
 
 import outgrow as og
 from outgrow import system
-from outgrow.checkpoint.extraction import extract
-from outgrow.checkpoint.reading import Checkpoint
+from outgrow.formats.extraction import extract
+from outgrow.formats.reading import Checkpoint
 
 ROOM_BYTES = 176 << 20
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import outgrow as og
 from outgrow.cli import main
 from tests.checkpoint.runs import assert_same
-from tests.finetune import tiny
+from tests.support import tiny
 
 
 def export(*arguments):

@@ -14,9 +14,9 @@ from torch import nn
 
 import outgrow as og
 from outgrow import system
-from outgrow.checkpoint import files, folders, is_checkpoint, read_extra, remove_checkpoint, staging, verify
+from outgrow.checkpoint import setting
 from outgrow.errors import DiskError, InputError
-from outgrow.training.saving import setting
+from outgrow.formats import files, folders, is_checkpoint, read_extra, remove_checkpoint, staging, verify
 from tests.checkpoint.runs import assert_same, start, train, weights
 
 CHANGES = ("mkdir", "rename", "replace", "unlink", "rmdir", "fsync", "pwrite", "link")
@@ -193,7 +193,7 @@ def test_a_background_save_holds_no_more_than_it_may(ckpt, monkeypatch):
 
     borrowed, borrow = [], setting.Setting.borrow
     monkeypatch.setattr(setting.Setting, "borrow", counted)
-    monkeypatch.setattr("outgrow.training.saving.record.SPOOL_BYTES", 16384)
+    monkeypatch.setattr("outgrow.checkpoint.saving.SPOOL_BYTES", 16384)
     train(*(pair := start(host_cache=0)), range(2))
     want = weights(pair[0])
     saving = og.save(ckpt, *pair, wait=False)

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from outgrow.checkpoint import export, export_model
 from outgrow.errors import DiskError, InputError
-from tests.finetune import tiny
+from outgrow.formats import export, export_model
+from tests.support import tiny
 
 
 def rows(tensor):

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.checkpoint import DamagedCheckpointError, files, pieces, verify
 from outgrow.errors import DiskError, InputError
+from outgrow.formats import DamagedCheckpointError, files, pieces, verify
 from tests.checkpoint.runs import Net, assert_same, on, start, train, weights
-from tests.training.twins import adamw, sgd
+from tests.support.twins import adamw, sgd
 
 STYLES = {"up": "column", "down": "row"}
 OPTIMIZERS = {

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import outgrow as og
-from outgrow.checkpoint import DamagedCheckpointError, manifest, read_extra, verify, writing
 from outgrow.errors import InputError
+from outgrow.formats import DamagedCheckpointError, manifest, read_extra, verify, writing
 from outgrow.layout import Box
 from tests.checkpoint import format_1
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
-from tests.training.twins import sgd
+from tests.support.twins import sgd
 
 
 def everything(model, optimizer):

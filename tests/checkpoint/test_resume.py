@@ -13,13 +13,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.checkpoint import files, pieces, read_extra
+from outgrow.checkpoint import moments, setting
 from outgrow.errors import InputError
-from outgrow.training.saving import moments, setting
+from outgrow.formats import files, pieces, read_extra
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
-from tests.training import zoo
-from tests.training.test_device_tier import deep, on_gpu
-from tests.training.twins import adamw, sgd
+from tests.devices.test_device_tier import deep, on_gpu
+from tests.support import zoo
+from tests.support.twins import adamw, sgd
 
 
 def ours(bits=32):

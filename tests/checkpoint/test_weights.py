@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
-from outgrow.checkpoint import open_weights, stored
 from outgrow.errors import DiskError, InputError
+from outgrow.formats import open_weights, stored
 from outgrow.layout import Box
-from tests.finetune import tiny
+from tests.support import tiny
 
 
 def holder(**tensors):

@@ -17,5 +17,5 @@ def _own_fork_server():
 @pytest.fixture(autouse=True, scope="module")
 def _time_for_samples():
     """On a crowded machine their deadline would cut them short."""
-    with mock.patch("outgrow.finetune.samples._LEAST_SECONDS", 600):
+    with mock.patch("outgrow.llm.run.samples._LEAST_SECONDS", 600):
         yield

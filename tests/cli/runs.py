@@ -9,7 +9,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from outgrow.cli import main
-from tests.finetune import tiny
+from tests.support import tiny
 
 PLAIN = "--precision fp32 --device cpu --no-shuffle --schedule constant --warmup 0 --lr 1e-3 --weight-decay 20"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from outgrow.cli import commands, main
-from outgrow.finetune.options import DataOptions, Options
+from outgrow.llm.options import DataOptions, Options
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import transformers
 from torch.testing import assert_close
 
 from outgrow.cli import main
-from outgrow.finetune.data.examples import Tokens
-from outgrow.finetune.loss import CausalLoss
+from outgrow.integrations.causal_loss import CausalLoss
+from outgrow.llm.data.examples import Tokens
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_loss, plain_run, write_rows
-from tests.finetune import tiny
+from tests.support import tiny
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from outgrow.cli import main
-from outgrow.finetune import generation
+from outgrow.llm.models import generation
 from tests.cli.runs import finetune
-from tests.finetune import tiny
+from tests.support import tiny
 
 ASKED = "<|user|>Why?<|end|>\n<|reply|>"
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from outgrow.cli import main
-from outgrow.finetune import hub
+from outgrow.llm.models import hub
 from tests.cli.runs import PLAIN, metrics, plain_loss, write_rows
-from tests.finetune import tiny
+from tests.support import tiny
 
 COMMIT = "a" * 40
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from outgrow.memory import parse_size
 from tests.cli.runs import PLAIN, arguments, metrics, plain_run, write_rows
-from tests.finetune import tiny
+from tests.support import tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads VmHWM")
 SIZES = {"vocab_size": 100_000, "hidden_size": 768, "intermediate_size": 1024, "head_dim": 64}

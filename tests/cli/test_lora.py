@@ -13,11 +13,11 @@ from torch.testing import assert_close
 
 import outgrow as og
 from outgrow.cli import main
-from outgrow.finetune import merging
+from outgrow.llm.export import merging
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_run, write_rows
-from tests.finetune import tiny
 from tests.ranks import run
-from tests.training.twins import sgd
+from tests.support import tiny
+from tests.support.twins import sgd
 
 FLAGS = f"{PLAIN} --lr 1e-3 --batch-size 4 --lora 4 --seed 5"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from outgrow.cli import main
-from tests.finetune import tiny
+from tests.support import tiny
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,10 @@ import torch
 
 from outgrow import system
 from outgrow.cli import main
-from outgrow.finetune.planning import probes, speeds
+from outgrow.llm.forecast import probes, speeds
 from outgrow.memory import GIB, MIB
 from tests.cli.runs import metrics, write_rows
-from tests.finetune import tiny
+from tests.support import tiny
 
 LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "head_dim": 128}
 JOB = "large --precision fp32 --seq-len 128 --batch-size 16 --steps 5"

@@ -19,15 +19,15 @@ from torch.testing import assert_close
 import outgrow as og
 from benchmarks import forks
 from outgrow import system
-from outgrow.checkpoint import verify
 from outgrow.errors import InputError
-from outgrow.finetune import run as training
-from outgrow.finetune.options import Options
-from outgrow.finetune.stopping import StopRequest
+from outgrow.formats import verify
+from outgrow.llm.options import Options
+from outgrow.llm.run import finetune as training
+from outgrow.llm.stopping import StopRequest
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_loss, plain_run, write_rows
 from tests.comm.hosts import NEAR, on_two_hosts
-from tests.finetune import tiny
 from tests.ranks import run
+from tests.support import tiny
 
 # In batches of 5, the last has one row: fewer than there are ranks.
 LENGTHS = [30, 4, 17, 9, 2, 25, 25, 12, 7, 30, 3]
@@ -168,7 +168,7 @@ def test_a_loss_that_is_not_finite_names_its_rank(tmp_path):
 
 def test_a_failed_export_is_no_refusal_on_any_rank(tmp_path):
     inputs(tmp_path)
-    (refused, message), other = run(2, _failure, tmp_path, {"steps": 1}, {}, "outgrow.checkpoint.export._dense")
+    (refused, message), other = run(2, _failure, tmp_path, {"steps": 1}, {}, "outgrow.formats.export._dense")
     assert not refused and message.startswith("rank 0: ") and "No space left" in message and other == (refused, message)
 
 
@@ -225,7 +225,7 @@ def test_a_job_that_is_asked_to_stop_saves_its_last_step(tmp_path, launcher, eve
 
 SLOW_TO_STOP = """
 import time
-from outgrow.finetune.loop import Loop
+from outgrow.llm.run.loop import Loop
 def close(self, step, close=Loop._close):
     try:
         close(self, step)

@@ -16,9 +16,9 @@ from torch.testing import assert_close
 
 from outgrow.cli import main
 from outgrow.errors import DiskError
-from outgrow.finetune import checkpoints, folder, loop
+from outgrow.llm.run import checkpoints, folder, loop
 from tests.cli.runs import arguments, finetune, metrics, write_rows
-from tests.finetune import tiny
+from tests.support import tiny
 
 LENGTHS = [30, 4, 17, 9, 2, 25, 25, 12, 7, 30, 3, 8]
 FLAGS = "--precision fp32 --device cpu --lr 1e-2 --batch-size 4 --epochs 2 --eval 0.2"  # 3 steps an epoch
@@ -63,7 +63,7 @@ def stop(place, flags, call, number=signal.SIGINT, during="train", times=1):
 
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     try:
-        with mock.patch.object(loop, during, signalling), mock.patch("outgrow.finetune.stopping._ECHO_SECONDS", -1):
+        with mock.patch.object(loop, during, signalling), mock.patch("outgrow.llm.stopping._ECHO_SECONDS", -1):
             assert status(place, flags) == 1
     finally:
         signal.signal(signal.SIGHUP, inherited)

@@ -9,7 +9,7 @@ import torch
 import outgrow as og
 from outgrow.cli import commands, main
 from outgrow.errors import InputError
-from outgrow.finetune.crew import Crew
+from outgrow.llm.run.crew import Crew
 from outgrow.memory import GIB, MIB
 from outgrow.memory.budget import Budget
 from tests.ranks import run

@@ -10,9 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.memory import MIB, accelerator
+from outgrow.devices import accelerator
+from outgrow.memory import MIB
 from outgrow.memory.pool import Buffer
-from tests.training.twins import adamw, built, data, sgd
+from tests.support.twins import adamw, built, data, sgd
 
 LIMIT = 384 * MIB
 

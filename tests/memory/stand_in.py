@@ -13,10 +13,11 @@ from unittest import mock
 
 import torch
 
-from outgrow.memory import KIB, accelerator, budget
+from outgrow.devices import accelerator
+from outgrow.memory import KIB, budget
 from outgrow.optim import fused
 from outgrow.optim.algorithms import Algorithm
-from outgrow.training import planner
+from outgrow.planning import planner
 
 _NAN = 0xFF
 

@@ -1,136 +1,111 @@
-"""Pretrained weights, opened for streaming into a model."""
+"""A saved model, on its way into a live one."""
 
 from __future__ import annotations
 
-import functools
-import os
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from io import FileIO
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from outgrow.checkpoint.folders import is_checkpoint
-from outgrow.checkpoint.format import main_dtype, read_header
-from outgrow.checkpoint.huggingface import under_model_names
-from outgrow.checkpoint.reading import Checkpoint
-from outgrow.checkpoint.sources import weight_files
-from outgrow.checkpoint.stored import Fetcher, Reader, Stored
-from outgrow.checkpoint.values import Reference
+from outgrow.checkpoint.filling import Fill, blank_like, fill_in_turn, pieces_for, some
+from outgrow.checkpoint.optimizers import Named
+from outgrow.checkpoint.shares import share_of
 from outgrow.errors import InputError
-from outgrow.layout import Box
+from outgrow.formats.manifest import Piece, Saved
+from outgrow.formats.reading import Checkpoint
+from outgrow.formats.values import Reference
+from outgrow.kernels.masters import master_dtype
+from outgrow.optim.state import MASTER
+from outgrow.parallel.layouts import local_part
+from outgrow.parallel.shared import Replicated
+from outgrow.parallel.team import Team
+from outgrow.params import whole_source
+from outgrow.params.widened import Widened
 
 
-class Weights:
-    """The open, validated files of one source. Readers work until it is closed."""
+class SavedModel:
+    """Making it checks that the two match, and changes nothing."""
 
-    def __init__(self, source: str, tensors: dict[str, Stored], resources: ExitStack) -> None:
-        self._source, self._tensors, self._resources = source, tensors, resources
-
-    def __enter__(self) -> Weights:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._resources.close()
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The floating dtype that holds the most values."""
-        return main_dtype((tensor.dtype, tensor.shape) for tensor in self._tensors.values())
-
-    def sample(self) -> Iterator[bytes]:
-        """The first values of each tensor, in fp32. They tell two models apart, in a checksum that runs keep."""
-        return (_corner(self._tensors[name], torch.float32).numpy().tobytes() for name in sorted(self._tensors))
-
-    def bind(self, model: nn.Module) -> dict[str, Reader]:
-        """A reader for each key of the model's state dict that the files provide. Tied keys share one."""
-        return {key: stored.read for key, stored in self._matched(model).items()}
-
-    def dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
-        """What the files hold, for each key that `bind` gives a reader."""
-        return {key: stored.dtype for key, stored in self._matched(model).items()}
-
-    def _matched(self, model: nn.Module) -> dict[str, Stored]:
-        state = {key: t for key, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
-        found = under_model_names(model, list(state), self._tensors)
-        ties = defaultdict(list)
-        for key, tensor in state.items():
-            ties[id(tensor)].append(key)
-        missing = [keys[0] for keys in ties.values() if state[keys[0]].is_meta and found.keys().isdisjoint(keys)]
-        if missing or (state and not found):
-            raise self._mismatch(f"it lacks {_some(missing or list(state))}")
-        if misshapen := [
-            f"{key} (stored {list(stored.shape)}, expected {list(state[key].shape)})"
-            for key, stored in found.items()
-            if stored.shape != tuple(state[key].shape)
-        ]:
-            raise self._mismatch(f"the shapes differ for {_some(misshapen)}")
-        if quantised := [key for key, stored in found.items() if _is_quantised(stored, state[key])]:
-            raise InputError(f"{self._source} holds {_some(quantised)} in quantised form. Use unquantised weights.")
-        matched: dict[str, Stored] = {}
-        for keys in ties.values():
-            if copies := [found[key] for key in keys if key in found]:
-                if not all(_begin_alike(copies[0], other) for other in copies[1:]):
-                    raise self._mismatch(f"the model ties {_some(keys)}, which are stored with different values")
-                matched |= dict.fromkeys(keys, copies[0])
-        return matched
+    def __init__(self, checkpoint: Checkpoint, model: nn.Module) -> None:
+        self._checkpoint, self._model = checkpoint, model
+        self.saved: dict[str, Any] = dict(checkpoint.section("model"))
+        state = model.state_dict(keep_vars=True)
+        own = set(map(id, (*model.parameters(), *model.buffers())))
+        self._tensors: dict[int, tuple[str, Tensor, Saved]] = {}
+        causes = []
+        if lacking := [name for name in state if name not in self.saved]:
+            causes.append(f"it lacks {some(lacking)}")
+        if surplus := [name for name in self.saved if name not in state]:
+            causes.append(f"it also has {some(surplus)}")
+        if causes:
+            raise self._mismatch("; ".join(causes))
+        direct = {name: t for name, t in state.items() if id(t) in own and t.layout == torch.strided}
+        self.add(direct, self.saved)
+        # Extra state, and whatever a hook computes, goes back in through the model's own code.
+        self._rest = OrderedDict((name, checkpoint.resolved(self.saved[name])) for name in state if name not in direct)
+        self._rest._metadata = getattr(state, "_metadata", None)  # type: ignore[attr-defined]
 
     def _mismatch(self, cause: str) -> InputError:
-        return InputError(f"{self._source} does not match the model: {cause}. Build the model that it was saved from.")
+        return InputError(
+            f"og.load(): {self._checkpoint.folder} does not match the model: {cause}. Build the model that it was "
+            "saved from."
+        )
+
+    def add(self, tensors: dict[str, Tensor], references: dict[str, Any]) -> None:
+        differing = []
+        for name, tensor in tensors.items():
+            if tensor.is_meta or nn.parameter.is_lazy(tensor):
+                raise InputError(
+                    f"og.load(): {name} has no memory yet. Pass weights= to og.prepare() first; a checkpoint will do."
+                )
+            if not isinstance(references[name], Reference):
+                raise self._mismatch(f"its {name} is not a dense tensor")
+            saved = self._checkpoint.tensors[references[name].name]
+            castable = saved.dtype == tensor.dtype or (saved.dtype.is_floating_point and tensor.is_floating_point())
+            if saved.shape != tensor.shape or not castable:
+                differing.append(f"{name} (saved {_shown(saved)}, expected {_shown(tensor)})")
+            first, _, tied = self._tensors.setdefault(id(tensor), (name, tensor, saved))
+            if [piece[2:] for piece in tied.pieces] != [piece[2:] for piece in saved.pieces]:
+                raise self._mismatch(f"the model ties {name} to {first}, and they were saved apart")
+        if differing:
+            raise self._mismatch(f"they differ in {some(differing)}")
+
+    @property
+    def names(self) -> set[str]:
+        """The saved tensors of which every piece is needed by some rank."""
+        return {saved.name for _, _, saved in self._tensors.values()}
+
+    def pieces(self) -> Iterator[Piece]:
+        return pieces_for([Fill(share_of(tensor), saved) for _, tensor, saved in self._tensors.values()])
+
+    def load_extra_state(self) -> None:
+        if self._rest:
+            self._model.load_state_dict(self._rest, strict=False)
+
+    def fill(self, optimizer: Named | None, team: Team | None) -> None:
+        """This rank's own boxes."""
+        fills = []
+        for _, tensor, saved in self._tensors.values():
+            if isinstance(source := whole_source(local_part(tensor)), Widened) and source.narrow.dtype != saved.dtype:
+                source.widen()
+            master = None
+            if optimizer is not None and optimizer.keeps_master(tensor):
+                master = optimizer.inner.state[tensor][MASTER] = blank_like(tensor, master_dtype(tensor.dtype))
+            fills.append(Fill(share_of(tensor, master), saved))
+            torch.autograd.graph.increment_version(tensor)
+        with team.replicas.trusting() if team else contextlib.nullcontext():
+            self._checkpoint.pieces.copy(fill_in_turn(self._checkpoint, fills))
+
+    def exchange(self, team: Team) -> None:
+        """Completes the weights of which each rank keeps all and has read a part."""
+        sources = (whole_source(local_part(tensor)) for _, tensor, _ in self._tensors.values())
+        kept = [source.narrow if isinstance(source, Widened) else source for source in sources]
+        slabs = (parts for weight in kept if isinstance(weight, Replicated) for parts in weight.slabs_to_exchange())
+        team.replicas.exchange(slabs, "the loaded weights")
 
 
-def open_weights(source: str | os.PathLike[str]) -> Weights:
-    """Opens a safetensors file, a folder (sharded or not), a checkpoint or a hub id, and checks every header."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise InputError(f"weights= takes a safetensors file, a folder or a hub id, not {source!r:.60}.")
-    if is_checkpoint(source):
-        return _checkpoint_weights(source)
-    fetcher = Fetcher()
-    tensors: dict[str, Stored] = {}
-    with ExitStack() as resources:
-        resources.callback(fetcher.release)
-        for path in weight_files(source):
-            try:
-                file = resources.enter_context(FileIO(os.fspath(path)))
-                entries = read_header(file)
-            except OSError as error:
-                raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-            if twice := sorted(tensors.keys() & entries.keys()):
-                raise InputError(f"{path} repeats {_some(twice)} from another shard. Download or export it again.")
-            tensors |= {name: fetcher.stored(file, entry) for name, entry in entries.items()}
-        return Weights(os.fspath(source), tensors, resources.pop_all())
-
-
-def _checkpoint_weights(source: str | os.PathLike[str]) -> Weights:
-    with ExitStack() as resources:
-        checkpoint = resources.enter_context(Checkpoint(source))
-        with checkpoint.checking():
-            found = checkpoint.section("model").items()
-            saved = {key: checkpoint.tensors[value.name] for key, value in found if isinstance(value, Reference)}
-        tensors = {key: Stored(t.shape, t.dtype, functools.partial(checkpoint.read, t)) for key, t in saved.items()}
-        return Weights(os.fspath(source), tensors, resources.pop_all())
-
-
-def _is_quantised(stored: Stored, tensor: Tensor) -> bool:
-    """Whether a cast would be wrong, because the stored values mean nothing without their scales."""
-    narrow = not stored.dtype.is_floating_point or stored.dtype.itemsize == 1
-    return narrow and isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.dtype != stored.dtype
-
-
-def _corner(stored: Stored, dtype: torch.dtype) -> Tensor:
-    box = Box.whole([min(n, 16 if dim < 2 else 1) for dim, n in enumerate(stored.shape)])
-    stored.read(box, out := torch.empty(box.shape, dtype=dtype, device="cpu"))
-    return out
-
-
-def _begin_alike(first: Stored, second: Stored) -> bool:
-    return torch.allclose(_corner(first, first.dtype), _corner(second, first.dtype), rtol=0, atol=0, equal_nan=True)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def _shown(tensor: Tensor | Saved) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"

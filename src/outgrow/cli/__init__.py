@@ -9,7 +9,7 @@ from outgrow.cli.imports import missing_library
 from outgrow.cli.launch import first_on_machine, let_first_rank_speak, show_warning
 from outgrow.cli.text import say
 from outgrow.errors import InputError
-from outgrow.finetune.wording import mendable
+from outgrow.llm.wording import mendable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, data_options, job_option
 from outgrow.cli.imports import import_libraries
 from outgrow.cli.launch import launch
 from outgrow.cli.text import printable
-from outgrow.finetune.options import ExportDtype, Precision
+from outgrow.llm.options import ExportDtype, Precision
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -84,7 +84,7 @@ def plan(
 
     import_libraries()
     from outgrow.cli.plan import print_plan
-    from outgrow.finetune.planning.hardware import Hardware
+    from outgrow.llm.forecast.hardware import Hardware
 
     print_plan(options, Hardware(**{name: flags[name] for name in HARDWARE}), as_json=json)
 
@@ -106,7 +106,7 @@ def show_data(
 
     import_libraries()
     from outgrow.cli.preview import print_json, print_marked
-    from outgrow.finetune.pretrained import load_config, load_encoder
+    from outgrow.llm.models.pretrained import load_config, load_encoder
 
     encoder = load_encoder(model, load_config(model), reading)
     sequences = encoder.sequences(data, reading, lambda remark: print(printable(remark), file=sys.stderr))

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from outgrow.cli.text import print_rows
-from outgrow.finetune.planning.health import Health, advice_on, examine
 from outgrow.kernels.library import OPERATORS
+from outgrow.llm.forecast.health import Health, advice_on, examine
 from outgrow.memory import format_size
 
 

@@ -9,7 +9,7 @@ from outgrow.errors import InputError
 
 def export_checkpoint(source: Path, out: Path, dtype: str | None, merge: bool | None = None) -> None:
     """`source` is a checkpoint, or a run, for its newest whose weights are whole. None means as the run would."""
-    from outgrow.checkpoint import DamagedCheckpointError
+    from outgrow.formats import DamagedCheckpointError
 
     out = out.expanduser()
     if taken := [out] if out.suffix == ".safetensors" and out.is_file() else sorted(out.glob("*.safetensors")):
@@ -24,7 +24,7 @@ def export_checkpoint(source: Path, out: Path, dtype: str | None, merge: bool | 
 
 
 def _candidates(source: Path) -> list[Path]:
-    from outgrow.checkpoint import is_checkpoint
+    from outgrow.formats import is_checkpoint
 
     for parent in () if is_checkpoint(source) else (source / "checkpoints", source):
         found = [path for path in parent.glob("[!.]*") if is_checkpoint(path)]
@@ -41,10 +41,10 @@ def _recency(path: Path) -> tuple[bool, list[int]]:
 
 
 def _export(folder: Path, out: Path, dtype: str | None, merge: bool | None) -> None:
-    from outgrow.checkpoint import is_checkpoint
-    from outgrow.checkpoint.extraction import extract
-    from outgrow.checkpoint.reading import Checkpoint
-    from outgrow.training.options import DTYPES
+    from outgrow.formats import is_checkpoint
+    from outgrow.formats.extraction import extract
+    from outgrow.formats.reading import Checkpoint
+    from outgrow.planning.options import DTYPES
 
     if is_checkpoint(out):
         raise InputError(f"{out} is a checkpoint. Name another folder for the model.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from outgrow.finetune.options import (
+from outgrow.llm.options import (
     LORA_LR,
     Activations,
     DataOptions,

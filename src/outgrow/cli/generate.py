@@ -9,10 +9,10 @@ import transformers
 from outgrow import system as machine
 from outgrow.cli.text import printable, say
 from outgrow.errors import BudgetError, InputError
-from outgrow.finetune.building import choose_device, make_current
-from outgrow.finetune.generation import end_ids, greedy, working_bytes
-from outgrow.finetune.inference import Speaker
-from outgrow.finetune.planning.needs import SAFE_SHARE, Memory
+from outgrow.llm.forecast.needs import SAFE_SHARE, Memory
+from outgrow.llm.models.generation import end_ids, greedy, working_bytes
+from outgrow.llm.models.inference import Speaker
+from outgrow.llm.models.trainable import choose_device, make_current
 from outgrow.memory import format_size, parse_size
 
 _MAX_PROMPT_CHARS = 1 << 20

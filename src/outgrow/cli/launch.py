@@ -18,8 +18,8 @@ from outgrow.cli.imports import import_libraries
 from outgrow.cli.text import say
 from outgrow.comm import RankError, Ranks
 from outgrow.errors import InputError, OutgrowError
-from outgrow.finetune.options import Options
-from outgrow.finetune.stopping import StopRequest, stop_signals
+from outgrow.llm.options import Options
+from outgrow.llm.stopping import StopRequest, stop_signals
 
 # A launcher grows a little while it waits and reports.
 _LAUNCHER_SLACK_BYTES = 4 << 20
@@ -85,7 +85,7 @@ def _supervise(ranks: Ranks, options: Options) -> None:
 def _run(options: Options, launcher_bytes: int = 0, signals: Sequence[int] | None = None) -> None:
     import_libraries()
     from outgrow.cli.progress import Display
-    from outgrow.finetune import run
+    from outgrow.llm.run import finetune as run
 
     with closing(Display()) as display:
         run.finetune(options, display, launcher_bytes, signals)

@@ -6,12 +6,12 @@ import json
 from typing import Any
 
 from outgrow.cli.text import print_rows, printable
-from outgrow.finetune.options import Options
-from outgrow.finetune.planning.advice import Advice, advise
-from outgrow.finetune.planning.hardware import Hardware
-from outgrow.finetune.planning.outlook import Outlook, look_ahead
-from outgrow.finetune.planning.site import Sites
-from outgrow.finetune.planning.subject import Subject, with_config
+from outgrow.llm.forecast.advice import Advice, advise
+from outgrow.llm.forecast.hardware import Hardware
+from outgrow.llm.forecast.outlook import Outlook, look_ahead
+from outgrow.llm.forecast.site import Sites
+from outgrow.llm.forecast.subject import Subject, with_config
+from outgrow.llm.options import Options
 from outgrow.memory import format_size
 
 _FATES = {"keep": "kept", "spill": "moved out as need be", "recompute": "computed again"}

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from outgrow.cli.text import printable
-from outgrow.finetune.data.examples import IGNORED, Tokens
+from outgrow.llm.data.examples import IGNORED, Tokens
 
 
 def print_json(sequences: Iterable[Tokens], limit: int | None) -> None:

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from outgrow.cli.text import printable
-from outgrow.finetune.events import Started, Step
-from outgrow.finetune.wording import in_flags
+from outgrow.llm.events import Started, Step
+from outgrow.llm.wording import in_flags
 from outgrow.memory import format_size
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from outgrow.finetune.wording import in_flags
+from outgrow.llm.wording import in_flags
 
 
 def printable(text: str) -> str:

@@ -9,8 +9,8 @@ from enum import Enum, auto
 
 import torch
 
+from outgrow.devices.accelerator import Copy
 from outgrow.layout import Box
-from outgrow.memory.accelerator import Copy
 from outgrow.memory.ledger import Kind, Tier
 from outgrow.memory.pool import Buffer, whole_pages
 

@@ -13,8 +13,9 @@ import time
 import weakref
 from collections.abc import Hashable
 
+from outgrow.devices.accelerator import Gauge
 from outgrow.errors import BudgetError
-from outgrow.memory.gauges import Gauge, Process
+from outgrow.memory.gauges import Process
 from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB, format_size
 

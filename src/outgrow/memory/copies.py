@@ -11,7 +11,7 @@ from collections import deque
 
 import torch
 
-from outgrow.memory.accelerator import Accelerator, Copy
+from outgrow.devices.accelerator import Accelerator, Copy
 from outgrow.memory.block import StoreBlock
 
 _Lane = deque[tuple[Copy, StoreBlock, torch.Tensor]]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from outgrow.memory.accelerator import Accelerator
+from outgrow.devices.accelerator import Accelerator
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import Budget
 from outgrow.memory.copies import Copies

@@ -2,29 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 from outgrow import system
 from outgrow.memory.heap import release_idle_tensor_memory, reuse_tensor_memory, trim_heap
-
-
-class Gauge(Protocol):
-    option: str  # that sets the budget
-    confiner: str  # what may leave less than that
-    slack: float  # the share of a budget that is lost to the allocator
-
-    def used_bytes(self) -> int: ...
-
-    def peak_bytes(self) -> int: ...
-
-    def ceiling_bytes(self) -> int | None:
-        """The most that others now leave this process, whatever its budget. May be slow."""
-
-    def release_idle(self, nbytes: int) -> None:
-        """Gives back up to `nbytes` that count as used, but are only kept for reuse."""
-
-    def trim(self) -> None:
-        """Gives back all that it can."""
 
 
 class Process:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from outgrow import system
-from outgrow.memory.accelerator import Accelerator
+from outgrow.devices.accelerator import Accelerator
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import Budget
 from outgrow.memory.heap import trim_heap

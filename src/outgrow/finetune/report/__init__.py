@@ -1,6 +1,0 @@
-"""What a run shows of itself: report.html, and logs for TensorBoard."""
-
-from outgrow.finetune.report.board import Board
-from outgrow.finetune.report.page import REPORT_FILE, Report
-
-__all__ = ["REPORT_FILE", "Board", "Report"]

@@ -1,0 +1,210 @@
+"""The manifest of format 1, as docs/checkpoints.md specifies it. Released: what it accepts may never shrink."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from outgrow.errors import InputError
+from outgrow.formats.safetensors import DTYPES
+from outgrow.layout import Box
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 128 << 20
+MAX_PIECE_BYTES = 4 << 20
+MAX_CUT_DIMS = 6
+DATA_FILE = re.compile(r"[0-9a-f]{16}-rank[0-9]{1,9}(-frozen)?\.safetensors")
+SIGNATURE = re.compile(rb'\s*\{\s*"kind"\s*:\s*"outgrow checkpoint"\s*,\s*"format"\s*:\s*([0-9]{1,9})')
+_CHECKSUM = re.compile(r"[0-9a-f]{32}")
+
+
+class DamagedCheckpointError(InputError):
+    """A checkpoint's own files are cut, altered or missing."""
+
+
+def damaged(path: Path, cause: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{path} is damaged: {cause}. Restore it, or use an earlier checkpoint.")
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+class Piece(NamedTuple):
+    """One box of the tensor `name`, which is one entry of a safetensors file."""
+
+    name: str
+    file: str
+    box: Box
+    checksum: str
+
+    @property
+    def key(self) -> str:
+        return key_of(self.name, self.box)
+
+
+def key_of(name: str, box: Box) -> str:
+    return f"{name}@{','.join(map(str, box.start))}"
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A logical tensor. Its `pieces` cover it exactly once, and are sorted by where they start."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+
+    @functools.cached_property
+    def _most_rows(self) -> int:
+        return max((piece.box.shape[0] for piece in self.pieces), default=0)
+
+    def meeting(self, box: Box) -> Sequence[Piece]:
+        if not self.shape:
+            return self.pieces
+        first, end = (
+            bisect.bisect_left(self.pieces, row, key=lambda piece: piece.box.start[0])
+            for row in (box.start[0] - self._most_rows + 1, box.start[0] + box.shape[0])
+        )
+        return [piece for piece in self.pieces[first:end] if piece.box.intersect(box).numel]
+
+
+class DataFile(NamedTuple):
+    nbytes: int
+    header_checksum: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`state` is what was saved, as `values.encode` writes it."""
+
+    files: Mapping[str, DataFile]
+    tensors: Mapping[str, Saved]
+    state: Mapping[str, Any]
+
+
+def dump(document: Mapping[str, Any]) -> bytes:
+    """JSON whose first line holds the checksum of all others."""
+    rest = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()[1:] + b"\n"
+    return _first_line(rest) + rest
+
+
+def _first_line(rest: bytes) -> bytes:
+    return f'{{"kind":"outgrow checkpoint","format":{FORMAT},"checksum":"{checksum(rest)}",\n'.encode()
+
+
+def check_format(text: bytes, path: Path) -> None:
+    if (signature := SIGNATURE.match(text)) and (version := int(signature[1])) > FORMAT:
+        raise InputError(f"{path} has format {version}, newer than this outgrow's format {FORMAT}. Upgrade outgrow.")
+
+
+def parse(text: bytes, path: Path) -> Manifest:
+    """Checks all that can be checked without the other files."""
+    check_format(text, path)
+    start = text.find(b"\n") + 1
+    if text[:start] != _first_line(text[start:]):
+        raise damaged(path, "it does not match its checksum")
+    try:
+        return _manifest(json.loads(text.decode()))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"{error}"[:300]) from None
+
+
+def _manifest(document: Any) -> Manifest:
+    match document:
+        case {"files": list(listed), "tensors": dict(tensors), "state": dict(state)}:
+            files = dict(map(_file, listed))
+            if len(files) != len(listed):
+                raise ValueError("it lists a file twice")
+            names = list(files)
+            return Manifest(files, {name: _saved(name, fields, names) for name, fields in tensors.items()}, state)
+    raise ValueError("it lacks the files, the tensors or the state")
+
+
+def _file(fields: Any) -> tuple[str, DataFile]:
+    match fields:
+        case {"name": str(name), "bytes": nbytes, "header": str(header)} if _are_sizes([nbytes]):
+            if not DATA_FILE.fullmatch(name):
+                raise ValueError(f"{name!r:.100} is not the name of one of its files, and may point outside the folder")
+            return name, DataFile(nbytes, header)
+    raise ValueError("an entry for a file is malformed")
+
+
+def _saved(name: str, fields: Any, files: Sequence[str]) -> Saved:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "pieces": list(listed)} if dtype in DTYPES and _are_sizes(
+            shape
+        ):
+            pieces = [_piece(name, piece, files, len(shape), DTYPES[dtype].itemsize) for piece in listed]
+            if not tiles([piece.box for piece in pieces], tuple(shape)):
+                raise ValueError(f"the pieces of {name!r:.100} do not cover it exactly once")
+            return Saved(name, DTYPES[dtype], tuple(shape), tuple(sorted(pieces, key=lambda piece: piece.box.start)))
+    raise ValueError(f"the entry for {name!r:.100} is malformed")
+
+
+def _piece(name: str, fields: Any, files: Sequence[str], ndim: int, itemsize: int) -> Piece:
+    match fields:
+        case [file, list(start), list(shape), str(digest)] if (
+            _are_sizes([file])
+            and file < len(files)
+            and len(start) == len(shape) == ndim
+            and all(type(n) is int and 0 <= n < 1 << 56 for n in start)
+            and _are_sizes(shape)
+            and 0 < math.prod(shape) * itemsize <= MAX_PIECE_BYTES
+            and _CHECKSUM.fullmatch(digest)
+        ):
+            return Piece(name, files[file], Box(tuple(start), tuple(shape)), digest)
+    raise ValueError(f"a piece of {name!r:.100} is malformed")
+
+
+def _are_sizes(values: Sequence[Any]) -> bool:
+    plain = len(values) <= 64 and all(type(n) is int and 0 <= n < 1 << 56 for n in values)
+    return plain and math.prod(filter(None, values)) < 1 << 56
+
+
+def tiles(boxes: Sequence[Box], shape: tuple[int, ...]) -> bool:
+    """Whether boxes that are not empty cover `shape` exactly once.
+
+    A box is the sum of the orthants at its corners, with alternating signs. So they do if their corners cancel the
+    whole's, which takes linear time.
+    """
+    if 0 in shape:
+        return not boxes
+    dims = [dim for dim, n in enumerate(shape) if any(box.start[dim] or box.shape[dim] != n for box in boxes)]
+    if len(dims) > MAX_CUT_DIMS:
+        return False
+    signs = [math.prod(corner) for corner in itertools.product((1, -1), repeat=len(dims))]
+    corners: Counter[tuple[int, ...]] = Counter()
+    for weight, box in ((-1, Box.whole(shape)), *((1, box) for box in boxes)):
+        edges = ((box.start[dim], box.start[dim] + box.shape[dim]) for dim in dims)
+        for sign, corner in zip(signs, itertools.product(*edges), strict=True):
+            corners[corner] += sign * weight
+    return not any(corners.values())
+
+
+def cut(box: Box, most_numel: int) -> Iterator[Box]:
+    """Boxes of at most `most_numel` elements that cover `box` in row-major order."""
+    if box.numel <= most_numel:
+        if box.numel:
+            yield box
+        return
+    dim = next(dim for dim, n in enumerate(box.shape) if n > 1)
+    length = box.shape[dim]
+    most = max(1, most_numel // (box.numel // length))
+    step = -(-length // -(-length // most))
+    for start in range(0, length, step):
+        yield from cut(box.narrow(dim, start, min(step, length - start)), most_numel)

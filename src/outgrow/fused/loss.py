@@ -1,0 +1,229 @@
+"""The output layer and its cross-entropy, a few columns of logits at a time.
+
+Forward makes one pass over the weight with a running softmax. The same pass gives the gradient of the hidden states
+up to each token's factor, so backward reads the weight only if the weight itself trains.
+
+That makes the logits twice. A weight that is in memory whole can be passed over many times, so there a few tokens at a
+time get all of their logits, and both gradients come from the forward pass.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from outgrow import comm
+from outgrow.errors import InputError
+from outgrow.kernels.layers import exp_shifted_, softmax_chunk_
+from outgrow.memory import Store
+from outgrow.parallel.layouts import made_whole
+from outgrow.params import HALF, Gradient, Handle, LazyGrad, Plain, Slabs, gradient_dtype
+from outgrow.params.layers import add_product, matmul_dtype, matrix_slab, matrix_source
+from outgrow.tensor import DTensor
+
+IGNORED = -100
+_CHUNK_NUMEL = 2 << 20  # stays in a CPU's cache
+_DEVICE_CHUNK_NUMEL = 32 << 20  # a GPU is waited for once a chunk
+_FEWEST_COLUMNS = 256
+_ROWS_NUMEL, _FEWEST_TOKENS = 16 << 20, 128
+
+
+def linear_cross_entropy(
+    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, reduction: str = "mean", *, cap: float = 0
+) -> torch.Tensor:
+    """`cross_entropy(linear(hidden, weight), labels)` without ever holding the logits, or all of a stored `weight`.
+
+    `labels` has the shape of `hidden` less its last dim and is not shifted. Label -100 is ignored. With a `cap`, each
+    logit becomes `cap * tanh(logit / cap)`, as in Gemma 2.
+    """
+    call = "og.linear_cross_entropy()"
+    if reduction not in ("mean", "sum", "none"):
+        raise InputError(f"{call}: got reduction={reduction!r}. Pass 'mean', 'sum' or 'none'.")
+    if not 0 <= cap < math.inf:
+        raise InputError(f"{call}: got cap={cap!r}. Pass a positive number, or 0 for none.")
+    if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:] or labels.shape != hidden.shape[:-1]:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, weight, labels))
+        raise InputError(f"{call}: got shapes {shapes}. Pass (..., width), (classes, width) and (...).")
+    if labels.is_floating_point() or labels.dtype == torch.bool:
+        raise InputError(f"{call}: labels are {labels.dtype}. Pass class indices as integers.")
+    hidden, labels = made_whole((hidden, labels))
+    flat = labels.to(hidden.device, torch.int64).flatten()
+    counted = (flat != IGNORED).nonzero().squeeze(1)
+    targets = flat[counted]
+    if len(bad := targets[(targets < 0) | (targets >= len(weight))]):
+        raise InputError(f"{call}: got label {int(bad[0])}. Labels are {IGNORED} or 0 to {len(weight) - 1}.")
+    rows = hidden.reshape(-1, hidden.shape[-1])[counted]
+    ranks = None
+    if isinstance(weight, DTensor) and set(weight.dist_layout.shard) == {0} and not weight.dist_layout.partial:
+        # Each rank keeps its own classes.
+        layout = weight.dist_layout
+        assert isinstance(layout.mesh, comm.Mesh)
+        ranks = layout.mesh.communicator(layout.shard[0])
+        targets, weight = targets - layout.box(weight.shape, comm.rank()).start[0], weight.to_local()
+    slopes = torch.is_grad_enabled() and rows.requires_grad
+    if slopes and reduction != "none" and ranks is None and not cap and _is_at_hand(weight, rows):
+        total: torch.Tensor = _SummedLoss.apply(rows, weight, targets)  # type: ignore[no-untyped-call]
+        return total / len(rows) if reduction == "mean" else total
+    losses = _Loss.apply(rows, made_whole(weight), targets, slopes, ranks, cap)  # type: ignore[no-untyped-call]
+    if reduction == "none":
+        return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
+    return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
+
+
+def _is_at_hand(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
+    if not (weight.requires_grad and type(hidden) is torch.Tensor and len(hidden)):
+        return False
+    if (stored := matrix_source(weight, hidden)) is None:
+        return type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dtype == hidden.dtype == torch.float32
+    # A budget that holds a slab of this size has room for the logits too.
+    whole = len(stored.geometry) == 1 and not stored.collective and 2 * weight.numel() >= _ROWS_NUMEL
+    # A target's error is scaled by the softmax's total, which fp16 may not hold.
+    return whole and weight.is_cpu and weight.dtype == torch.bfloat16
+
+
+def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    weight = weight.fetched() if isinstance(weight, Handle) else weight
+    dtype = matmul_dtype(weight.dtype, hidden.device)
+    hidden, empty = hidden.to(dtype), functools.partial(hidden.new_empty, dtype=torch.float32)
+    losses, grad_hidden, grad_weight = empty(len(hidden)), empty(hidden.shape), empty(weight.shape)
+    step = -(-len(hidden) // -(-len(hidden) // max(_FEWEST_TOKENS, _ROWS_NUMEL // len(weight))))
+    buffer = empty(step, len(weight))
+    for first in range(0, len(hidden), step):
+        rows, part = hidden[first : first + step], slice(first, first + step)
+        logits, at_targets = buffer[: len(rows)], (torch.arange(len(rows), device=rows.device), targets[part])
+        add_product(logits, rows, weight.T, 1, 0)
+        chosen, top, total = logits[at_targets], empty(len(rows)).fill_(-torch.inf), empty(len(rows)).zero_()
+        softmax_chunk_(logits, top, total)
+        losses[part] = top + total.log() - chosen
+        logits[at_targets] -= total
+        errors = logits.to(dtype)
+        add_product(grad_hidden[part], errors, weight, 1, 0)
+        grad_hidden[part] /= total[:, None]
+        add_product(grad_weight, errors.T, (rows / total[:, None]).to(dtype), 1, min(first, 1))
+        del errors
+    return losses.sum(), grad_hidden, grad_weight
+
+
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        total, *ctx.gradients = _sum_and_gradients(hidden, weight, targets)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        saved, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None  # a retained graph makes them anew
+        grad_hidden, grad_weight = (gradient.mul_(grad) for gradient in gradients or _sum_and_gradients(*saved)[1:])
+        if (stored := matrix_source(saved[1])) is not None:  # autograd would round an ordinary tensor to 16 bits
+            grad_weight = Handle(Gradient.promise(stored, [LazyGrad.of_tensor(grad_weight, stored.geometry)]))
+        return grad_hidden, grad_weight, None
+
+
+class _Chunks:
+    """The logits of `hidden`, slab by slab of the weight and in each slab a few classes at a time."""
+
+    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
+        self.stored = matrix_source(weight, hidden)
+        plain = weight.fetched() if isinstance(weight, Handle) and self.stored is None else weight
+        self.source: Slabs = self.stored or Plain(Store(), plain.contiguous())
+        narrow = weight.dtype if weight.dtype in HALF else torch.promote_types(hidden.dtype, weight.dtype)
+        self.dtype, self.wide = matmul_dtype(narrow, hidden.device), gradient_dtype(narrow)
+        self.hidden, self.targets = hidden.detach().to(self.dtype), targets
+        numel = _CHUNK_NUMEL if hidden.is_cpu else _DEVICE_CHUNK_NUMEL
+        self._columns = max(_FEWEST_COLUMNS, numel // max(len(hidden), 1))
+
+    def of_slab(self, index: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tuple[torch.Tensor, ...]]]:
+        """Yields the rows within the slab, those rows, their logits, and where in the logits the targets are."""
+        geometry = self.source.geometry
+        slab, offset = matrix_slab(self.source, index, self.dtype), geometry.rows(index).start
+        step = -(-len(slab) // -(-len(slab) // self._columns)) if len(slab) else 1
+        buffer = self.hidden.new_empty(len(self.hidden) * step, dtype=self.wide)
+        for first in range(0, len(slab), step):
+            rows = slab[first : first + step]
+            out = buffer[: len(self.hidden) * len(rows)].view(len(self.hidden), len(rows))
+            columns = self.targets - (offset + first)
+            tokens = ((columns >= 0) & (columns < len(rows))).nonzero().squeeze(1)
+            add_product(out, self.hidden, rows.T, 1, 0)
+            yield slice(first, first + len(rows)), rows, out, (tokens, columns[tokens])
+
+
+def _cap_(logits: torch.Tensor, cap: float) -> torch.Tensor | None:
+    """Caps the logits in place, and returns the derivative of each."""
+    if not cap:
+        return None
+    derivative = logits.div_(cap).tanh_().square().neg_().add_(1)
+    logits.mul_(cap)
+    return derivative
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        slopes: bool,
+        ranks: comm.Communicator | None,
+        cap: float,
+    ) -> Any:
+        ctx.cap = cap
+        chunks = _Chunks(hidden, weight, targets)
+        top = hidden.new_full((len(hidden),), -torch.inf, dtype=chunks.wide)
+        total, chosen = torch.zeros_like(top), top.new_zeros(len(hidden))
+        expected = top.new_zeros(hidden.shape if slopes else 0)  # the weight's rows, averaged under the softmax
+        actual = torch.zeros_like(expected)  # the target's row
+        with torch.autocast(hidden.device.type, enabled=False):
+            for index in range(len(chunks.source.geometry)):
+                for _, rows, logits, (tokens, columns) in chunks.of_slab(index):
+                    derivative = _cap_(logits, cap)
+                    chosen[tokens] = logits[tokens, columns]
+                    shrink = softmax_chunk_(logits, top, total)
+                    if slopes:
+                        actual[tokens] = rows[columns].to(actual.dtype)
+                        if derivative is not None:
+                            logits.mul_(derivative)
+                            actual[tokens] *= derivative[tokens, columns, None]
+                        add_product(expected.mul_(shrink[:, None]), logits.to(chunks.dtype), rows, 1, 1)
+        if ranks is not None:
+            own, top = top, top.clone()
+            ranks.all_reduce(top, "max", tag="og.linear_cross_entropy()")
+            shrink = (own - top).exp_()
+            sums = [total.mul_(shrink), chosen, *([expected.mul_(shrink[:, None]), actual] if slopes else [])]
+            ranks.all_reduce(sums, tag="og.linear_cross_entropy()")
+        log_total = top + total.log()
+        slope = expected.div_(total[:, None]).sub_(actual) if slopes else None
+        ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight, targets, log_total, slope)
+        return log_total - chosen
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        hidden, weight, targets, log_total, slope = ctx.saved_tensors
+        grad_hidden = None if slope is None else slope * grad[:, None]
+        if hidden is None:
+            return grad_hidden, None, None, None, None, None
+        chunks = _Chunks(hidden, weight, targets)
+        weighted, cap = (hidden * grad[:, None]).to(chunks.dtype), ctx.cap
+
+        def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
+            for within, _, logits, at_targets in chunks.of_slab(index):
+                derivative = _cap_(logits, cap)
+                errors = exp_shifted_(logits, log_total)
+                errors[at_targets] -= 1
+                if derivative is not None:
+                    errors.mul_(derivative)
+                add_product(out[within], errors.to(chunks.dtype).T, weighted, alpha, beta)
+
+        if chunks.stored is not None:
+            return grad_hidden, Handle(Gradient.promise(chunks.stored, [LazyGrad(add)])), None, None, None, None
+        grad_weight = torch.empty(weight.shape, dtype=chunks.wide, device=weight.device)
+        with torch.autocast(weight.device.type, enabled=False):
+            add(0, grad_weight, 1, 0)
+        return grad_hidden, grad_weight, None, None, None, None

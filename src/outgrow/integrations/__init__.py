@@ -1,0 +1,1 @@
+"""What transformers, peft and Accelerate need of outgrow, and outgrow of them."""

@@ -1,0 +1,150 @@
+"""The model's own loss, without its logits where that is possible.
+
+The model's forward pass always runs as written, so its auxiliary losses and logit scaling apply by themselves. Only
+its output layer is deferred: it returns a stand-in, which reaches `og.linear_cross_entropy` through the model's loss
+function. A model that does anything to its logits but scale and cap them keeps the real ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+import outgrow as og
+from outgrow.llm.data.examples import IGNORED, Tokens
+
+
+class CausalLoss:
+    """Built on the empty model; called, once that is prepared, for the mean loss over a micro-batch's targets."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.chunked = _only_scales_its_logits(model)
+
+    def __call__(self, rows: Sequence[Tokens]) -> Tensor:
+        lengths = [len(row.input_ids) for row in rows]
+        width = max(lengths)
+        inputs = {
+            "input_ids": torch.tensor([row.input_ids + [0] * (width - len(row.input_ids)) for row in rows]),
+            "labels": torch.tensor([row.labels + [IGNORED] * (width - len(row.labels)) for row in rows]),
+        }
+        # Padding comes last, where causal attention hides it at no cost. Only a router's balance would count it.
+        if min(lengths) < width and getattr(self._model.config.get_text_config(), "output_router_logits", False):
+            inputs["attention_mask"] = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
+        with self.without_logits():
+            loss: Tensor = self._model(**inputs, use_cache=False, return_dict=True).loss
+        return loss
+
+    def without_logits(self) -> AbstractContextManager[None]:
+        """Inside, a call of the model with labels makes no logits, where that is possible."""
+        return _deferred_logits(self._model, _chunked_loss) if self.chunked else nullcontext()
+
+
+@dataclass(frozen=True)
+class _Logits:
+    """Stands for `scale * hidden @ head.weight.T`, or with a `cap` for that times the tanh of it."""
+
+    hidden: Tensor
+    head: nn.Linear
+    scale: Any = 1
+    cap: Any = 0
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return replace(args[0], cap=1) if func is torch.tanh and not kwargs and not args[0].cap else NotImplemented
+
+    def __mul__(self, factor: Any) -> _Logits:
+        if not isinstance(factor, int | float) or factor <= 0:
+            return NotImplemented
+        return replace(self, cap=self.cap * factor) if self.cap else replace(self, scale=self.scale * factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scale: Any) -> _Logits:
+        return self.__mul__(1 / scale)
+
+    def float(self) -> _Logits:
+        return self
+
+
+def _chunked_loss(
+    logits: _Logits,
+    labels: Tensor,
+    *_: Any,
+    num_items_in_batch: Tensor | int | None = None,
+    shift_labels: Tensor | None = None,
+    **__: Any,
+) -> Tensor:
+    """Takes the arguments of transformers' `ForCausalLMLoss`."""
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels
+    hidden, targets = logits.hidden.flatten(0, 1), targets.flatten().to(logits.hidden.device)
+    if (scale := logits.scale * (logits.cap or 1)) != 1:
+        hidden = hidden * scale
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    loss = og.linear_cross_entropy(hidden, logits.head.weight, targets, reduction, cap=logits.cap)
+    return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Shadows a method or attribute on this one object."""
+    attributes = vars(owner)
+    earlier = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(earlier)
+
+
+@contextmanager
+def _deferred_logits(model: Any, loss_function: Any) -> Iterator[None]:
+    head = model.get_output_embeddings()
+    with (
+        _replaced(head, "forward", lambda hidden: _Logits(hidden, head)),
+        _replaced(model, "_loss_function", loss_function),
+    ):
+        yield
+
+
+class _BackboneOutput:
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def _only_scales_its_logits(model: Any) -> bool:
+    """Runs the code between the backbone and the loss on the stand-in, which allows scaling, a cap and nothing else."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None or model.loss_function is not ForCausalLMLoss:
+        return False
+    labels = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    output = _BackboneOutput(torch.empty(1, 2, head.in_features, device="meta"))
+    reached = []
+
+    def note_call(logits: Any, labels: Any, *_: Any, **options: Any) -> Tensor:
+        reached.append((logits, labels, options.get("shift_labels")))
+        return torch.zeros((), device="meta")
+
+    with ExitStack() as stack:
+        stack.enter_context(_deferred_logits(model, note_call))
+        for backbone in {model.base_model, model.get_decoder()} - {model}:
+            stack.enter_context(_replaced(backbone, "forward", lambda *_, **__: output))
+        try:
+            model(input_ids=labels, labels=labels, use_cache=False, return_dict=True, output_router_logits=False)
+        except Exception:  # However it fails, the model's own loss is still right.
+            return False
+    return [(type(logits), given is labels, shifted) for logits, given, shifted in reached] == [(_Logits, True, None)]

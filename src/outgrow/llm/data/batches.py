@@ -1,0 +1,86 @@
+"""Which sequences a step takes, and how they are grouped. Pure functions: any step can be found without replay."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outgrow.llm.data.examples import Tokens
+
+# One more micro-batch is one more pass over the weights. It is worth that if it saves this much padding.
+_PASS_COST_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """Each epoch takes every sequence once, so its last step may take fewer than `batch_size`."""
+
+    count: int
+    batch_size: int
+    seed: int | None
+    """None keeps the order of the files."""
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.count // self.batch_size)
+
+    def steps_until(self, epochs: float, taken: int = 0) -> int:
+        """From the place where `taken` sequences are done, which another batch size may have reached."""
+        epoch, offset = divmod(taken, self.count)
+        behind = (epoch + 1) * self.steps_per_epoch + (offset - self.count) // self.batch_size
+        return max(1, math.ceil(round(epochs * self.steps_per_epoch, 6))) - behind
+
+    def batch_after(self, taken: int) -> list[int]:
+        """The next step's sequences, when `taken` of them are done, over all epochs."""
+        epoch, offset = divmod(taken, self.count)
+        positions = range(offset, min(offset + self.batch_size, self.count))
+        return [position if self.seed is None else self._shuffled(position, epoch) for position in positions]
+
+    def _shuffled(self, position: int, epoch: int) -> int:
+        # A Feistel network permutes the numbers below a power of four and needs no table. Applying it until the
+        # result is below `count` permutes those.
+        bits = max(3, ((self.count - 1).bit_length() + 1) // 2)
+        while True:
+            left, right = divmod(position, 1 << bits)
+            for round_ in range(6):
+                digest = hashlib.blake2b(f"{self.seed} {epoch} {round_} {right}".encode(), digest_size=8).digest()
+                left, right = right, left ^ int.from_bytes(digest, "little") % (1 << bits)
+            if (position := left << bits | right) < self.count:
+                return position
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroBatching:
+    rows: int
+    width: int
+    """The longest sequence of the data."""
+    exact: bool = False
+    """Take `rows` sequences in their order. Otherwise group by length, up to rows x width tokens with padding."""
+
+    def deal(self, batch: Sequence[Tokens], ranks: int) -> list[list[list[Tokens]]]:
+        """Each rank's micro-batches. Ranks may have to run in step, so one that is short gets empty ones."""
+        if self.exact:
+            groups = self.split(batch)
+            hands = [groups[rank::ranks] for rank in range(ranks)]
+        else:
+            # Back and forth from the longest down, which gives every rank about as many tokens.
+            seats = itertools.cycle([*range(ranks), *reversed(range(ranks))])
+            seated = list(zip(sorted(batch, key=lambda tokens: -len(tokens.input_ids)), seats, strict=False))
+            hands = [self.split([tokens for tokens, seat in seated if seat == rank]) for rank in range(ranks)]
+        most = max(map(len, hands))
+        return [hand + [[]] * (most - len(hand)) for hand in hands]
+
+    def split(self, batch: Sequence[Tokens]) -> list[list[Tokens]]:
+        if self.exact:
+            return [list(batch[start : start + self.rows]) for start in range(0, len(batch), self.rows)]
+        groups: list[list[Tokens]] = []
+        room = width = 0
+        for index, tokens in enumerate(sorted(batch, key=lambda tokens: -len(tokens.input_ids))):
+            length = len(tokens.input_ids)
+            if not room or (width - length) * min(room, len(batch) - index) > _PASS_COST_TOKENS:
+                groups.append([])
+                width, room = length, self.rows * self.width // length
+            groups[-1].append(tokens)
+            room -= 1
+        return groups

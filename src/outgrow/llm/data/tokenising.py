@@ -1,0 +1,81 @@
+"""Text to token ids, a bounded piece at a time, with the result of tokenising it whole."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from outgrow.llm.data.examples import IGNORED, Tokens
+
+# A tokenizer needs some 200 bytes of memory for each character of its input.
+_PIECE_CHARS = 1 << 14
+_CONTEXT_CHARS = 128
+_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+class TokenStream:
+    """The tokens of a text that arrives in segments, of which some count in the loss.
+
+    Each segment is tokenised behind the end of the one before, so that a tokenizer does not take it for the start of
+    a text, and a token that spans the seam is found.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._context = ""
+        self.input_ids: list[int] = []
+        self.labels: list[int] = []
+
+    def add_ids(self, ids: list[int], counts: bool) -> None:
+        self.input_ids += ids
+        self.labels += ids if counts else [IGNORED] * len(ids)
+
+    def add(self, text: str, counts: bool, merge: bool = True) -> None:
+        """With `merge`, a token may span the seam, and counts if either side does. Without, a new one starts there."""
+        if not text:
+            return
+        for context in (self._context, "\n", ""):
+            before, after = self._encode(context), self._encode(context + text)
+            shared = next((i for i, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), None)
+            shared = min(len(before), len(after)) if shared is None else shared
+            undone = before[shared:]
+            if not undone:
+                break
+            if merge and context == self._context and self.input_ids[-len(undone) :] == undone:
+                spans = self.labels[-1] != IGNORED
+                del self.input_ids[-len(undone) :], self.labels[-len(undone) :]
+                self.add_ids(after[shared : shared + 1], counts or spans)
+                shared += 1
+                break
+        self.add_ids(after[shared:], counts)
+        self._context = (self._context + text)[-_CONTEXT_CHARS:]
+
+    def take(self, keep: int = 0) -> Tokens:
+        """Hands over all but the last `keep` tokens, which the next segment may still change."""
+        count = max(0, len(self.input_ids) - keep)
+        taken = Tokens(self.input_ids[:count], self.labels[:count])
+        del self.input_ids[:count], self.labels[:count]
+        return taken
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False)) if text else []
+
+
+def pieces(texts: Iterable[str]) -> Iterator[str]:
+    """The same text in pieces of bounded length, cut between words where it has any."""
+    rest = ""
+    for text in texts:
+        rest, start = rest + text, 0
+        while len(rest) - start > _PIECE_CHARS:
+            word = _LAST_WORD.match(rest, start, start + _PIECE_CHARS)
+            end = word.end() if word else start + _PIECE_CHARS
+            yield rest[start:end]
+            start = end
+        rest = rest[start:]
+    if rest:
+        yield rest
+
+
+def leading_ids(tokenizer: Any) -> list[int]:
+    """The special tokens that the tokenizer puts before a text."""
+    plain, marked = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return list(marked[: marked.index(plain[0])]) if plain else []

@@ -1,0 +1,166 @@
+"""What a job needs of a machine and of its disks, and the refusal where that is missing."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outgrow import system
+from outgrow.errors import BudgetError, InputError
+from outgrow.llm.data.batches import Order
+from outgrow.llm.forecast.choice import JobPlan
+from outgrow.llm.options import CHECKPOINTS_FOLDER, Options
+from outgrow.memory import MIB, format_size, free_bytes, parse_size
+from outgrow.planning.options import DTYPES
+from outgrow.planning.planner import GPU_SHARE
+from outgrow.planning.plans import Plan
+
+SAFE_SHARE = 0.8
+# A process's size differs a little from run to run, and a quoted budget must work the next time too.
+_QUOTE_SLACK_BYTES = 16 * MIB
+_SMALL_FILES_BYTES = MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """One machine's budget, which its ranks share equally once their launcher has had its part."""
+
+    machine_bytes: int
+    launcher_bytes: int
+    local_ranks: int
+
+    @property
+    def rank_bytes(self) -> int:
+        return max(0, self.machine_bytes - self.launcher_bytes) // self.local_ranks
+
+    def for_all(self, rank_bytes: int) -> int:
+        return self.launcher_bytes + self.local_ranks * rank_bytes
+
+    def quote(self, rank_bytes: int) -> int:
+        """A budget for the machine that gives each rank this much."""
+        return math.ceil(self.for_all(rank_bytes + _QUOTE_SLACK_BYTES) / MIB) * MIB
+
+
+def given_memory(options: Options) -> int | None:
+    """`--memory`, or the container's limit if that is lower."""
+    if options.memory is None:
+        return None
+    given = parse_size(options.memory, "--memory")
+    return min(given, system.container_limit_bytes() or given)
+
+
+def device_memory(options: Options, device: torch.device) -> int | None:
+    if options.device_memory is None:
+        return int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else None
+    given = parse_size(options.device_memory, "--device-memory")
+    if device.type == "cpu":
+        raise InputError("--device-memory bounds a GPU, and this job runs on the CPU. Use --memory alone.")
+    return given
+
+
+def memory_refusal(job: JobPlan, memory: Memory, least_bytes: int) -> BudgetError:
+    options, least = job.options, format_size(least_bytes)
+    given = f"--memory {options.memory}"
+    if options.memory is None:
+        given = f"The free memory, {format_size(memory.machine_bytes)},"
+    elif memory.machine_bytes < parse_size(options.memory):
+        given = f"This container's limit, {format_size(memory.machine_bytes)},"
+    fewer = ", and so do fewer ranks" if memory.local_ranks > 1 else ""
+    return BudgetError(
+        f"{given} is too small: this job needs at least {least}. Pass --memory {least} or more; "
+        f"{_smaller(job)}{fewer}.",
+        least_bytes,
+    )
+
+
+def least_device_bytes(job: JobPlan) -> int:
+    """The allocator's slack and the slabs grow with the budget, by an eighth of it at most."""
+    return 0 if job.size.device is None else math.ceil(job.size.device.least_bytes * 8 / 7 / MIB) * MIB
+
+
+def device_refusal(job: JobPlan) -> BudgetError | None:
+    limit = job.model.device_memory_bytes
+    if job.size.device is None or limit is None or job.size.device.least_bytes <= limit:
+        return None
+    given, least = job.options.device_memory, least_device_bytes(job)
+    given = f"--device-memory {given}" if given else f"The GPU's free memory, {format_size(limit)},"
+    return BudgetError(f"{given} is too small: this job needs at least {format_size(least)}; {_smaller(job)}.", least)
+
+
+def _smaller(job: JobPlan) -> str:
+    if job.options.activations in ("keep", "recompute"):
+        return "--activations spill needs less"
+    return f"a smaller {'--micro-batch-size' if job.passes.rows > 1 else '--seq-len'} needs less"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """What a job writes to `--out`."""
+
+    export_bytes: int
+    checkpoint_bytes: int
+    frozen_bytes: int
+    """In every checkpoint too, but they share it, and there are two copies at most."""
+
+    def checkpoints_bytes(self, options: Options, saves: float) -> int:
+        """A new checkpoint is complete before the oldest goes. Those of a resumed run have their place already."""
+        there = len(list((options.out / CHECKPOINTS_FOLDER).glob("step-*[0-9]"))) if options.resume else 0
+        count = int(min(saves, max(1, options.keep_checkpoints + 1 - there)))
+        return count * self.checkpoint_bytes + min(count, 2) * self.frozen_bytes * (not there)
+
+
+def export_dtype(options: Options, source: torch.dtype) -> torch.dtype:
+    if options.export_dtype:
+        return DTYPES[options.export_dtype]
+    return torch.float32 if options.lora and not options.merge else source
+
+
+def output_of(options: Options, model: Any, plan: Plan, dtype: torch.dtype) -> Output:
+    trained = frozen = frozen_bytes = 0
+    for parameter, placement in zip(model.parameters(), plan.placements, strict=True):
+        if placement.trains:
+            trained += parameter.numel()
+        else:
+            frozen += parameter.numel()
+            frozen_bytes += parameter.numel() * placement.stored_dtype.itemsize
+    # An fp32 master and two moments. Those in 8 bits have a scale for each 256.
+    each = 4 + 2 * (4 if options.state_bits == 32 else 1 + 4 / 256)
+    return Output(
+        export_bytes=(frozen if options.merge else trained) * dtype.itemsize + _SMALL_FILES_BYTES,
+        checkpoint_bytes=math.ceil(trained * each) + _SMALL_FILES_BYTES,
+        frozen_bytes=frozen_bytes,
+    )
+
+
+def count_steps(options: Options, sequences: int | None) -> int | None:
+    if options.steps or sequences is None:
+        return options.steps
+    return Order(count=sequences, batch_size=options.batch_size, seed=None).steps_until(options.epochs or 1)
+
+
+def asked_saves(options: Options, steps: int | None) -> float:
+    """How many checkpoints `--save-every` asks for."""
+    if not options.save_every:
+        return 0
+    return math.inf if steps is None else math.ceil(steps / options.save_every)
+
+
+def disk_refusal(needs: Iterable[tuple[Path, int]], space_bytes: float | None = None) -> InputError | None:
+    """Folders on one file system share its space. With `space_bytes`, they are all on one that has so much free."""
+    by_device: dict[int, list[tuple[Path, int]]] = {}
+    for folder, nbytes in needs:
+        existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        by_device.setdefault(os.stat(existing).st_dev if space_bytes is None else 0, []).append((folder, nbytes))
+    for sharing in by_device.values():
+        needed = sum(nbytes for _, nbytes in sharing)
+        if needed > (free := free_bytes(sharing[0][0].absolute()) if space_bytes is None else space_bytes):
+            folders = " and ".join(str(folder) for folder, nbytes in sharing if nbytes)
+            return InputError(
+                f"The disk of {folders} is too small: this job needs at least {format_size(needed)} there, and "
+                f"{format_size(free)} is free. Free some space, or put --disk or --out on another disk."
+            )
+    return None

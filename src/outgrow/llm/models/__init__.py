@@ -1,0 +1,1 @@
+"""Hugging Face models: finding, building, adapting and running them."""

@@ -1,0 +1,78 @@
+"""The model as it will train, still without weights, and the options that it will be prepared with."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import outgrow as og
+from outgrow.errors import InputError
+from outgrow.integrations.causal_loss import CausalLoss
+from outgrow.llm.models.lora import with_new_adapter
+from outgrow.llm.models.pretrained import empty_model
+from outgrow.llm.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainableModel:
+    model: Any
+    """With --lora, peft's wrapper."""
+    loss: CausalLoss
+    optimizer: Any
+    settings: dict[str, Any]
+    """For `og.prepare`: those that follow from the flags alone."""
+
+
+def empty_trainable_model(options: Options, config: Any, free_bytes: float = math.inf) -> TrainableModel:
+    body = empty_model(options.model, config)
+    if options.tp > 1 and not config.get_text_config().base_model_tp_plan:
+        raise InputError(f"--tp needs the model's own plan, and {type(body).__name__} has none. Use --nproc alone.")
+    model = with_new_adapter(body, options, free_bytes) if options.lora else body
+    groups = _parameter_groups(model, options.weight_decay)
+    return TrainableModel(
+        model=model,
+        loss=CausalLoss(body),  # Adapters are put into the body itself.
+        optimizer=og.optim.AdamW(groups, lr=options.lr, state_bits=options.state_bits),
+        settings={
+            "precision": options.precision,
+            "activations": options.activations,
+            "max_grad_norm": options.max_grad_norm or None,
+            "zero": options.zero if options.zero == "auto" else int(options.zero),
+            "tensor_parallel": "auto" if options.tp > 1 else None,
+        },
+    )
+
+
+def choose_device(name: str | None, local_ranks: int = 1) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    name = name or ("cuda" if gpus >= local_ranks else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"--device is {name!r}. Pass cpu, cuda or cuda:N.")
+    if device.type == "cuda" and (device.index or 0) >= gpus:
+        raise InputError(f"--device is {name}, and PyTorch finds {gpus} GPUs. Pass --device cpu.")
+    if name != "cuda" or og.world_size() == 1:
+        return device
+    if gpus < local_ranks:
+        raise InputError(f"--device cuda needs a GPU for each of {local_ranks} ranks, and PyTorch finds {gpus}.")
+    return og.device()
+
+
+def make_current(device: torch.device) -> None:
+    """Whatever names no GPU, such as a wait or the random state, would otherwise go to the first."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
+def _parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    norms = (module for module in model.modules() if type(module).__name__.endswith("Norm"))
+    exempt = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}
+    groups: dict[bool, list[torch.nn.Parameter]] = {True: [], False: []}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            groups[parameter.ndim > 1 and not name.endswith("bias") and id(parameter) not in exempt].append(parameter)
+    return [{"params": group, "weight_decay": weight_decay * decays} for decays, group in groups.items() if group]

@@ -1,0 +1,1 @@
+"""A fine-tuning run, from its options to its output folder."""

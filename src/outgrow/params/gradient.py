@@ -1,0 +1,162 @@
+"""A gradient in the store: a sum whose terms are added slab by slab, so that none has to exist whole."""
+
+from __future__ import annotations
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from outgrow.memory import Access, Residency, Store
+from outgrow.optim import pieces
+from outgrow.params.geometry import Geometry
+from outgrow.params.slabs import Slabs, Stored
+
+HALF = (torch.float16, torch.bfloat16)
+# A pending term holds the activations that it is computed from, so a weight that is used in a loop must not pile them.
+_MOST_PENDING_TERMS = 3
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Gradients of 16-bit weights add up in fp32, where small ones are not lost and unscaled ones do not underflow."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def blend(out: torch.Tensor, value: torch.Tensor, alpha: float, beta: float) -> None:
+    """`out = beta * out + alpha * value`. As in BLAS, `out` may hold anything when `beta` is 0."""
+    if beta:
+        (out if beta == 1 else out.mul_(beta)).add_(value, alpha=alpha)
+    elif alpha == 1:
+        out.copy_(value)
+    else:
+        out.copy_(value).mul_(alpha)
+
+
+@dataclass(frozen=True)
+class LazyGrad:
+    """`add(index, out, alpha, beta)` blends the term into a shaped slab. It is zero outside `indices`, if given."""
+
+    add: Callable[[int, torch.Tensor, float, float], None]
+    indices: Collection[int] | None = None
+    alpha: float = 1.0
+
+    @classmethod
+    def of_tensor(cls, tensor: torch.Tensor, geometry: Geometry) -> LazyGrad:
+        return cls(lambda index, out, alpha, beta: blend(out, geometry.part(index, tensor), alpha, beta))
+
+    @classmethod
+    def of_slabs(cls, slabs: Slabs) -> LazyGrad:
+        shaped = slabs.geometry.shaped
+        return cls(lambda index, out, alpha, beta: blend(out, shaped(index, slabs.read(index)), alpha, beta))
+
+    def times(self, factor: float) -> LazyGrad:
+        return replace(self, alpha=self.alpha * factor)
+
+
+class Sum(Slabs):
+    """What autograd can add to."""
+
+    @abstractmethod
+    def add(self, terms: Sequence[LazyGrad]) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+
+class Gradient(Stored, Sum):
+    """`in_flight` is true while autograd passes it between nodes, and false once it is a parameter's `.grad`."""
+
+    def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
+        super().__init__(store, geometry, dtype, "gradients", key)
+        self.in_flight = False
+        self._pending: Sequence[LazyGrad] = ()
+        self._factors = [1.0] * len(geometry)  # not yet multiplied into the slabs
+        self._squares: list[float | torch.Tensor | None] = [0.0] * len(geometry)
+
+    @classmethod
+    def promise(cls, like: Slabs, terms: Sequence[LazyGrad]) -> Gradient:
+        """For a backward function to return. Its terms are computed as they are added, straight into `.grad`."""
+        gradient = cls(like.store, like.geometry, gradient_dtype(like.dtype))
+        gradient.in_flight, gradient._pending = True, terms
+        if len(terms) > _MOST_PENDING_TERMS:
+            gradient._compute()
+        reference = weakref.ref(gradient)
+
+        def land() -> None:
+            # Somebody kept it, and after backward the tensors behind its terms may change.
+            if (kept := reference()) is not None:
+                kept._compute()
+                kept.in_flight = False
+
+        torch.autograd.Variable._execution_engine.queue_callback(land)
+        return gradient
+
+    @property
+    def terms(self) -> Sequence[LazyGrad]:
+        return self._pending or [LazyGrad.of_slabs(self)]
+
+    def _compute(self) -> None:
+        if self._pending:
+            terms, self._pending = self._pending, ()
+            self.add(terms)
+
+    def add(self, terms: Sequence[LazyGrad]) -> None:
+        self._compute()
+        for index, block in enumerate(self.blocks):
+            if touching := [term for term in terms if term.indices is None or index in term.indices]:
+                if work := self.due.get(index):
+                    work()
+                beta = 0.0 if block.residency is Residency.BLANK else self._factors[index]
+                flat = self.store.fetch(block, Access.UPDATE if beta else Access.REPLACE)
+                self._factors[index], self._squares[index] = 1.0, None
+                with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
+                    for term in touching:
+                        term.add(index, self.geometry.shaped(index, flat), term.alpha, beta)
+                        beta = 1.0
+                if (self.store.has_evicted or self.store.device_budget) and not self.in_flight:
+                    # Now, while the slab is at hand: the step's norm then reads nothing from disk.
+                    self._squares[index] = self._sum_squares(flat)
+
+    def clear(self) -> None:
+        self._pending = ()
+        for index in range(len(self.blocks)):
+            self.fetch(index, Access.REPLACE).zero_()
+
+    def blank_twin(self, key: Hashable = None) -> Gradient:
+        return Gradient(self.store, self.geometry, self.dtype, key)
+
+    def scale(self, factor: float) -> None:
+        """Multiplies by a positive, finite `factor`, when each slab is next touched."""
+        self._compute()
+        for index in range(len(self.blocks)):
+            if work := self.due.get(index):
+                work()
+            self._factors[index] *= factor
+
+    def fetch(self, index: int, access: Access, *, to_host: bool = False) -> torch.Tensor:
+        self._compute()
+        if access is not Access.READ and (work := self.due.get(index)):
+            work()
+        factor = 1.0 if access is Access.REPLACE else self._factors[index]
+        fetch = self.store.fetch_to_host if to_host else self.store.fetch
+        flat = fetch(self.blocks[index], access if factor == 1 else Access.UPDATE)
+        known = self._squares[index]
+        self._factors[index] = 1.0
+        self._squares[index] = known * factor**2 if known is not None and access is Access.READ else None
+        return flat if factor == 1 else flat.mul_(factor)
+
+    def sum_squares(self) -> float:
+        self._compute()
+        total: float | torch.Tensor = 0.0
+        for index, known in enumerate(self._squares):
+            if known is None:
+                known = self._squares[index] = self._sum_squares(self.read(index))
+            total = total + known * self._factors[index] ** 2
+        return float(total)
+
+    def _sum_squares(self, flat: torch.Tensor) -> float | torch.Tensor:
+        if self.store.accelerator is None:
+            return pieces.sum_squares([flat])[0]
+        return torch.linalg.vector_norm(flat).double().square()  # type: ignore[no-any-return]  # read later: that waits

@@ -1,0 +1,272 @@
+"""The tensor subclass that stands for data in the store."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+import numpy as np
+import torch
+
+from outgrow.errors import OutgrowError
+from outgrow.memory import Access
+from outgrow.params.geometry import span
+from outgrow.params.gradient import Gradient, LazyGrad, gradient_dtype
+from outgrow.params.slabs import Slabs, Stored
+
+unobserved = torch._C.DisableTorchFunctionSubclass
+
+
+class Handle(torch.Tensor):
+    """A strided view of `source`, with no memory of its own.
+
+    Data is fetched in `__torch_dispatch__`, below autograd, so custom functions, hooks and version counters see an
+    ordinary tensor. `functions` may replace a call above autograd with a differentiable one that works in slabs.
+    """
+
+    source: Slabs
+    functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {}
+    run_operator: ClassVar[Callable[[Any, Sequence[Any], dict[str, Any]], Any]]
+
+    @staticmethod
+    def __new__(cls: type[Handle], source: Slabs, view: torch.Tensor | None = None) -> Handle:
+        shape, stride, offset, dtype = (
+            (source.geometry.shape, source.geometry.stride, 0, source.dtype)
+            if view is None
+            else (view.shape, view.stride(), view.storage_offset(), view.dtype)
+        )
+        handle = torch.Tensor._make_wrapper_subclass(
+            cls, shape, strides=stride, storage_offset=offset, dtype=dtype, device=source.store.device
+        )
+        handle.source = source
+        if view is not None and dtype.is_complex and view.is_conj():
+            torch._C._set_conj(handle, True)
+        if view is not None and view.is_neg():
+            torch._C._set_neg(handle, True)
+        return handle
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(not issubclass(cls, kind) and not issubclass(kind, torch.nn.Parameter) for kind in types):
+            return NotImplemented
+        with unobserved():
+            if replacement := cls.functions.get(func):
+                result = replacement(*args, **(kwargs or {}))
+                if result is not NotImplemented:
+                    return result
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(not issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        with unobserved():
+            return Handle.run_operator(func, args, kwargs or {})
+
+    @property
+    def is_whole(self) -> bool:
+        geometry = self.source.geometry
+        return (
+            self.shape == geometry.shape
+            and self.dtype == self.source.dtype
+            and not self.storage_offset()
+            and not self.is_neg()
+            and all(n == 1 or a == b for n, a, b in zip(geometry.shape, self.stride(), geometry.stride, strict=True))
+        )
+
+    def slab_indices(self) -> range:
+        if self.source.collective:  # another rank's view may reach other slabs
+            return range(len(self.source.geometry))
+        first, end = span(self)
+        mine, theirs = self.dtype.itemsize, self.source.dtype.itemsize
+        return self.source.geometry.covering(first * mine // theirs, -(-end * mine // theirs))
+
+    def view_of(self, flat: torch.Tensor, first_slab: int) -> torch.Tensor:
+        """This view, taken of the joined slabs from `first_slab` on."""
+        skipped_bytes = self.source.geometry.bounds[first_slab] * self.source.dtype.itemsize
+        if self.dtype != self.source.dtype:  # a view of the bits
+            raw = flat.view(torch.uint8)
+            flat = raw[: len(raw) - len(raw) % self.dtype.itemsize].view(self.dtype)
+        offset = self.storage_offset() - skipped_bytes // self.dtype.itemsize if self.numel() else 0
+        return self.signed(flat.as_strided(self.shape, self.stride(), flat.storage_offset() + offset))
+
+    def signed(self, view: torch.Tensor) -> torch.Tensor:
+        """`view`, conjugated or negated as this one is. PyTorch keeps that in a flag, not in the data."""
+        view = view.conj() if self.is_conj() else view
+        return view._neg_view() if self.is_neg() else view
+
+    def fetched(self) -> torch.Tensor:
+        """A plain tensor with this one's values, to read and drop."""
+        indices = self.slab_indices()
+        with self.source.joined(indices, Access.READ) as flat:
+            return self.view_of(flat, indices[0])
+
+    if not TYPE_CHECKING:
+
+        @property
+        def data(self):
+            with unobserved(), torch.inference_mode(False):
+                return Handle(self.source, self)
+
+        @data.setter
+        def data(self, value):
+            with unobserved():
+                _rebind(self, value)
+
+        @property
+        def grad(self):
+            with unobserved():
+                return torch.Tensor.grad.__get__(self)
+
+        @grad.setter
+        def grad(self, value):
+            with unobserved():
+                torch.Tensor.grad.__set__(self, _as_grad(self, value))
+
+        @grad.deleter
+        def grad(self):
+            self.grad = None
+
+    def tolist(self) -> Any:
+        return self.fetched().tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
+        """A copy, marked read-only because a write to it could not reach the store."""
+        array = self.fetched().clone().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def data_ptr(self) -> int:
+        """Keeps the data in memory from now on, since nothing tells when the address is no longer used."""
+        source = self.source
+        if not isinstance(source, Stored) or len(source.geometry) > 1:
+            self.storage()
+        source.pinned = source.fetch(0, Access.UPDATE)
+        return self.view_of(source.pinned, 0).data_ptr()
+
+    def storage(self) -> NoReturn:
+        raise OutgrowError(
+            f"This tensor of shape {tuple(self.shape)} is kept in outgrow's store and has no memory of its own. To "
+            "save the model use og.export(); for plain tensors use og.state_dict() or .clone()."
+        )
+
+    def share_memory_(self) -> NoReturn:
+        self.storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.storage()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        # Printing never communicates, so one rank alone may do it, and never joins slabs.
+        cheap = not self.source.collective and len(self.slab_indices()) == 1
+        values = f"{self.fetched()}, " if cheap else ""
+        return f"Handle({values}shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only tensors created explicitly by the user (graph leaves) support deepcopy.")
+        source = self.source
+        if id(source) not in memo:
+            memo[id(source)] = fresh = source.blank_twin()
+            fresh.exact.fill_from(source.exact)
+        twin = memo[id(self)] = Handle(memo[id(source)], self)
+        twin.__dict__.update({key: copy.deepcopy(value, memo) for key, value in vars(self).items() if key != "source"})
+        if isinstance(self, torch.nn.Parameter):
+            make_trainable(twin)
+        return twin.requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A pickler keeps every tensor until it ends, so a model that does not fit is refused here, by the budget.
+        self.source.store.make_room(self.numel() * self.dtype.itemsize, "Pickling (og.export() streams instead)")
+        values = self.detach().clone()
+        if isinstance(self, torch.nn.Parameter):
+            values = torch.nn.Parameter(values, self.requires_grad)
+        return values.__reduce_ex__(protocol)
+
+
+def whole_source(tensor: Any) -> Slabs | None:
+    """The source of a handle that views all of it as it is laid out."""
+    with unobserved():
+        return tensor.source if isinstance(tensor, Handle) and tensor.is_whole else None
+
+
+def terms_of(tensor: torch.Tensor, like: Slabs) -> Sequence[LazyGrad]:
+    """`tensor` as terms of a gradient that is cut as `like` is."""
+    source = whole_source(tensor)
+    if source is None or source.geometry != like.geometry:
+        return [LazyGrad.of_tensor(tensor, like.geometry)]
+    return source.terms if isinstance(source, Gradient) else [LazyGrad.of_slabs(source)]
+
+
+def make_trainable(parameter: torch.Tensor) -> None:
+    """Has autograd's results for `parameter` kept in the store."""
+    if parameter.is_floating_point():
+        wanted = parameter.requires_grad
+        parameter.requires_grad_().register_post_accumulate_grad_hook(_keep_gradient)
+        parameter.grad_dtype = gradient_dtype(parameter.dtype)
+        parameter.requires_grad_(wanted)
+
+
+def _keep_gradient(parameter: torch.Tensor) -> None:
+    parameter.grad = parameter.grad
+
+
+def stored_gradient(source: Slabs, value: torch.Tensor) -> Gradient:
+    """`value` as the gradient of `source`: itself if it is one already, else a copy in the store."""
+    given = whole_source(value)
+    if isinstance(given, Gradient) and not given.in_flight and given.geometry == source.geometry:
+        return given
+    gradient = Gradient(source.store, source.geometry, gradient_dtype(source.dtype), (source.key, "grad"))
+    gradient.add(terms_of(value.to_dense() if value.is_sparse else value, source))
+    return gradient
+
+
+def _as_grad(parameter: Handle, value: torch.Tensor | None) -> torch.Tensor | None:
+    # A gradient that is part of a graph has to stay the tensor that the graph knows.
+    if value is None or value.requires_grad or value.is_sparse or value.shape != parameter.shape:
+        return value
+    given = whole_source(value)
+    if (given is not None and given.collective) or not (
+        isinstance(parameter, torch.nn.Parameter) and parameter.is_whole
+    ):
+        return value
+    gradient = stored_gradient(parameter.source, value)
+    return value if given is gradient else Handle(gradient)
+
+
+def _rebind(handle: Handle, value: torch.Tensor) -> None:
+    """`handle.data = value`. Earlier aliases keep the old values, as they do in PyTorch."""
+    old, new = handle.source, whole_source(value)
+    if value.shape != handle.shape or not handle.is_whole:
+        raise OutgrowError(
+            f"Cannot set .data of a prepared tensor of shape {tuple(handle.shape)} to one of {tuple(value.shape)}. "
+            "Change shapes before og.prepare(), and change values of a view with copy_()."
+        )
+    if vars(handle).get("stands_in"):  # for the parameter that owns the data, in an optimizer's hands
+        handle.data.copy_(value.detach())
+        return
+    if new is None or _kind(new) != _kind(old):
+        new = old.blank_twin(old.key)
+        Handle(new).copy_(value.detach())
+    handle.source = new
+
+
+def _kind(source: Slabs) -> tuple[object, ...]:
+    return type(source), source.geometry, source.dtype, source.exact.dtype, source.owned.geometry
+
+
+def _same_kind(parameter: torch.Tensor, converted: torch.Tensor) -> bool:
+    # Module.to() asks this first, and on a "no" would replace the parameter that the optimizer holds.
+    if (parameter.dtype, parameter.device) != (converted.dtype, converted.device):
+        raise OutgrowError(
+            f"Cannot convert a prepared model to {converted.dtype} on {converted.device}. Pass precision= or device= "
+            "to og.prepare(), or take the weights out with og.state_dict() or og.export()."
+        )
+    return True
+
+
+Handle.functions[torch._has_compatible_shallow_copy_type] = _same_kind

@@ -1,0 +1,180 @@
+"""Linear and embedding layers that read their weight, and add to its gradient, one slab at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from outgrow.devices.upcast import is_slow
+from outgrow.kernels.matmul import addmm_, takes
+from outgrow.params.gradient import HALF, Gradient, LazyGrad, blend, gradient_dtype
+from outgrow.params.handle import Handle, whole_source
+from outgrow.params.slabs import Slabs
+from outgrow.params.widened import Widened
+
+
+def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return torch.float32 if dtype in HALF and device.type == "cpu" and is_slow(dtype) else dtype
+
+
+def add_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float) -> None:
+    """`out = beta * out + alpha * a @ b`, with no temporary where the dtypes allow. `b` may be narrower than `a`."""
+    if out.dtype == a.dtype or (out.dtype == torch.float32 and takes(a, b)):
+        addmm_(out, a, b, alpha, beta)
+    else:
+        blend(out, a @ b.to(a.dtype), alpha, beta)
+
+
+def matrix_source(weight: torch.Tensor, *inputs: torch.Tensor) -> Slabs | None:
+    """The slabs of `weight` if it is a whole stored matrix, and `inputs` are ordinary tensors beside it."""
+    source = whole_source(weight)
+    if source is None or weight.dim() != 2 or not weight.numel() or torch._C._are_functorch_transforms_active():
+        return None
+    if torch.autograd.forward_ad._current_level >= 0 or not weight.is_floating_point():
+        return None
+    plain = (torch.Tensor, torch.nn.Parameter)
+    usable = (type(x) in plain and x.layout == torch.strided and not x.is_nested for x in inputs)
+    return source if all(usable) and all(x.device == weight.device for x in inputs) else None
+
+
+def matrix_slab(source: Slabs, index: int, dtype: torch.dtype) -> torch.Tensor:
+    """The slab, rounded to `dtype`. Where it is kept in fewer bits it stays so: the product widens it as it reads."""
+    flat = source.read_stored(index) if isinstance(source, Widened) else source.read(index)
+    return source.geometry.shaped(index, flat if flat.dtype.itemsize < dtype.itemsize else flat.to(dtype))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        source, dtype = weight.source, matmul_dtype(x.dtype, x.device)
+        result = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
+        rows, out = x.reshape(-1, x.shape[-1]).to(dtype), result.view(-1, weight.shape[0])
+        if bias is not None:
+            out.copy_(bias.fetched() if isinstance(bias, Handle) else bias)
+        for index in range(len(source.geometry)):
+            slab = matrix_slab(source, index, x.dtype)
+            add_product(out[:, source.geometry.rows(index)], rows, slab.T, 1, int(bias is not None))
+        return result.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        flat, source = grad.reshape(-1, grad.shape[-1]), whole_source(weight)
+        grad_bias = flat.sum(0, dtype=gradient_dtype(flat.dtype)) if wants_bias else None
+        if torch.is_grad_enabled() or source is None or torch._C._functorch.is_legacy_batchedtensor(grad):
+            grad_weight = flat.T @ x.reshape(-1, x.shape[-1]) if wants_weight else None
+            return grad @ weight.to(grad.dtype) if wants_x else None, grad_weight, grad_bias
+        dtype, rows = matmul_dtype(grad.dtype, grad.device), source.geometry.rows
+        flat, grad_x, grad_weight = flat.to(dtype), None, None
+        if wants_x:
+            total_dtype = dtype if len(source.geometry) == 1 else gradient_dtype(dtype)
+            grad_x = grad.new_empty((*grad.shape[:-1], weight.shape[1]), dtype=total_dtype)
+            for index in range(len(source.geometry)):
+                slab = matrix_slab(source, index, grad.dtype)
+                add_product(grad_x.view(-1, weight.shape[1]), flat[:, rows(index)], slab, 1, min(index, 1))
+        if wants_weight:
+            inputs = x.reshape(-1, x.shape[-1]).to(dtype)
+            term = LazyGrad(
+                lambda index, out, alpha, beta: add_product(out, flat[:, rows(index)].T, inputs, alpha, beta)
+            )
+            grad_weight = Handle(Gradient.promise(source, [term]))
+        return grad_x, grad_weight, grad_bias
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    if matrix_source(weight, input) is None or input.shape[-1:] != weight.shape[1:] or not input.is_floating_point():
+        return NotImplemented
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return NotImplemented
+    if torch.is_autocast_enabled(input.device.type) and torch.float64 not in (input.dtype, weight.dtype):
+        input = input.to(torch.get_autocast_dtype(input.device.type))
+    elif weight.dtype in HALF:
+        input = input.to(weight.dtype)
+    elif input.dtype != weight.dtype:
+        return NotImplemented
+    return _Linear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
+
+
+def _by_slab(source: Slabs, ids: torch.Tensor) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+    """For each slab that `ids` reach: their positions in `ids`, and their rows in the slab."""
+    starts = torch.tensor([box.start[0] for box in source.geometry.boxes], device=ids.device)
+    owners = torch.bucketize(ids, starts, right=True) - 1
+    indices, counts = owners.unique(return_counts=True)
+    positions = owners.argsort(stable=True).split(counts.tolist())
+    return {index: (at, ids[at] - starts[index]) for index, at in zip(indices.tolist(), positions, strict=True)}
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: torch.Tensor, weight: Handle, padding: int | None, by_frequency: bool) -> torch.Tensor:
+        source = weight.source
+        ctx.save_for_backward(ids)
+        ctx.source, ctx.padding, ctx.by_frequency = source, padding, by_frequency
+        result = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
+        reached = _by_slab(source, ids.flatten().long())
+        for index in range(len(source.geometry)) if source.collective else reached:
+            slab = source.geometry.shaped(index, source.read(index))
+            if index in reached:
+                at, rows = reached[index]
+                result.view(-1, weight.shape[1])[at] = slab[rows]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        source, ids = ctx.source, ctx.saved_tensors[0]
+        if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad):
+            padding, count = -1 if ctx.padding is None else ctx.padding, source.geometry.shape[0]
+            return (
+                None,
+                torch.ops.aten.embedding_dense_backward(grad, ids, count, padding, ctx.by_frequency),
+                None,
+                None,
+            )
+        ids, values = ids.flatten().long(), grad.reshape(-1, grad.shape[-1]).to(gradient_dtype(source.dtype))
+        if ctx.by_frequency:
+            _, inverse, counts = ids.unique(return_inverse=True, return_counts=True)
+            values = values / counts[inverse, None]
+        if ctx.padding is not None:
+            values = values.masked_fill((ids == ctx.padding)[:, None], 0)
+        reached = _by_slab(source, ids)
+
+        def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
+            at, rows = reached[index]
+            if beta != 1:
+                out.mul_(beta) if beta else out.zero_()
+            out.index_add_(0, rows, values[at], alpha=alpha)
+
+        return None, Handle(Gradient.promise(source, [LazyGrad(add, reached.keys())])), None, None
+
+
+def _embedding(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    source = matrix_source(weight, input)
+    if source is None or sparse or input.dtype not in (torch.int32, torch.int64) or not input.numel():
+        return NotImplemented
+    count, (low, high) = weight.shape[0], torch.aminmax(input)
+    if low < 0 or high >= count:
+        raise IndexError(f"index out of range in self: ids {int(low)} to {int(high)} in an embedding of {count} rows")
+    if padding_idx is not None and not -count <= padding_idx < count:
+        return NotImplemented
+    if max_norm is not None:
+        for index, (_, rows) in _by_slab(source, input.flatten().long()).items():
+            with source.exact.edit(index) as flat:
+                torch.embedding_renorm_(source.geometry.shaped(index, flat), rows, max_norm, norm_type)
+        torch.autograd.graph.increment_version(weight)
+    padding = None if padding_idx is None else padding_idx % count
+    return _Embedding.apply(input, weight, padding, scale_grad_by_freq)  # type: ignore[no-untyped-call]
+
+
+Handle.functions.update({F.linear: _linear, F.embedding: _embedding})

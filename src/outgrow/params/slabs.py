@@ -1,0 +1,176 @@
+"""Where a tensor's elements come from, one slab at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+
+from outgrow.memory import Access, Kind, Store, StoreBlock
+from outgrow.optim import pieces
+from outgrow.params.geometry import Geometry
+
+new_key = itertools.count().__next__
+
+
+class Slabs(ABC):
+    """Slabs are flat tensors. One stays in memory for as long as it, or a view of it, is alive."""
+
+    collective = False
+    """Whether every rank must read the same slabs, in the same order."""
+
+    def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
+        self.store, self.geometry, self.dtype = store, geometry, dtype
+        self.key = new_key() if key is None else key
+
+    @abstractmethod
+    def read(self, index: int) -> torch.Tensor: ...
+
+    @abstractmethod
+    def edit(self, index: int, access: Access = Access.UPDATE) -> AbstractContextManager[torch.Tensor]: ...
+
+    def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
+        """A new array of optimizer state for this tensor, in as many slabs."""
+        return Stored(self.store, geometry, dtype, "state", key, fill)
+
+    def blank_twin(self, key: Hashable = None) -> Slabs:
+        """A new tensor that is kept as this one is."""
+        return Stored(self.store, self.geometry, self.dtype, "other", key)
+
+    @property
+    def owned(self) -> Slabs:
+        """The part that this rank updates."""
+        return self
+
+    @property
+    def exact(self) -> Slabs:
+        """The same tensor at the highest precision that is kept of it."""
+        return self
+
+    @contextlib.contextmanager
+    def joined(self, indices: range, access: Access) -> Iterator[torch.Tensor]:
+        """Consecutive slabs as one flat tensor. For more than one that is a copy, and edits are written back."""
+        if len(indices) == 1:
+            if access is Access.READ:
+                yield self.read(indices[0])
+            else:
+                with self.edit(indices[0], access) as flat:
+                    yield flat
+            return
+        sizes = [self.geometry.boxes[index].numel for index in indices]
+        what = f"An operator that needs a whole tensor of shape {self.geometry.shape}"
+        flat = scratch(self.store, sum(sizes), self.dtype, (self.key, "joined"), what)
+        if access is not Access.REPLACE:
+            for index, part in zip(indices, flat.split(sizes), strict=True):
+                part.copy_(self.read(index))
+        yield flat
+        if access is not Access.READ:
+            for index, part in zip(indices, flat.split(sizes), strict=True):
+                with self.edit(index, Access.REPLACE) as slab:
+                    slab.copy_(part)
+
+    def _scratch(self, index: int) -> torch.Tensor:
+        return scratch(self.store, self.geometry.boxes[index].numel, self.dtype, (self.key, type(self), index))
+
+    def fill_from(self, source: Slabs) -> None:
+        for index in range(len(self.geometry)):
+            values = source.read(index)
+            with self.edit(index, Access.REPLACE) as slab:
+                slab.copy_(values)
+
+
+def scratch(store: Store, numel: int, dtype: torch.dtype, key: Hashable, what: str = "A buffer") -> torch.Tensor:
+    """Uninitialised memory from the store's pool, which takes it back when the tensor dies."""
+    block = StoreBlock(Geometry.runs([numel]).boxes[0], dtype, "other", key)
+    try:
+        return store.fetch(block, Access.REPLACE, what)
+    finally:
+        store.release([block])
+
+
+class Plain(Slabs):
+    """An ordinary dense tensor, as one slab."""
+
+    def __init__(self, store: Store, tensor: torch.Tensor) -> None:
+        super().__init__(store, Geometry.of(tensor), tensor.dtype)
+        self._flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+
+    def read(self, index: int) -> torch.Tensor:
+        return self._flat
+
+    def edit(self, index: int, access: Access = Access.UPDATE) -> AbstractContextManager[torch.Tensor]:
+        return contextlib.nullcontext(self._flat)
+
+
+class Stored(Slabs):
+    """One block a slab. `due` holds work that must be done before a slab is next touched: a deferred update."""
+
+    def __init__(
+        self, store: Store, geometry: Geometry, dtype: torch.dtype, kind: Kind, key: Hashable = None, fill: float = 0.0
+    ) -> None:
+        super().__init__(store, geometry, dtype, key)
+        self.kind = kind
+        self.blocks = [
+            StoreBlock(box, dtype, kind, (self.key, index), fill) for index, box in enumerate(geometry.boxes)
+        ]
+        self.due: dict[int, Callable[[], None]] = {}
+        self.master: Stored | None = None
+        self.pinned: torch.Tensor | None = None  # held because somebody has its address
+
+    def __del__(self) -> None:
+        self.store.release(getattr(self, "blocks", ()))
+
+    def fetch(self, index: int, access: Access, *, to_host: bool = False) -> torch.Tensor:
+        if work := self.due.get(index):
+            work()
+        return (self.store.fetch_to_host if to_host else self.store.fetch)(self.blocks[index], access)
+
+    def read(self, index: int) -> torch.Tensor:
+        return self.fetch(index, Access.READ)
+
+    def edit(self, index: int, access: Access = Access.UPDATE) -> AbstractContextManager[torch.Tensor]:
+        return contextlib.nullcontext(self.fetch(index, access))
+
+    @property
+    def exact(self) -> Slabs:
+        return self if self.master is None else Master(self, self.master)
+
+    def add_master(self) -> None:
+        """Gives a 16-bit tensor the rest of its fp32 value. Both are to be filled through `exact`."""
+        if (dtype := pieces.master_dtype(self.dtype)) is not None:
+            self.master = Stored(self.store, self.geometry, dtype, "state", (self.key, "master"))
+
+    def blank_twin(self, key: Hashable = None) -> Slabs:
+        twin = Stored(self.store, self.geometry, self.dtype, self.kind, key)
+        if self.master is not None:
+            twin.add_master()
+        return twin
+
+
+class Master(Slabs):
+    """The fp32 value of a 16-bit weight. An edit rounds to the weight and keeps the rest."""
+
+    def __init__(self, weight: Stored, rest: Stored) -> None:
+        super().__init__(weight.store, weight.geometry, torch.float32, (weight.key, "exact"))
+        self._weight, self._rest = weight, rest
+
+    def read(self, index: int) -> torch.Tensor:
+        weight, values = self._weight.read(index), self._scratch(index)
+        pieces.join_master(weight, self._rest.read(index), values)
+        return values
+
+    @contextlib.contextmanager
+    def edit(self, index: int, access: Access = Access.UPDATE) -> Iterator[torch.Tensor]:
+        values = self._scratch(index) if access is Access.REPLACE else self.read(index)
+        yield values
+        self._keep(index, values)
+
+    def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
+        return self._weight.state(geometry, dtype, key, fill)
+
+    def _keep(self, index: int, values: torch.Tensor) -> None:
+        pieces.split_master(values, self._weight.fetch(index, Access.REPLACE), self._rest.fetch(index, Access.REPLACE))

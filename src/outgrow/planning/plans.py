@@ -1,0 +1,105 @@
+"""A plan: what lives where, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from outgrow.errors import BudgetError, InputError
+from outgrow.layout import Layout
+from outgrow.memory import format_size
+from outgrow.params import Geometry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """One parameter: in the store, as `geometry` cuts it, or (None) an ordinary tensor. Bytes are this rank's."""
+
+    name: str
+    dtype: torch.dtype
+    stored_dtype: torch.dtype  # narrower than `dtype` for a frozen matrix that came in 16 bits; it has a geometry then
+    geometry: Geometry | None
+    layout: Layout | None
+    zero: int
+    trains: bool
+    has_master: bool
+    reason: str
+    weight_bytes: int
+    gradient_bytes: int
+    state_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.state_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What lives where, and why. Activations depend on the batch, so no figure here includes them."""
+
+    precision: str
+    device: torch.device
+    activations: str
+    zero: int
+    dp_size: int
+    memory_bytes: int | None
+    host_cache_bytes: int | None
+    process_bytes: int
+    overhead_bytes: int  # the process once it has warmed up, its buffers for exchanges, and two margins
+    min_memory_bytes: int
+    device_memory_bytes: int | None
+    device_overhead_bytes: int
+    min_device_memory_bytes: int  # 0 where the CPU computes
+    disk: Path | None
+    disk_bytes: int
+    disk_free_bytes: int
+    placements: tuple[Placement, ...]
+
+    @property
+    def fits(self) -> bool:
+        return self.refusal is None
+
+    @property
+    def refusal(self) -> InputError | None:
+        if self.memory_bytes is not None and self.memory_bytes < self.min_memory_bytes:
+            return BudgetError(
+                f"memory={format_size(self.memory_bytes)} is too little: this process takes "
+                f"{format_size(self.process_bytes)} before the model. It needs at least "
+                f"{format_size(self.min_memory_bytes)}, and more for one layer's activations.",
+                self.min_memory_bytes,
+            )
+        if self.device_memory_bytes is not None and self.device_memory_bytes < self.min_device_memory_bytes:
+            return BudgetError(
+                f"device_memory={format_size(self.device_memory_bytes)} is too little. It needs at least "
+                f"{format_size(self.min_device_memory_bytes)}, and more for one layer's activations.",
+                self.min_device_memory_bytes,
+            )
+        if self.disk_bytes > self.disk_free_bytes:
+            return InputError(
+                f"The spill folder {self.disk} has {format_size(self.disk_free_bytes)} free, and the model needs at "
+                f"least {format_size(self.disk_bytes)} there. Free some, name another with disk=, or raise memory=."
+            )
+        return None
+
+    def __str__(self) -> str:
+        budget = "no budget" if self.memory_bytes is None else f"memory {format_size(self.memory_bytes)}"
+        lines = [f"{self.precision} on {self.device}, {budget} (least: {format_size(self.min_memory_bytes)})"]
+        if self.device_memory_bytes is not None:
+            least = format_size(self.min_device_memory_bytes)
+            lines.append(f"device memory {format_size(self.device_memory_bytes)} (least: {least})")
+        if self.dp_size > 1:
+            lines.append(f"ZeRO stage {self.zero} over {self.dp_size} ranks; on each:")
+        lines.append(f"{'tensors':>8} {'weights':>9} {'gradients':>9} {'state':>9}  where")
+        for reason, count in Counter(placement.reason for placement in self.placements).items():
+            alike = [placement for placement in self.placements if placement.reason == reason]
+            sums = (sum(getattr(p, f"{kind}_bytes") for p in alike) for kind in ("weight", "gradient", "state"))
+            lines.append(f"{count:>8} {' '.join(f'{format_size(n):>9}' for n in sums)}  {reason}")
+        lines.append(f"activations: {self.activations}")
+        if self.disk_bytes:
+            lines.append(f"disk: {format_size(self.disk_bytes)} and activations, in {self.disk}")
+        if self.refusal is not None:
+            lines.append(f"does not fit: {self.refusal}")
+        return "\n".join(lines)

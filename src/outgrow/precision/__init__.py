@@ -1,0 +1,1 @@
+"""Mixed precision: where tensors change dtype, and the loss scale."""

@@ -1,0 +1,188 @@
+import copy
+import gc
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from outgrow.devices import upcast as widen
+
+pytestmark = pytest.mark.filterwarnings("error")
+STANDING, TILE_SIZES = widen._standing.__wrapped__, widen._tile_sizes.__wrapped__
+
+
+@pytest.fixture(autouse=True)
+def slow_cpu(monkeypatch):
+    monkeypatch.setattr(widen, "_standing", lambda dtype: "slower")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16])
+def dtype(request):
+    token = widen.upcast_slow_kernels(request.param)
+    yield request.param
+    del token
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return torch.mm(a, b, out=a.new_empty(0))
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return grad @ b.T, torch.zeros_like(b).addmm_(a.T, grad)
+
+
+CALLS = {
+    "linear": (lambda x, w: F.linear(x, w), [(3, 20, 64), (32, 64)]),
+    "addmm": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=2), [(20, 32), (20, 64), (64, 32)]),
+    "bmm": (torch.bmm, [(3, 20, 64), (3, 64, 8)]),
+    "baddbmm": (torch.baddbmm, [(3, 20, 8), (3, 20, 64), (3, 64, 8)]),
+    "conv": (lambda x, w, b: F.conv2d(x, w, b, 2, 1, groups=2), [(2, 8, 9, 9), (6, 4, 3, 3), (6,)]),
+    "transposed conv": (F.conv_transpose1d, [(2, 8, 9), (8, 4, 3)]),
+    "recomputed": (lambda a, b: checkpoint(torch.mm, a, b, use_reentrant=True), [(20, 64), (64, 32)]),
+    "custom function": (Product.apply, [(20, 64), (64, 32)]),
+    "attention": (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), [(2, 3, 17, 16)] * 3),
+    "masked attention": (
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, torch.ones(17, 17).triu().bool(), enable_gqa=True),
+        [(2, 4, 17, 16), (2, 2, 17, 16), (2, 2, 17, 16)],
+    ),
+}
+
+
+def forward_and_backward(function, inputs, dtype):
+    leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    output.backward(torch.arange(output.numel()).view(output.shape).remainder(5).sub(2).to(dtype))
+    return [output, *(leaf.grad for leaf in leaves)]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_results_are_those_of_fp32_rounded(name, dtype, monkeypatch):
+    function, shapes = CALLS[name]
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    wants = forward_and_backward(function, inputs, torch.float32)
+    widened, call, saved = [], widen._call_widened, []
+    monkeypatch.setattr(widen, "_call_widened", lambda *args: widened.append(1) or call(*args))
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        results = forward_and_backward(function, inputs, dtype)
+    assert len(widened) >= 2  # forward and backward
+    # Attention keeps one fp32 number for each row, and differentiates its rounded output.
+    assert all(tensor.dtype is dtype or tensor.shape == results[0].shape[:-1] for tensor in saved)
+    assert results[0].equal(wants[0].to(dtype))
+    slack = 4 * torch.finfo(dtype).eps if "attention" in name else 0
+    assert_close(results, [want.to(dtype) for want in wants], rtol=slack, atol=slack)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("packed", [False, True])
+def test_recurrent_layers(layer, packed, dtype):
+    narrow, x = layer(6, 8, 2, bidirectional=True).to(dtype), torch.randn(5, 3, 6).to(dtype)
+
+    def run(model, x):
+        output = model(nn.utils.rnn.pack_padded_sequence(x, [5, 3, 2]))[0].data if packed else model(x)[0]
+        return [output, *torch.autograd.grad(output.sum(), list(model.parameters()))]
+
+    wants = run(copy.deepcopy(narrow).float(), x.float())
+    assert_close(run(narrow, x), [want.to(dtype) for want in wants], rtol=0, atol=0)
+    with torch.inference_mode():
+        assert narrow(x)[0].dtype is dtype
+
+
+def small_tiles(*sizes):
+    """The buffers keep their size, since they may be those of another test's model."""
+    with mock.patch.object(widen, "TILE_NUMEL", 200):
+        return TILE_SIZES(*sizes)
+
+
+@given(st.tuples(*[st.integers(0, 40)] * 3), st.tuples(*[st.booleans()] * 3), st.sampled_from([0, 1, 2]))
+def test_tiles_cover_the_product(sizes, flags, beta):
+    (m, k, n), (flip_a, flip_b, biased) = sizes, flags
+    # Small integers, so that every order of summation is exact.
+    a, b, bias = (torch.randint(-3, 4, shape).half() for shape in [(m, k), (k, n), (n,)])
+    a, b = (x.T.contiguous().T if flip else x for x, flip in [(a, flip_a), (b, flip_b)])
+    want = (a.double() @ b.double()) * (3 if biased else 1) + bias.double() * beta * biased
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(widen, "_SMALL_NUMEL", 0)
+        monkeypatch.setattr(widen, "_tile_sizes", small_tiles)
+        token = widen.upcast_slow_kernels(torch.float16)
+        got = torch.addmm(bias if beta else bias * torch.nan, a, b, beta=beta, alpha=3) if biased else a @ b
+        del token
+    assert_close(got, want.half(), rtol=0, atol=0)
+
+
+def test_buffers_outlive_inference_mode_and_ignore_autocast(dtype):
+    x = torch.randint(-2, 3, (300, 300)).to(dtype)
+    want = (x.float() @ x.float()).to(dtype)
+    with torch.inference_mode():
+        assert (x @ x).equal(want)
+    with torch.autocast("cpu", dtype):
+        assert (x.float() @ x).equal(want)
+
+
+def test_bad_operands_still_raise(dtype):
+    x = torch.ones(300, 300, dtype=dtype)
+    for call in (
+        lambda: x @ x.float(),
+        lambda: x @ x[1:],
+        lambda: torch.mm(x, x, out=x.float()),
+        lambda: x[0].addmm_(x, x),
+    ):
+        with pytest.raises(RuntimeError):
+            call()
+
+
+def test_the_last_token_restores_the_kernels():
+    def registrations():
+        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in ("mm", "convolution", "lstm.input")]
+
+    gc.collect()
+    before = registrations()
+    assert widen.upcast_slow_kernels(torch.float32) and registrations() == before
+    first, second = widen.upcast_slow_kernels(torch.bfloat16), widen.upcast_slow_kernels(torch.float16)
+    copied, _ = copy.deepcopy(second), pickle.loads(pickle.dumps(second))
+    del first, second
+    assert all("overrides.py" in table for table in registrations())
+    del copied
+    assert registrations() == before
+
+
+@pytest.fixture
+def measuring(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(widen, "_standing", STANDING)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("speedup", "slow", "fastest"), [(0.1, True, "fp32"), (1.0, False, "fp32"), (4.0, False, "bf16")]
+)
+def test_the_choice_follows_the_first_measurement(speedup, slow, fastest, measuring, monkeypatch):
+    monkeypatch.setattr(widen, "_speedup", lambda dtype, readings=[speedup]: readings.pop())
+    assert (widen.is_slow(torch.bfloat16), widen.fastest_precision("cpu")) == (slow, fastest)
+
+
+def test_only_hardware_is_measured(measuring, monkeypatch):
+    monkeypatch.setattr(widen, "_RACE_SECONDS", 0)
+    assert 0 < widen._speedup(torch.bfloat16) < torch.inf
+    monkeypatch.setattr(widen, "_speedup", pytest.fail)
+    assert widen.is_slow(torch.float16)
+
+
+@pytest.mark.parametrize(("products", "widened"), [("native", True), ("torch", False)])
+def test_beside_vector_hardware_only_attention_is_widened(products, widened, monkeypatch):
+    monkeypatch.setattr(widen, "_standing", lambda dtype: "faster")
+    monkeypatch.setattr(widen, "backend", lambda dtype: products)
+    monkeypatch.setattr(widen, "Token", lambda dtype, replacements: [each.operator for each in replacements])
+    replaced = widen.upcast_slow_kernels(torch.bfloat16)
+    assert (replaced == [widen.ATTENTION, f"{widen.ATTENTION}_backward"]) == widened

@@ -1,0 +1,130 @@
+"""The report's page, the metrics behind it, and TensorBoard's log."""
+
+import dataclasses
+import itertools
+import math
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outgrow.errors import InputError
+from outgrow.llm.events import Sample, Step
+from outgrow.llm.report import Board, Report
+from outgrow.llm.report.charts import chart, ticks
+from outgrow.llm.report.history import MOST_POINTS, Series
+from outgrow.llm.run.metrics import Journal
+
+HOSTILE = '</title></style><script>alert(1)</script><img src=x onerror="y"> {{ 7 * 7 }} &amp; \' \U0001f600'
+
+
+class Page(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed((folder / "report.html").read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    @property
+    def reloads(self):
+        return any(attributes.get("http-equiv") == "refresh" for _, attributes in self.tags)
+
+
+def step(number, **changes):
+    fields = {"loss": 3 / number, "grad_norm": 1.0, "lr": 1e-3, "tokens": 5, "seconds": 2.0, "input_tokens": 10}
+    times = {"forward_seconds": 0.5, "backward_seconds": 1.5}
+    return Step(step=number, peak_memory_bytes=300 << 20, **fields | times | changes)
+
+
+def journal(folder, remarks, first=0, board=None, **changes):
+    fields = {"title": "run", "steps": 4, "memory_bytes": 1 << 30, "device_memory_bytes": None, "settings": {}}
+    made = Journal(folder, Report(folder=folder, **fields | changes), board, remarks.append)
+    made.start(first)
+    return made
+
+
+def test_the_page_shows_the_run_and_reloads_until_it_ends(tmp_path, remarks):
+    kept = journal(tmp_path, remarks, device_memory_bytes=2 << 30)
+    assert Page(tmp_path).reloads and "step 0 of 4" in Page(tmp_path).text
+    kept.add(step(1, initial_eval_loss=3.25))
+    assert Page(tmp_path).reloads and "about 6.0 s left" in Page(tmp_path).text
+    kept.add(step(2, grad_norm=math.inf, eval_loss=1.125, peak_device_bytes=1 << 30, peak_disk_bytes=3 << 30))
+    kept.show("finished")
+    page = Page(tmp_path)
+    for text in ("Loss1.5from 3", "Held-out loss1.125from 3.25", "300MiB of 1GiB", "1GiB of 2GiB", "Disk3GiB", "75.0%"):
+        assert text in page.text
+    assert not page.reloads and not remarks
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["metrics.jsonl", "report.html"]
+
+
+def test_users_text_stays_text_and_nothing_is_fetched(tmp_path, remarks):
+    sample = Sample(prompt=HOSTILE, expected=HOSTILE, before=HOSTILE, after=HOSTILE)
+    kept = journal(tmp_path, remarks, title=HOSTILE, settings={"DATA": HOSTILE + "\udcff"}, samples=[sample])
+    kept.report.remarks = [HOSTILE]
+    kept.add(step(1))
+    kept.show("failed", HOSTILE)
+    page = Page(tmp_path)
+    assert page.text.count(HOSTILE) == 9 and not remarks
+    assert not any(tag in ("script", "img", "link") or {"src", "href"} & set(more) for tag, more in page.tags)
+
+
+def test_a_report_that_cannot_be_written_is_remarked_on_once(tmp_path, remarks):
+    (tmp_path / "report.html").mkdir()
+    kept = journal(tmp_path, remarks)
+    kept.add(step(1))
+    kept.show("finished")
+    assert len(remarks) == 1 and remarks[0].startswith("Cannot write the report, and the run goes on")
+    assert (tmp_path / "metrics.jsonl").read_text().count("\n") == 1
+
+
+def test_a_resumed_journal_equals_the_unbroken_one(tmp_path, remarks):
+    steps = [step(1), step(2, grad_norm=math.nan), step(3), step(4)]
+    (unbroken := tmp_path / "unbroken").mkdir()
+    whole, broken = journal(unbroken, remarks), journal(tmp_path, remarks)
+    for each in steps:
+        whole.add(each)
+        broken.add(dataclasses.replace(each, loss=99.0) if each.step > 2 else each)
+    resumed = journal(tmp_path, remarks, first=3)
+    for each in steps[2:]:
+        resumed.add(each)
+    assert (tmp_path / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
+    assert resumed.report.history.loss.points == whole.report.history.loss.points and not remarks
+
+
+def test_a_long_run_keeps_few_points_and_its_spike():
+    series = Series()
+    for number in range(1, 30_001):
+        series.add(number, 50.0 if number == 12_345 else 1.0)
+    points = series.points
+    assert MOST_POINTS // 2 <= len(points) <= MOST_POINTS and sum(point.total for point in points) == 30_049
+    assert all(later.first == earlier.last + 1 for earlier, later in itertools.pairwise(points))
+    assert chart({"": series}, 30_000).y_ticks[-1] == (0, "50")
+
+
+@given(st.lists(st.floats(0, 1e38), min_size=2, max_size=2))
+def test_ticks_enclose_any_range(ends):
+    low, high = sorted(ends)
+    levels = ticks(low, high)
+    assert 2 <= len(levels) <= 6 and levels == sorted(set(levels))
+    assert levels[0] <= low * (1 + 1e-9) and high * (1 - 1e-9) <= levels[-1]
+
+
+def test_tensorboard_reads_a_resumed_run_once(tmp_path, remarks, monkeypatch):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    for first, steps in ((0, [step(1, initial_eval_loss=4.0), step(2, loss=99.0)]), (2, [step(2), step(3)])):
+        kept = journal(tmp_path, remarks, first, Board(tmp_path / "logs"))
+        for each in steps:
+            kept.add(each)
+    logs = reader.EventAccumulator(str(tmp_path / "logs")).Reload()
+    assert [(event.step, event.value) for event in logs.Scalars("training/loss")] == [(1, 3), (2, 1.5), (3, 1)]
+    assert [(event.step, event.value) for event in logs.Scalars("training/eval_loss")] == [(0, 4)] and not remarks
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(InputError, match="needs the tensorboard package"):
+        Board(tmp_path)

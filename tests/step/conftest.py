@@ -1,0 +1,1 @@
+from tests.support.slabs import tiny_slabs  # noqa: F401
