@@ -6,9 +6,11 @@ whenever the kernels cannot take the input, and is read again whenever something
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -29,13 +31,22 @@ _Fused = Callable[..., Any]  # takes the module and its arguments, and may answe
 _readings: dict[Hashable, _Fused | None] = {}
 
 
-def fuse_modules(model: nn.Module) -> None:
+def fuse_modules(model: nn.Module, undo: contextlib.ExitStack | None = None) -> None:  # SHIM: the default
+    """Gives each module that the kernels can compute a fused `forward`. Closing `undo` takes those off again."""
     if library() is None:
         return
     for module in model.modules():
         # A scripted module's class has no `forward` to read.
         if "forward" not in vars(module) and not isinstance(module, torch.jit.ScriptModule) and _recognise(module):
             vars(module)["forward"] = _FusedForward(module)
+        if undo is not None and isinstance(vars(module).get("forward"), _FusedForward):  # also that of a deep copy
+            undo.callback(_unfuse, weakref.ref(module))
+
+
+def _unfuse(reference: weakref.ref[nn.Module]) -> None:
+    module = reference()
+    if module is not None and isinstance(vars(module).get("forward"), _FusedForward):
+        del vars(module)["forward"]
 
 
 class _FusedForward(StandIn):

@@ -15,14 +15,18 @@ from outgrow.kernels.library import library
 _FEWEST_WEIGHTS = 4 << 20
 
 
-def use_native_operators(model: nn.Module) -> Token | None:
-    """Until the returned token dies. None where `model` has nothing to gain."""
+def native_replacements(model: nn.Module) -> list[Replacement]:
+    """The fp32 kernels to override while `model` is prepared. Empty where it has nothing to gain."""
     if library() is None or sum(p.numel() for p in model.parameters() if p.dim() > 1) < _FEWEST_WEIGHTS:
-        return None
+        return []
     kernels = {ATTENTION: _attention, f"{ATTENTION}_backward": _attention_backward}
     if matmul.backend() == "native":
         kernels |= {"mm": _mm, "addmm": _addmm}
-    return Token(torch.float32, (Replacement(*entry) for entry in kernels.items()))
+    return [Replacement(operator, kernel) for operator, kernel in kernels.items()]
+
+
+def use_native_operators(model: nn.Module) -> Token:  # SHIM
+    return Token(torch.float32, native_replacements(model))
 
 
 def _mm(original: Kernel, a: Tensor, b: Tensor) -> Any:
