@@ -1,15 +1,16 @@
-"""Gathers what the planner needs from the model, this machine and the other ranks."""
+"""Gathers the planner's inputs from the model, this machine and the other ranks."""
 
 from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from outgrow import comm, system
 from outgrow.devices import accelerator
@@ -19,93 +20,42 @@ from outgrow.errors import InputError
 from outgrow.formats import open_weights
 from outgrow.layout import Grid
 from outgrow.memory import Store, format_size, free_bytes, spill_folder, trim_heap
-from outgrow.optim import pieces
-from outgrow.parallel.layouts import choose_layouts
-from outgrow.parallel.team import Team
-from outgrow.planning.inventory import Entry, check_kinds, take_inventory
+from outgrow.planning.inventory import Entry, Inventory, check_kinds, take_inventory
 from outgrow.planning.options import Options
-from outgrow.planning.planner import Machine, make_plan
-from outgrow.planning.plans import Plan
+from outgrow.planning.planner import make_plan
+from outgrow.planning.plans import Machine, Plan
 from outgrow.tensor import DTensor
 
-# The ceiling is the process's, so the models that are alive share the store that holds it.
-stores: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
+# These options place nothing, so `prepare` takes them beside a plan that was made without them.
+_LATE_OPTIONS = ("scaler", "max_grad_norm", "weights")
 
 
-def plan(model: nn.Module, optimizer: torch.optim.Optimizer | None = None, **options: Any) -> Plan:
-    """What `prepare` would do on this rank. Changes nothing; a budget that is too small shows in `.fits`."""
-    return survey(model, optimizer, Options.parse(options)).plan()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Situation:
-    entries: tuple[Entry, ...]
-    options: Options
-    machine: Machine
-    native: bool
-    summing: list[nn.Module]  # tensor-parallel layers whose output is a sum over ranks
-
-    def plan(self) -> Plan:
-        return make_plan(self.entries, self.options, self.machine, native=self.native)
-
-    def agreed(self, team: Team) -> Situation:
-        """With each "auto" settled alike on all ranks, whose machines may differ."""
-        everyone = team.everyone.gather_objects([self.options.precision, self.plan().zero], tag="og.prepare()")
-        options = replace(self.options, precision=everyone[0][0], zero=max(choices[1] for choices in everyone))
-        return replace(self, options=options)
-
-
-def mesh_of(options: Options) -> comm.Mesh:
-    mesh = options.mesh or comm.Mesh({"dp": comm.world_size()})
-    if comm.rank() not in mesh.ranks:
-        raise InputError(f"og.prepare(): rank {comm.rank()} is not on {mesh}. Prepare the model on that mesh's ranks.")
-    return mesh
-
-
-def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> Situation:
-    check_kinds(model, optimizer)
-    mesh = mesh_of(options)
-    layouts, summing = choose_layouts(model, mesh, options.tensor_parallel)
-    entries = take_inventory(model, optimizer, layouts, comm.rank(), _file_dtypes(model, optimizer, options))
-    if len(mesh.ranks) > 1:
-        _check_shareable(model, optimizer, entries)
-    devices = [entry.device for entry in entries if entry.device.type != "meta"]
-    device = options.device or (devices[0] if devices else comm.device())
+def plan_for(model: nn.Module, optimizers: Sequence[Optimizer], options: Options, shared_store: Store | None) -> Plan:
+    """This rank's plan on this machine. `shared_store` is that of an earlier model whose budget this one joins."""
+    inventory = _inventory(model, optimizers, options)
+    device = compute_device(model, options)
+    options = within_container(options)
     if options.precision == "auto":
         options = replace(options, precision=fastest_precision(device))
-    shared = budgeted_store()
-    neighbours, container = comm.local_world_size(), system.container_limit_bytes()
-    if container is not None and options.memory is not None:
-        options = replace(options, memory=min(options.memory, container // neighbours))
-    options = _joining(options, shared, device)
-    native = optimizer is not None and pieces.algorithm_for(optimizer) is not None
+    plan = make_plan(inventory, options, _measure(model, options, device, shared_store))
 
-    def situation(options: Options) -> Situation:
-        machine = _measure(model, options, device, mesh, shared)
-        return Situation(entries=entries, options=options, machine=machine, native=native, summing=summing)
-
-    found = situation(options)
-    if container is not None and options.memory is None:
-        # The container's limit is a budget whether or not it was named, and a model that nears it must keep to it.
-        trial, limit = found.plan(), container // neighbours
-        in_ram = not found.machine.gpu or trial.device_memory_bytes is not None
-        if in_ram and 2 * sum(p.nbytes for p in trial.placements) > limit - found.machine.process_bytes:
-            return situation(replace(options, memory=limit))
-    return found
+    # The container's limit is a budget whether or not it was named, and a model that nears it must keep to it.
+    limit = _container_share()
+    in_ram = not plan.machine.gpu or plan.device_memory_bytes is not None
+    model_bytes = sum(placement.nbytes for placement in plan.placements)
+    if limit is not None and options.memory is None and in_ram and 2 * model_bytes > limit - plan.process_bytes:
+        options = replace(options, memory=limit)
+        return make_plan(inventory, options, _measure(model, options, device, shared_store))
+    return plan
 
 
 def imagine(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    options: Options,
-    machine: Machine,
-    file_dtypes: Mapping[str, torch.dtype],
+    model: nn.Module, optimizer: Optimizer, options: Options, machine: Machine, file_dtypes: Mapping[str, torch.dtype]
 ) -> Plan:
     """The first rank's plan on a machine, and among ranks, that need not exist."""
-    grid: Any = _FirstRanksGrid({"dp": machine.dp_size, "tp": machine.tp_size})
-    layouts, _ = choose_layouts(model, grid, options.tensor_parallel)
-    entries = take_inventory(model, optimizer, layouts, 0, file_dtypes)
-    return make_plan(entries, options, machine, native=pieces.algorithm_for(optimizer) is not None)
+    grid = _FirstRanksGrid({"dp": machine.dp_size, "tp": machine.tp_size})
+    inventory = take_inventory(model, [optimizer], grid, options.tensor_parallel, 0, file_dtypes)
+    return make_plan(inventory, options, machine)
 
 
 class _FirstRanksGrid(Grid):
@@ -113,25 +63,112 @@ class _FirstRanksGrid(Grid):
         return Grid({axis: self.size(axis)}, self.along(axis, 0))
 
 
-def _measure(model: nn.Module, options: Options, device: torch.device, mesh: Grid, shared: Store | None) -> Machine:
-    gpu = accelerator.accelerator_for(device)
+def replanned(plan: Plan, **changes: Any) -> Plan:
+    """The plan for the same model and machine, with some options changed."""
+    return make_plan(plan.inventory, replace(plan.options, **changes), plan.machine)
+
+
+def agreed(plan: Plan) -> Plan:
+    """The plan with precision and ZeRO stage settled alike on all ranks, whose machines may differ. A collective."""
+    everyone = mesh_of(plan.options).communicator()
+    precisions, stages = zip(*everyone.gather_objects([plan.precision, plan.zero], tag="og.prepare()"), strict=True)
+    return replanned(plan, precision=precisions[0], zero=max(stages))
+
+
+def checked_plan(plan: object, model: nn.Module, optimizers: Sequence[Optimizer], given: Mapping[str, Any]) -> Plan:
+    """`plan`, if it was made for this model, these optimizers and this rank, and the options `given` agree with it."""
+    if not isinstance(plan, Plan):
+        raise InputError(f"og.prepare(): got plan={plan!r}. Pass what og.plan() returned.")
+    if plan.inventory.rank != comm.rank():
+        raise InputError(
+            f"og.prepare(): the plan was made on rank {plan.inventory.rank}, and this is rank {comm.rank()}. "
+            "Call og.plan() on every rank."
+        )
+    parsed = within_container(Options.parse(given))
+    settled = replace(plan.options, device=plan.device, zero=plan.zero, mesh=mesh_of(plan.options))
+    for name in given:
+        value = getattr(parsed, name)
+        planned = getattr(plan.options, name)
+        if planned is None and name in _LATE_OPTIONS:
+            plan = replace(plan, options=replace(plan.options, **{name: value}))
+        elif value not in (None, planned, getattr(settled, name)) and (value != "auto" or name == "tensor_parallel"):
+            raise InputError(
+                f"og.prepare(): got {name}={given[name]!r}, and the plan was made with {name}={planned!r}. "
+                "Leave it out, or pass it to og.plan()."
+            )
+    if difference := plan.inventory.difference(_inventory(model, optimizers, plan.options)):
+        raise InputError(
+            f"og.prepare(): the plan was made for another model or optimizer: {difference}. "
+            "Call og.plan() again, with the model and optimizer as they are now."
+        )
+    return plan
+
+
+def mesh_of(options: Options) -> comm.Mesh:
+    """The ranks that train the model: by default all, as data-parallel replicas."""
+    mesh = options.mesh or comm.Mesh({"dp": comm.world_size()})
+    if comm.rank() not in mesh.ranks:
+        raise InputError(f"og.prepare(): rank {comm.rank()} is not on {mesh}. Prepare the model on that mesh's ranks.")
+    return mesh
+
+
+def compute_device(model: nn.Module, options: Options) -> torch.device:
+    """Where the model will compute: as the options say, else where it is, else on this rank's device."""
+    devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    return options.device or next(devices, None) or comm.device()
+
+
+def within_container(options: Options) -> Options:
+    """The options, with a `memory` that is no more than this rank's share of the container's limit."""
+    limit = _container_share()
+    if limit is None or options.memory is None:
+        return options
+    return replace(options, memory=min(options.memory, limit))
+
+
+def _container_share() -> int | None:
+    limit = system.container_limit_bytes()
+    return None if limit is None else limit // comm.local_world_size()
+
+
+def _inventory(model: nn.Module, optimizers: Sequence[Optimizer], options: Options) -> Inventory:
+    check_kinds(model, optimizers)
+    mesh = mesh_of(options)
+    file_dtypes = {}
+    # Only frozen parameters keep their file's dtype, so a model without any opens no file.
+    if options.weights is not None and not (optimizers and all(p.requires_grad for p in model.parameters())):
+        with open_weights(options.weights) as weights:
+            file_dtypes = weights.dtypes(model)
+    inventory = take_inventory(model, optimizers, mesh, options.tensor_parallel, comm.rank(), file_dtypes)
+    if len(mesh.ranks) > 1:
+        _check_shareable(model, optimizers, inventory.entries)
+    return inventory
+
+
+def _measure(model: nn.Module, options: Options, device: torch.device, shared_store: Store | None) -> Machine:
+    mesh = mesh_of(options)
+    neighbours = comm.local_world_size()
     spills = options.memory is not None or options.host_cache is not None or options.activations == "spill"
-    disk, neighbours = spill_folder(options.disk) if spills else None, comm.local_world_size()
+    disk = spill_folder(options.disk) if spills else None
     if options.memory is not None:
         trim_heap()
-    plain = (p for p in model.parameters() if p.is_cpu and p.layout == torch.strided and type(p) is nn.Parameter)
-    own, files = 0, system.file_mappings()
-    for parameter in plain:
-        # `from_pretrained` leaves weights in a mapped file, where they are resident only once they have been read.
-        if not page_out_if_mapped(parameter, files if options.memory else []):
-            own += parameter.nbytes
-    free = system.available_bytes() // neighbours + own if gpu is None else gpu.free_bytes()
-    if gpu is not None:
-        free += sum(p.nbytes for p in model.parameters() if p.device == device and p.layout == torch.strided)
+
+    # `from_pretrained` leaves weights in a mapped file, where they are resident only once they have been read.
+    files = system.file_mappings() if options.memory else []
+    dense = [parameter for parameter in model.parameters() if parameter.layout == torch.strided]
+    model_bytes = sum(
+        p.nbytes for p in dense if p.is_cpu and type(p) is nn.Parameter and not page_out_if_mapped(p, files)
+    )
+    stored_bytes = shared_store.pool.nbytes if shared_store else 0
+    gpu = accelerator.accelerator_for(device)
+    if gpu is None:
+        available_bytes = system.available_bytes() // neighbours + model_bytes
+    else:
+        available_bytes = gpu.free_bytes() + sum(p.nbytes for p in dense if p.device == device)
     return Machine(
         device=device,
-        process_bytes=max(0, system.resident_bytes() - own - (shared.pool.nbytes if shared else 0)),
-        available_bytes=free,
+        process_bytes=max(0, system.resident_bytes() - model_bytes - stored_bytes),
+        available_bytes=available_bytes,
         disk=disk,
         disk_free_bytes=free_bytes(disk) // neighbours if disk else 0,
         gpu=gpu is not None,
@@ -140,15 +177,7 @@ def _measure(model: nn.Module, options: Options, device: torch.device, mesh: Gri
     )
 
 
-def _file_dtypes(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> dict[str, torch.dtype]:
-    """Only frozen parameters keep their file's dtype, so a model without any opens no file."""
-    if options.weights is None or (optimizer is not None and all(p.requires_grad for p in model.parameters())):
-        return {}
-    with open_weights(options.weights) as weights:
-        return weights.dtypes(model)
-
-
-def _check_shareable(model: nn.Module, optimizer: torch.optim.Optimizer | None, entries: tuple[Entry, ...]) -> None:
+def _check_shareable(model: nn.Module, optimizers: Sequence[Optimizer], entries: Sequence[Entry]) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise InputError(
@@ -160,12 +189,41 @@ def _check_shareable(model: nn.Module, optimizer: torch.optim.Optimizer | None, 
         if isinstance(parameter, DTensor):
             raise InputError(f"og.prepare(): {name} is distributed already. Leave it plain, and pass tensor_parallel=.")
         layouts[parameter] = entry.layout
-    for group in optimizer.param_groups if optimizer else ():
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         if group.get("state_bits") == 8 and any(layouts.get(parameter) for parameter in group["params"]):
             raise InputError(
                 "og.prepare(): tensor parallelism would cut through the blocks of 8-bit state and change their "
                 "rounding. Use state_bits=32, or zero= alone."
             )
+
+
+# SHIM: from here on, the old spelling and the registry that moves to the engine.
+stores: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
+
+
+def plan(model: nn.Module, optimizer: torch.optim.Optimizer | None = None, **options: Any) -> Plan:
+    return survey(model, optimizer, Options.parse(options)).plan()
+
+
+@dataclass(frozen=True)
+class Situation:
+    made: Plan
+    summing: list[nn.Module]
+
+    def plan(self) -> Plan:
+        return self.made
+
+    def agreed(self, team: object) -> Situation:
+        return replace(self, made=agreed(self.made))
+
+
+def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> Situation:
+    optimizers = [] if optimizer is None else [optimizer]
+    check_kinds(model, optimizers)
+    shared = budgeted_store()
+    options = _joining(within_container(options), shared, compute_device(model, options))
+    made = plan_for(model, optimizers, options, shared)
+    return Situation(made, [model.get_submodule(name) for name in made.inventory.summing_layers])
 
 
 def budgeted_store() -> Store | None:

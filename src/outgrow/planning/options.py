@@ -21,6 +21,8 @@ Activations = Literal["auto", "keep", "spill", "recompute"]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The keywords of `prepare`, which docs/training.md describes. Sizes are in bytes."""
+
     precision: str = "fp32"
     keep_fp32: Sequence[str] = ()
     device: torch.device | None = None
@@ -37,7 +39,8 @@ class Options:
     weights: str | os.PathLike[str] | None = None
 
     @classmethod
-    def parse(cls, given: dict[str, Any]) -> Options:
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        """From the keywords as a user writes them, with sizes such as "4GiB"."""
         names = [field.name for field in fields(cls)]
         if unknown := sorted(given.keys() - set(names)):
             raise InputError(f"og.prepare() has no option {unknown[0]!r}. Its options are {', '.join(names)}.")

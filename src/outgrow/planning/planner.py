@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 
@@ -18,9 +17,9 @@ from outgrow.memory import KIB, MARGIN_BYTES, MIB
 from outgrow.optim import pieces
 from outgrow.parallel.replicas import BUCKET_BYTES
 from outgrow.params import HALF, Geometry, gradient_dtype
-from outgrow.planning.inventory import Entry
+from outgrow.planning.inventory import Entry, Inventory
 from outgrow.planning.options import DTYPES, Options
-from outgrow.planning.plans import Placement, Plan
+from outgrow.planning.plans import Machine, Placement, Plan
 
 SLAB_NUMEL = 2 << 20
 _LARGEST_SLAB_NUMEL = 32 << 20
@@ -37,26 +36,9 @@ _SMALL_SHARE = 0.02
 _FORCED_SPILL_CACHE_BYTES = 64 * MIB
 
 
-@dataclass(frozen=True, kw_only=True)
-class Machine:
-    """`process_bytes` is the resident memory that has nothing to do with this model's parameters."""
-
-    device: torch.device
-    process_bytes: int
-    available_bytes: int  # this rank's share of what is free where it computes
-    disk: Path | None
-    disk_free_bytes: int
-    gpu: bool = False  # whether `device` has a memory of its own
-    dp_size: int = 1
-    tp_size: int = 1
-
-    @property
-    def alone(self) -> bool:
-        return self.dp_size * self.tp_size == 1
-
-
-def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, native: bool) -> Plan:
-    """`options.precision` is no longer "auto". `native` says whether our kernels run the optimizer."""
+def make_plan(inventory: Inventory, options: Options, machine: Machine) -> Plan:
+    """Places every parameter. `options.precision` is no longer "auto"."""
+    entries = inventory.entries
     _check(entries, options, machine)
     overhead = machine.process_bytes + _WARM_UP_BYTES + 2 * MARGIN_BYTES + _EXCHANGE_BYTES * (not machine.alone)
     overhead += SCRATCH_BYTES * (options.precision != "fp32" and not machine.gpu)
@@ -68,12 +50,12 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, n
         room = cache = math.inf if options.device_memory is None else max(0, options.device_memory - device_overhead)
     # Model data must leave as much again for activations.
     roomy = min(room / 2, cache)
-    zero = _stage(entries, options, machine, min(roomy, machine.available_bytes / 2), native=native)
+    zero = _stage(entries, options, machine, min(roomy, machine.available_bytes / 2), native=inventory.fused_step)
     stored = _all_stored(entries, options, machine, zero)
     total = sum(placement.nbytes for placement in stored)
     if machine.gpu and options.device_memory is None and total > machine.available_bytes / 2:
         bounded = replace(options, device_memory=int(GPU_SHARE * machine.available_bytes))
-        return make_plan(entries, bounded, machine, native=native)
+        return make_plan(inventory, bounded, machine)
     tiers = ["on the GPU"] * machine.gpu + ["in memory"] * (not machine.gpu or cache < math.inf)
     tiers += ["on disk"] * (max(host, cache) < math.inf)
     home, where = tiers[0], " as far as it fits, else ".join(tiers[:2]) + "".join(f" or {tier}" for tier in tiers[2:])
@@ -107,20 +89,23 @@ def make_plan(entries: Sequence[Entry], options: Options, machine: Machine, *, n
     return Plan(
         precision=options.precision,
         device=machine.device,
-        activations="keep" if cache == math.inf and options.activations == "auto" else options.activations,
-        zero=zero,
         dp_size=machine.dp_size,
         memory_bytes=options.memory,
-        host_cache_bytes=host_cache,
         process_bytes=machine.process_bytes,
+        device_memory_bytes=options.device_memory,
+        disk=machine.disk,
+        disk_free_bytes=machine.disk_free_bytes,
+        inventory=inventory,
+        options=options,
+        machine=machine,
+        activations="keep" if cache == math.inf and options.activations == "auto" else options.activations,
+        zero=zero,
+        host_cache_bytes=host_cache,
         overhead_bytes=overhead,
         min_memory_bytes=-(-(overhead + slab + immovable * (not machine.gpu)) // MIB) * MIB,
-        device_memory_bytes=options.device_memory,
         device_overhead_bytes=device_overhead,
         min_device_memory_bytes=(device_overhead + slab + immovable) * machine.gpu,
-        disk=machine.disk,
         disk_bytes=stored_bytes if total > host + (cache if machine.gpu else 0) else 0,
-        disk_free_bytes=machine.disk_free_bytes,
         placements=tuple(placements),
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -12,6 +12,26 @@ from outgrow.errors import BudgetError, InputError
 from outgrow.layout import Layout
 from outgrow.memory import format_size
 from outgrow.params import Geometry
+from outgrow.planning.inventory import Inventory
+from outgrow.planning.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """`process_bytes` is the resident memory that has nothing to do with this model's parameters."""
+
+    device: torch.device
+    process_bytes: int
+    available_bytes: int  # this rank's share of what is free where it computes
+    disk: Path | None
+    disk_free_bytes: int
+    gpu: bool = False  # whether `device` has a memory of its own
+    dp_size: int = 1
+    tp_size: int = 1
+
+    @property
+    def alone(self) -> bool:
+        return self.dp_size * self.tp_size == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +77,10 @@ class Plan:
     disk_bytes: int
     disk_free_bytes: int
     placements: tuple[Placement, ...]
+    # What it was made from, so that `prepare` needs nothing else.
+    inventory: Inventory = field(repr=False, compare=False)
+    options: Options = field(repr=False, compare=False)
+    machine: Machine = field(repr=False, compare=False)
 
     @property
     def fits(self) -> bool:

@@ -22,7 +22,7 @@ from outgrow.llm.options import Options
 from outgrow.memory import GIB, MIB
 from outgrow.planning import options as training
 from outgrow.planning.inputs import imagine, stores
-from outgrow.planning.planner import Machine
+from outgrow.planning.plans import Machine
 from tests.support import tiny
 
 WIDE = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "head_dim": 16}

@@ -14,7 +14,7 @@ from outgrow.llm.run.checkpoints import INTERVAL_SECONDS
 from outgrow.memory import format_size
 from outgrow.planning import options as training
 from outgrow.planning.inputs import imagine
-from outgrow.planning.planner import Machine
+from outgrow.planning.plans import Machine
 
 
 @dataclass(frozen=True, kw_only=True)
