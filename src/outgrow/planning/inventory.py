@@ -137,7 +137,7 @@ def _state_bytes(optimizer: Optimizer, group: dict[str, Any]) -> float:
         specs = algorithm.state_specs(algorithm.settings(group), pieces.QUANT_BLOCK).values()
         return sum(spec.numel * spec.dtype.itemsize for spec in specs) / pieces.QUANT_BLOCK
     # PyTorch's own are asked by a step on a small matrix. Others' code may do anything, such as wait for another rank.
-    if not type(optimizer).__module__.startswith("torch.optim."):
+    if not type(optimizer).__module__.startswith("torch.optim"):
         return _UNKNOWN_STATE_BYTES
     matrix = torch.ones(32, 32, device="cpu", dtype=torch.float32)
     matrix.grad = torch.ones_like(matrix)
