@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from outgrow.engine.forward import ForwardContext
+from outgrow._nested import map_tensors
 from outgrow.errors import InputError, OutgrowError
 from outgrow.optim import pieces
 from outgrow.parallel.joined import exact_source
@@ -55,7 +55,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         self,
         inner: torch.optim.Optimizer,
         model: nn.Module,
-        scope: ForwardContext,
+        scope: Any,  # SHIM: the engine's forward context, until it calls prepare_optimizers
         plan: Plan,
         scale: Scale,
         max_grad_norm: float | None,
@@ -196,6 +196,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._team.keep_first_ranks_buffers(model)
         self._accumulation.reset()
         self._inner._opt_called = self._scope.stepped = True  # type: ignore[attr-defined]
+        getattr(self._scope, "after_step", lambda: None)()  # SHIM
         if reducer is None:
             self._used = UsedGradients(parameters_of(self._inner))
         for budget in self._scope.store.budgets:
@@ -226,6 +227,12 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 f"of {applied.value:g}, first in {name}. Check the data and the loss, lower the learning rate or the "
                 "scale, or use precision='bf16' or 'fp32'."
             )
+
+    def release(self) -> None:
+        """Hands the state back to the user's optimizer, in plain tensors."""
+        for state in self._inner.state.values():
+            state.update(map_tensors(lambda tensor: tensor.clone() if isinstance(tensor, Handle) else tensor, state))
+        del _prepared[id(self._inner)]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._accumulation.reset()

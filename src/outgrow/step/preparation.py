@@ -1,0 +1,91 @@
+"""The part of `og.prepare` that sets up the optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from outgrow.errors import InputError
+from outgrow.memory import Store
+from outgrow.optim.optimizer import NativeOptimizer
+from outgrow.parallel.joined import exact_source
+from outgrow.parallel.reducer import Reducer
+from outgrow.parallel.team import Team
+from outgrow.params import HALF
+from outgrow.planning.plans import Plan
+from outgrow.precision.scaler import LossScaler, Scale
+from outgrow.step.optimizer import PreparedOptimizer, parameters_of, prepared_from
+
+
+def prepare_optimizers(
+    optimizers: Sequence[torch.optim.Optimizer],
+    model: nn.Module,
+    *,
+    store: Store,
+    team: Team | None,
+    plan: Plan,
+    scaler: LossScaler | None,
+    max_grad_norm: float | None,
+    after_step: Callable[[], None],
+) -> list[PreparedOptimizer]:
+    """Wraps the optimizers of a model whose parameters are converted. Each calls `after_step` when it has stepped."""
+    if not optimizers:
+        return []
+    if team is not None:
+        team.reducer = Reducer(team.replicas, team.everyone, store, plan.zero)
+    if scaler is None and plan.precision == "fp16":
+        scaler = LossScaler()
+    scale = Scale.start(scaler)
+    scope = SimpleNamespace(store=store, team=team, after_step=after_step)
+    prepared = []
+    for optimizer in optimizers:
+        _convert_state(optimizer)
+        own_norm = optimizer.max_grad_norm if isinstance(optimizer, NativeOptimizer) else None
+        prepared.append(PreparedOptimizer(optimizer, model, scope, plan, scale, max_grad_norm or own_norm))
+    return prepared
+
+
+def check_optimizers(optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """Refuses what `prepare_optimizers` cannot take. It changes nothing, so it runs before the model is converted."""
+    owners: dict[torch.Tensor, int] = {}
+    for position, optimizer in enumerate(optimizers):
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError(f"og.prepare(): got a {type(optimizer).__name__} as an optimizer. Pass a torch.optim one.")
+        if prepared_from(optimizer) is not None:
+            raise InputError(
+                "og.prepare(): this optimizer is prepared already. Prepare it once, or call og.release(model) first."
+            )
+        for param in parameters_of(optimizer):
+            if owners.setdefault(param, position) != position:
+                raise InputError(
+                    f"og.prepare(): optimizers {owners[param]} and {position} both have a parameter of shape "
+                    f"{tuple(param.shape)}. Give each parameter to one optimizer."
+                )
+
+
+def elementwise_state(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, dict[str, Any], str]]:
+    """The parameter, its state and the key, wherever the state has a value for each element of a parameter."""
+    for param, state in optimizer.state.items():
+        if isinstance(param, torch.Tensor) and isinstance(state, dict):
+            for name, value in state.items():
+                if name != "step" and isinstance(value, torch.Tensor) and value.shape == param.shape:
+                    yield param, state, name
+
+
+def _convert_state(optimizer: torch.optim.Optimizer) -> None:
+    """Has state from before `prepare` follow its parameter. The update rule moves that of a stored one to the store."""
+    for param, state, name in elementwise_state(optimizer):
+        value = state[name]
+        source = exact_source(param)
+        stored = source is not None and param.dim() > 0
+        dtype = (source or param).dtype
+        if value.is_meta:  # Adagrad's sums, made under og.empty()
+            start = optimizer.defaults["initial_accumulator_value"]
+            value = torch.full((), start, dtype=dtype, device=param.device).expand(param.shape)
+            state[name] = value if stored else value.contiguous()
+        elif not stored:
+            state[name] = value.to(param.device, dtype if value.dtype in HALF else None)
