@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from outgrow.comm.collectives import bytes_sent as bytes_sent
     from outgrow.comm.collectives import communicator as communicator
     from outgrow.comm.failure import RankError as RankError
+    from outgrow.comm.group import Group as Group
     from outgrow.comm.lane import Pending as Pending
     from outgrow.comm.launch import Ranks as Ranks
     from outgrow.comm.launch import spawn as spawn
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "collectives": "Communicator bytes_sent communicator",
     "failure": "RankError",
+    "group": "Group",
     "lane": "Pending",
     "launch": "Ranks spawn",
     "mesh": "Mesh",

@@ -54,6 +54,11 @@ class Communicator:
         """What carries host tensors from this rank: "shared memory", "gloo", both or (alone) neither."""
         return self._route.transports
 
+    @property
+    def hosts(self) -> list[object]:
+        """For each rank, a value that tells its machine from the others."""
+        return [self._links.host_of(rank) for rank in self.ranks]
+
     def all_to_all(
         self, sends: Sequence[Bucket], receives: Sequence[Bucket], *, tag: str = "", wait: bool = True
     ) -> Pending:

@@ -70,10 +70,12 @@ class Links:
         for peer in range(1, self.size):
             self._hear(f"met/{peer}", peer)
 
+    def host_of(self, rank: int) -> object:
+        """A value that is equal for the ranks of one machine."""
+        return None if self._store is None else self._card(rank)["host"]
+
     def count_local_ranks(self) -> int:
-        if self._store is None:
-            return 1
-        return sum(self._card(peer)["host"] == self._cards[self.rank]["host"] for peer in range(self.size))
+        return sum(self.host_of(peer) == self.host_of(self.rank) for peer in range(self.size))
 
     def gloo(self, ranks: tuple[int, ...]) -> Wire:
         everyone = "gloo" in dist.get_backend_config()

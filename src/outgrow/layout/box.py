@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,10 @@ class Box:
             (*self.start[:dim], self.start[dim] + start, *self.start[dim + 1 :]),
             (*self.shape[:dim], length, *self.shape[dim + 1 :]),
         )
+
+    def inside(self, outer: Box) -> Box:
+        """This box of a tensor that holds just `outer`, as a box of the whole tensor."""
+        return Box(tuple(map(operator.add, outer.start, self.start)), self.shape)
 
     def slices(self, within: Box | None = None) -> tuple[slice, ...]:
         """The index of this box in the whole tensor, or in a tensor that holds just `within`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -63,6 +64,14 @@ class Layout(Frozen):
             for i in map(self.mesh.axes.index, axes):
                 box = box.narrow(dim, *chunk(box.shape[dim], self.mesh.shape[i], coordinate[i]))
         return box
+
+    def cuts_between_blocks(self, shape: Sequence[int], block_numel: int) -> bool:
+        """Whether every rank holds whole rows, beginning at a multiple of `block_numel` elements of the whole."""
+        if any(dim != 0 and self.mesh.size(axes) > 1 for dim, axes in self.resolved(len(shape)).shard.items()):
+            return False
+        row_numel = math.prod(shape[1:])
+        boxes = (self.box(shape, rank) for rank in self.mesh.ranks)
+        return all(box.start[0] * row_numel % block_numel == 0 for box in boxes if box.shape and box.numel)
 
     def term(self, rank: int) -> tuple[int, ...]:
         """Which term of the pending sum `rank` holds; `()` where there is none."""

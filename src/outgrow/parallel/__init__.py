@@ -1,1 +1,28 @@
 """Training over several ranks: ZeRO along the mesh's "dp" axis, tensor parallelism along its "tp" axis."""
+
+from outgrow.parallel.joined import exact_source, owned_slabs
+from outgrow.parallel.layouts import TensorParallel, choose_layouts, local_part, made_whole, shaped_like
+from outgrow.parallel.partition import ZeroPartition
+from outgrow.parallel.reducer import Reducer
+from outgrow.parallel.replicas import BUCKET_BYTES, Replicas
+from outgrow.parallel.rounds import Unreduced as DistributedGrad
+from outgrow.parallel.shared import Replicated, Sharded
+from outgrow.parallel.state import ParallelState
+
+__all__ = [
+    "BUCKET_BYTES",
+    "DistributedGrad",
+    "ParallelState",
+    "Reducer",
+    "Replicas",
+    "Replicated",
+    "Sharded",
+    "TensorParallel",
+    "ZeroPartition",
+    "choose_layouts",
+    "exact_source",
+    "local_part",
+    "made_whole",
+    "owned_slabs",
+    "shaped_like",
+]

@@ -11,9 +11,11 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from outgrow import comm
-from outgrow.layout import Layout
+from outgrow.layout import Box, Layout
 from outgrow.memory import Access
+from outgrow.parallel.shared import Replicated, Sharded
 from outgrow.params import Geometry, Handle, Slabs, whole_source
+from outgrow.params.widened import Widened
 from outgrow.tensor import DTensor, from_local, piece
 
 
@@ -41,6 +43,19 @@ class Joined(Slabs):
 
     def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
         return Joined(self._piece.state(self._piece.geometry, dtype, key, fill), self._layout, self.geometry.shape)
+
+
+def owned_slabs(source: Slabs) -> tuple[Slabs, tuple[Box, ...]]:
+    """What this rank owns of `source`, at the highest precision that is kept, and the box of `source` in each slab."""
+    if isinstance(source, Widened):
+        return owned_slabs(source.narrow)
+    if isinstance(source, Joined):
+        slabs, boxes = owned_slabs(source._piece)
+        outer = source._layout.box(source.geometry.shape, comm.rank())
+        return slabs, tuple(box.inside(outer) for box in boxes)
+    if isinstance(source, Sharded | Replicated) and source.split is not None:
+        return source.owned.exact, source.split.boxes
+    return source.owned.exact, source.geometry.boxes
 
 
 def exact_source(tensor: torch.Tensor) -> Slabs | None:

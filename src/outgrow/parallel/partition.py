@@ -50,6 +50,11 @@ class ZeroPartition:
         box, row = self.geometry.boxes[slab], self.geometry.row_numel
         return box.narrow(0, self.edges[slab][self.index] // row, self.numel(slab) // row) if row else box
 
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        """This rank's part of each slab, within the whole tensor."""
+        return tuple(map(self.box, range(len(self.geometry))))
+
     @functools.cached_property
     def shard(self) -> Geometry:
         """This rank's parts, stacked, in as many slabs."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from outgrow.comm import Communicator, RankError
 from outgrow.errors import InputError
@@ -32,6 +33,8 @@ class _Member:
     name: str
     like: Slabs
     position: int
+    weights: Weights
+    hook: RemovableHandle
     gradient: Unreduced | None = None  # while `.grad` shows the average instead
 
 
@@ -46,8 +49,18 @@ class Weights(Protocol):
         """False in a pass of weight 0, which only keeps the ranks in step."""
 
 
+def _divisor(ranks: list[tuple[float | None, bool]]) -> float:
+    """What turns the sum into the average, given each rank's `total_weight` and `has_unweighted`."""
+    totals = [total for total, _ in ranks if total is not None]
+    if not totals:
+        return len(ranks)
+    if any(has_unweighted for _, has_unweighted in ranks):
+        raise InputError("optimizer.backward(): pass weight= to all of a step's calls on all ranks, or to none.")
+    return math.fsum(totals)
+
+
 class Reducer:
-    weights: Weights
+    weights: Weights  # SHIM: pass it to `enrol` and `average_loss`
 
     def __init__(self, replicas: Replicas, everyone: Communicator, store: Store, stage: int) -> None:
         self._replicas, self._everyone, self._store, self._stage = replicas, everyone, store, stage
@@ -58,17 +71,30 @@ class Reducer:
         self._watched_task: int | None = None
         self._calls, self._expected_calls = 0, 0
 
-    def enrol(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def enrol(self, named: Iterable[tuple[str, torch.Tensor]], weights: Weights | None = None) -> None:
+        """Average these parameters' gradients, by `weights`. A parameter that is known already changes to those."""
+        weights = weights or self.weights
         for name, param in named:
-            if param not in self._members and (param.is_floating_point() or param.is_complex()):
+            if param in self._members:
+                self._members[param].weights = weights
+            elif param.is_floating_point() or param.is_complex():
                 local = local_part(param)
                 like = whole_source(local) or Stored(self._store, Geometry.of(local), local.dtype, "other")
-                member = self._members[param] = _Member(param, name, like, len(self._members))
+                wanted = param.requires_grad
+                hook = param.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
+                param.requires_grad_(wanted)
+                member = self._members[param] = _Member(param, name, like, len(self._members), weights, hook)
                 # Until a step has shown the order, gradients are expected from the last parameter to the first.
                 self._order.insert(0, member)
-                wanted = param.requires_grad
-                param.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
-                param.requires_grad_(wanted)
+
+    def close(self) -> None:
+        """Take the hooks off the parameters, and drop their gradients, which mean nothing without the other ranks."""
+        self.abandon_backward()
+        for member in self._members.values():
+            member.hook.remove()
+            member.param.grad = None
+        self._members.clear()
+        self._order.clear()
 
     def watch_backward(self) -> None:
         """Called in backward, first from the model's outputs: the pass of a reentrant checkpoint ends too early."""
@@ -86,7 +112,7 @@ class Reducer:
             return
         self.watch_backward()
         gradient = self._unreduced(member, used=False)
-        gradient.used |= self.weights.pass_counts
+        gradient.used |= member.weights.pass_counts
         self._arrivals[member.position] = None
         last = self._replicas.overlaps and self._calls + 1 == self._expected_calls
         if self._round is None and (self._stage >= 2 or last):
@@ -119,23 +145,25 @@ class Reducer:
         chosen = [self._unreduced(member) for member, vote in zip(self._order, votes.tolist(), strict=False) if vote]
         return Round(self._replicas, chosen) if chosen else None
 
-    def _present(self) -> dict[_Member, Unreduced]:
-        return {member: self._unreduced(member) for member in self._order if member.param.grad is not None}
+    def _present(self, members: Iterable[_Member]) -> dict[_Member, Unreduced]:
+        return {member: self._unreduced(member) for member in members if member.param.grad is not None}
 
     @torch.no_grad()
-    def show_average(self, hyperparameters: str = "") -> None:
-        """Completes the sum, and puts the average in each `.grad` until `hide_average`."""
-        weight, unweighted = self.weights.total_weight, self.weights.has_unweighted
+    def show_average(self, hyperparameters: str = "", parameters: Iterable[torch.Tensor] | None = None) -> None:
+        """Completes the sums of `parameters` (default: all), and puts the average in `.grad` until `hide_average`."""
+        members = list(self._members.values())
+        if parameters is not None:
+            members = [self._members[param] for param in parameters if param in self._members]
+        all_weights = list(dict.fromkeys(member.weights for member in members))
         self.abandon_backward()
         self._replicas.drop_prefetched()
-        present = self._present()
+        present = self._present(members)
         while following := self._vote([m in present and present[m].local is not None for m in self._order]):
             following.finish()
-        present = self._present()
+        present = self._present(members)
         used = [member.position for member, gradient in present.items() if gradient.used]
         report = {
-            "weight": weight,
-            "unweighted": unweighted,
+            "weights": [(weights.total_weight, weights.has_unweighted) for weights in all_weights],
             "calls": self._calls,
             "used": used,
             "rounds": [present[member].rounds if member in present else 0 for member in self._members.values()],
@@ -144,14 +172,14 @@ class Reducer:
         reports = self._replicas.communicator.gather_objects(report | {"order": list(self._arrivals)}, tag="the step")
         self._check_settings([report["settings"] for report in reports], hyperparameters)
         self._check_rounds([report["rounds"] for report in reports])
-        weights = [report["weight"] for report in reports if report["weight"] is not None]
-        if weights and any(report["unweighted"] for report in reports):
-            raise InputError("optimizer.backward(): pass weight= to all of a step's calls on all ranks, or to none.")
-        divisor = math.fsum(weights) if weights else len(reports)
-        anywhere = {position for report in reports for position in report["used"]} if divisor else set()
+        divisors = {
+            weights: _divisor([report["weights"][at] for report in reports]) for at, weights in enumerate(all_weights)
+        }
+        anywhere = {position for report in reports for position in report["used"]}
         self._learn(reports[0]["order"], {report["calls"] for report in reports})
-        for member in self._members.values():
-            if member.position not in anywhere:
+        for member in members:
+            divisor = divisors[member.weights]
+            if member.position not in anywhere or not divisor:
                 member.param.grad = None
                 continue
             gradient = member.gradient = self._unreduced(member)
@@ -192,7 +220,8 @@ class Reducer:
         if arrivals:
             turn = {position: at for at, position in enumerate(arrivals)}
             self._order.sort(key=lambda member: turn.get(member.position, len(turn)))
-        self._expected_calls = calls.pop() if len(calls) == 1 else 0
+        if calls != {0}:  # or it is the step of a second optimizer, after the same passes
+            self._expected_calls = calls.pop() if len(calls) == 1 else 0
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
@@ -203,9 +232,10 @@ class Reducer:
             self.hide_average()
             self._calls, self._arrivals = 0, {}
 
-    def average_loss(self, loss: Any) -> torch.Tensor:
+    def average_loss(self, loss: Any, weights: Weights | None = None) -> torch.Tensor:
         """For an optimizer that steers by its closure's loss, and must steer alike on every rank."""
-        weight = 1.0 if self.weights.total_weight is None else self.weights.total_weight
+        weights = weights or self.weights
+        weight = 1.0 if weights.total_weight is None else weights.total_weight
         value = torch.as_tensor(loss).detach()
         sums = torch.tensor([float(value) * weight if weight else 0.0, weight], dtype=torch.float64, device="cpu")
         self._replicas.communicator.all_reduce(sums, tag="the closure's loss")
