@@ -19,7 +19,7 @@ from pydoc_data.topics import topics
 
 from benchmarks.common import Target, report, table
 from outgrow import system
-from outgrow.llm.data.cache import TokenCache
+from outgrow.llm.data.corpus import TokenCache
 from outgrow.llm.models.pretrained import load_config, load_encoder
 from outgrow.llm.options import DataOptions
 

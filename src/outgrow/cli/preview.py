@@ -23,9 +23,10 @@ def print_marked(sequences: Iterable[Tokens], limit: int, tokenizer: Any) -> Non
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     count = length = targets = 0
     for count, tokens in enumerate(sequences, 1):
-        length, targets = length + len(tokens.input_ids), targets + tokens.targets
+        length += tokens.length
+        targets += tokens.targets
         if count <= limit:
-            console.print(f"Sequence {count}: {len(tokens.input_ids)} tokens, {tokens.targets} count", style="bold")
+            console.print(f"Sequence {count}: {tokens.length} tokens, {tokens.targets} count", style="bold")
             console.print(_marked(tokens, tokenizer), end="\n\n")
     console.print(f"{count:,} sequences, {length:,} tokens, {targets:,} count in the loss: those in [[ ]].")
     if count > limit:

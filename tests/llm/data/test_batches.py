@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outgrow.llm.data.batches import MicroBatching, Order
-from outgrow.llm.data.cache import TokenCache
+from outgrow.llm.data.batches import BatchOrder, MicroBatching
+from outgrow.llm.data.corpus import TokenCache
 from outgrow.llm.data.examples import IGNORED, Tokens
 from outgrow.llm.options import Options
 from outgrow.llm.run.schedule import learning_rate
@@ -22,7 +22,7 @@ def epoch(order, number):
 
 @given(st.integers(1, 50), st.integers(1, 20), st.integers(1, 4), st.integers(0, 200))
 def test_the_steps_that_are_left_end_with_the_last_epoch_from_any_place(count, batch_size, epochs, taken):
-    order, taken = Order(count=count, batch_size=batch_size, seed=None), taken % (epochs * count + 1)
+    order, taken = BatchOrder(count=count, batch_size=batch_size, seed=None), taken % (epochs * count + 1)
     for _ in range(order.steps_until(epochs, taken)):
         taken += len(order.batch_after(taken))
     assert taken == epochs * count
@@ -30,14 +30,14 @@ def test_the_steps_that_are_left_end_with_the_last_epoch_from_any_place(count, b
 
 @given(st.integers(1, 200), st.integers(1, 20), st.integers(0, 5), st.integers(0, 10**6))
 def test_each_epoch_takes_every_sequence_once(count, batch_size, seed, number):
-    assert sorted(epoch(Order(count=count, batch_size=batch_size, seed=seed), number)) == list(range(count))
-    assert epoch(Order(count=count, batch_size=batch_size, seed=None), number) == list(range(count))
+    assert sorted(epoch(BatchOrder(count=count, batch_size=batch_size, seed=seed), number)) == list(range(count))
+    assert epoch(BatchOrder(count=count, batch_size=batch_size, seed=None), number) == list(range(count))
 
 
 def test_the_order_depends_on_seed_and_epoch_and_not_on_the_batch_size():
-    orders = [epoch(Order(count=50, batch_size=4, seed=seed), number) for seed in (0, 1) for number in (0, 1)]
+    orders = [epoch(BatchOrder(count=50, batch_size=4, seed=seed), number) for seed in (0, 1) for number in (0, 1)]
     assert len({tuple(order) for order in [*orders, range(50)]}) == 5
-    assert epoch(Order(count=50, batch_size=7, seed=0), 0) == orders[0]
+    assert epoch(BatchOrder(count=50, batch_size=7, seed=0), 0) == orders[0]
 
 
 @given(st.lists(st.integers(2, 600), min_size=1, max_size=40), st.integers(1, 8))

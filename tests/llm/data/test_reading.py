@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 
 from outgrow.errors import InputError
 from outgrow.llm.data import json_rows
-from outgrow.llm.data.examples import Pair
+from outgrow.llm.data.examples import Completion
+from outgrow.llm.data.files import MAX_ROW_CHARS
+from outgrow.llm.data.json_rows import MAX_DEPTH
 from outgrow.llm.data.reading import read_examples
-from outgrow.llm.data.records import MAX_DEPTH, MAX_ROW_CHARS
 from outgrow.llm.options import DataOptions
 
 PAIRS = [("Café; “5 €”?", 'It is "fine", really'), ("two\nlines", "00742"), ("price", "1.50"), ("missing", "NA")]
@@ -62,14 +63,14 @@ SAVED = {
     **{
         f"{encoding}.{suffix}": text.replace("\n", "\r\n").encode(encoding)
         for suffix, text in (("csv", table()), ("jsonl", JSONL))
-        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252")
     },
 }
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
-    assert examples(tmp_path / name, SAVED[name]) == [Pair(*pair) for pair in PAIRS]
+    assert examples(tmp_path / name, SAVED[name]) == [Completion(*pair) for pair in PAIRS]
 
 
 CELL = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff"), max_size=20).filter(str.strip)
@@ -77,7 +78,7 @@ CELL = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r
 
 @given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5), st.sampled_from(",;\t|"), st.sampled_from([None, 1]))
 def test_any_text_survives_csv_and_json(tmp_path_factory, pairs, separator, indent):
-    folder, want = tmp_path_factory.getbasetemp(), [Pair(*pair) for pair in pairs]
+    folder, want = tmp_path_factory.getbasetemp(), [Completion(*pair) for pair in pairs]
     assert examples(folder / "any.csv", table(pairs, delimiter=separator)) == want
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
     with pytest.MonkeyPatch.context() as patch:
@@ -99,6 +100,18 @@ def test_text_files_lose_only_their_marks_and_last_blank_lines(read):
     assert read("Café\r\n\r\n  two\r\n \r\n\r\n".encode("utf-16"), "b.txt") == clean
     assert read('text\n"Café\n\n  two\n"', "c.csv") == clean
     assert read("text\none, two\n", "d.csv") == read("one, two", "d.txt")
+
+
+@pytest.mark.parametrize("text", ["a", "£5" * 300, "“a”", "Жизнь, да, 1 2 3 4 5 6 7 8 9", "\x1b[31mred\x01", "2 ÷ 1"])
+def test_short_and_odd_texts_that_mislead_detectors_are_read(read, text):
+    clean = read([{"text": text}])
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32", *["cp1252"] * ("Ж" not in text)):
+        assert read(text.encode(encoding), "a.txt") == clean, encoding
+
+
+def test_a_number_in_place_of_text_keeps_its_spelling(read):
+    for number in ("1.50", "1e400", "1E5", "0.0000001", "-0.0", "123456789012345678901234567890"):
+        assert read(f'{{"text": {number}, "score": NaN}}') == read([{"text": number}])
 
 
 def test_another_code_page_is_named_or_asked_for(read, remarks):

@@ -1,1 +1,1 @@
-"""From the user's files to batches: files -> records -> examples -> token sequences -> cache -> micro-batches."""
+"""From the user's files to batches: files -> rows -> examples -> token sequences -> cache -> micro-batches."""

@@ -13,8 +13,8 @@ _PASS_COST_TOKENS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
-    """Each epoch takes every sequence once, so its last step may take fewer than `batch_size`."""
+class BatchOrder:
+    """The sequences of each step. An epoch takes every one once, so its last step may be short of `batch_size`."""
 
     count: int
     batch_size: int
@@ -23,10 +23,10 @@ class Order:
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.count // self.batch_size)
+        return math.ceil(self.count / self.batch_size)
 
     def steps_until(self, epochs: float, taken: int = 0) -> int:
-        """From the place where `taken` sequences are done, which another batch size may have reached."""
+        """The steps that are left when `taken` sequences are done, perhaps with another batch size."""
         epoch, offset = divmod(taken, self.count)
         behind = (epoch + 1) * self.steps_per_epoch + (offset - self.count) // self.batch_size
         return max(1, math.ceil(round(epochs * self.steps_per_epoch, 6))) - behind
@@ -52,6 +52,8 @@ class Order:
 
 @dataclass(frozen=True, kw_only=True)
 class MicroBatching:
+    """How a step's sequences are divided among ranks and forward passes."""
+
     rows: int
     width: int
     """The longest sequence of the data."""
@@ -66,7 +68,7 @@ class MicroBatching:
         else:
             # Back and forth from the longest down, which gives every rank about as many tokens.
             seats = itertools.cycle([*range(ranks), *reversed(range(ranks))])
-            seated = list(zip(sorted(batch, key=lambda tokens: -len(tokens.input_ids)), seats, strict=False))
+            seated = list(zip(sorted(batch, key=lambda tokens: -tokens.length), seats, strict=False))
             hands = [self.split([tokens for tokens, seat in seated if seat == rank]) for rank in range(ranks)]
         most = max(map(len, hands))
         return [hand + [[]] * (most - len(hand)) for hand in hands]
@@ -76,11 +78,14 @@ class MicroBatching:
             return [list(batch[start : start + self.rows]) for start in range(0, len(batch), self.rows)]
         groups: list[list[Tokens]] = []
         room = width = 0
-        for index, tokens in enumerate(sorted(batch, key=lambda tokens: -len(tokens.input_ids))):
-            length = len(tokens.input_ids)
-            if not room or (width - length) * min(room, len(batch) - index) > _PASS_COST_TOKENS:
+        for index, tokens in enumerate(sorted(batch, key=lambda tokens: -tokens.length)):
+            if not room or (width - tokens.length) * min(room, len(batch) - index) > _PASS_COST_TOKENS:
                 groups.append([])
-                width, room = length, self.rows * self.width // length
+                width = tokens.length
+                room = self.rows * self.width // width
             groups[-1].append(tokens)
             room -= 1
         return groups
+
+
+Order = BatchOrder  # SHIM

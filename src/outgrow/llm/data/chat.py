@@ -4,16 +4,16 @@ import datetime
 import os
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from outgrow.errors import InputError
 from outgrow.llm.data.examples import Chat, Message
-from outgrow.llm.data.records import Place, brief
+from outgrow.llm.data.files import Location, brief
+from outgrow.llm.data.tokenising import shared_length
 
 _MARK = "\ue000reply\ue001"
-_TODAY = datetime.datetime(2026, 1, 1)
+_TODAY = datetime.datetime(2026, 1, 1)  # A run that is resumed on another day must get the same tokens.
 _CLOCK_READING = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _LONGEST_END_CHARS = 64
 _CHATML = (
@@ -50,21 +50,22 @@ class ChatFormat:
         enders = [*map(re.escape, sorted(added, key=len, reverse=True)), r"<\|\w+\|>"]
         self._end_token = re.compile(rf"\s*(?:{'|'.join(enders)})")
 
-    def segments(self, chat: Chat, place: Place) -> Iterator[tuple[str, bool]]:
+    def segments(self, chat: Chat, location: Location) -> Iterator[tuple[str, bool]]:
         """Consecutive parts of the rendered chat, each with whether it counts. Later ones cost only if asked for."""
         if not chat.messages:
             return
-        whole, done = self._render(chat.messages, chat, place), 0
+        whole = self._render(chat.messages, chat, location)
+        done = 0
         for index, message in enumerate(chat.messages):
             said = message["content"].strip() or message.get("tool_calls")
             if message["role"] != "assistant" or message.get("weight") == 0 or not said:
                 continue
             marked = [*chat.messages[:index], {"role": "assistant", "content": _MARK}, *chat.messages[index + 1 :]]
-            before, mark, after = self._render(marked, chat, place).partition(_MARK)
-            start = _shared_length(whole, before)
-            end = len(whole) - _shared_length(whole[start:][::-1], after[::-1])
+            before, mark, after = self._render(marked, chat, location).partition(_MARK)
+            start = shared_length(whole, before)
+            end = len(whole) - shared_length(whole[start:][::-1], after[::-1])
             if not mark or not done <= start < end:
-                raise place.error(f"the chat template does not show message {index + 1} once. Pass --chat-template")
+                raise location.error(f"the chat template does not show message {index + 1} once. Pass --chat-template")
             ending = self._end_token.match(whole, end) or self._token_across(whole, start, end)
             yield whole[done:start], False
             done = ending.end() if ending else end
@@ -75,32 +76,28 @@ class ChatFormat:
                 return
         yield whole[done:], False
 
+    def last_id_of_reply(self) -> int | None:
+        """The token with which the template ends a reply, unless it refuses the simplest chat."""
+        chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+        try:
+            reply = "".join(text for text, counts in self.segments(chat, Location(Path(), 0)) if counts)
+        except InputError:
+            return None
+        return int(self._tokenizer.encode(reply, add_special_tokens=False)[-1])
+
     def _token_across(self, whole: str, start: int, end: int) -> re.Match[str] | None:
         """A tool call may end with another token than a reply does, whose last characters are the same."""
         near = self._end_token.finditer(whole, max(start, end - _LONGEST_END_CHARS), end + _LONGEST_END_CHARS)
         return next((token for token in near if token.start() < end < token.end()), None)
 
-    def _render(self, messages: list[Message], chat: Chat, place: Place) -> str:
+    def _render(self, messages: list[Message], chat: Chat, location: Location) -> str:
         if not self._tokenizer.chat_template:
-            raise place.error(
-                "this is a chat, and the model has no chat template. Pass --chat-template plain, or a file"
-            )
+            raise location.error("the model has no chat template for this chat. Pass --chat-template plain or a file")
         try:
-            source = _with_fixed_date(self._tokenizer.get_chat_template(tools=chat.tools))
+            source = self._tokenizer.get_chat_template(tools=chat.tools)
+            source = _CLOCK_READING.sub(lambda call: _TODAY.strftime(call[1]), source)
             text: str = self._tokenizer.apply_chat_template(messages, chat.tools, chat_template=source, tokenize=False)
             text.encode()
         except Exception as error:  # A template is a program, and can raise anything.
-            raise place.error(f"the chat template refused the row ({error}). Mend one of the two") from None
+            raise location.error(f"the chat template refused the row ({error}). Mend one of the two") from None
         return text
-
-
-@lru_cache(maxsize=8)
-def _with_fixed_date(template: str) -> str:
-    """A run that is resumed on another day, and a rank in another time zone, must get the same tokens."""
-    return _CLOCK_READING.sub(lambda call: _TODAY.strftime(call[1]), template)
-
-
-def _shared_length(first: str, second: str) -> int:
-    if first.startswith(second):
-        return len(second)
-    return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))

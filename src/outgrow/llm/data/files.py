@@ -1,18 +1,19 @@
-"""Finding data files, and opening them as text however they were saved."""
+"""Finding data files, opening them as text however they were saved, and naming a place in one."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, NamedTuple, cast
 
 from outgrow.errors import InputError
-from outgrow.llm.data.records import Place
 from outgrow.llm.options import Format
 
+MAX_ROW_CHARS = 8 << 20
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it, or put long text in a .txt"
 CHUNK = 1 << 16
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -22,19 +23,33 @@ _FORMATS: dict[str, Format] = {
 }
 # A data set's folder describes itself in these.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|[.~].*|__macosx", re.IGNORECASE)
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# With errors="surrogateescape", a byte that cannot be decoded becomes one of U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\0-\x7f\udc80-\udcff]")
-# Western European text has no such runs or bytes; other alphabets and other code pages do.
-_NOT_WESTERN = re.compile("[\udc80-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+# Read as UTF-8, Windows-1252 has no valid letter beyond ASCII, no run of four bad bytes, and none of these five.
+_NOT_WESTERN = re.compile("[^\0-\x7f\udc80-\udcff]|[\udc80-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+
+
+class Location(NamedTuple):
+    file: Path
+    number: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.unit} {self.number}"
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self}: {cause}.")
+
 
 Notify = Callable[[str], None]
+Rows = Iterator[tuple[Location, Any]]
+
+
+def brief(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def data_files(path: Path, notify: Notify, any_name: bool = False) -> list[Path]:
@@ -45,11 +60,8 @@ def data_files(path: Path, notify: Notify, any_name: bool = False) -> list[Path]
         if os.path.exists(path):
             raise InputError(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
         raise InputError(f"There is no data file or folder {str(path)!r}. Check the path.")
-    found = sorted(
-        file
-        for file in path.rglob("*")
-        if file.is_file() and not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))
-    )
+    found = sorted(file for file in path.rglob("*") if file.is_file())
+    found = [file for file in found if not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))]
     files = [file for file in found if any_name or named_format(file)]
     if not files:
         raise InputError(f"{path} holds no {', '.join(_FORMATS)} files. For other names, pass --format.")
@@ -68,42 +80,45 @@ def open_bytes(file: Path) -> IO[bytes]:
 
 
 def open_text(file: Path, encoding: str, errors: str = "strict") -> IO[str]:
-    """Every kind of line end reads as a newline."""
+    """The file as text, without a byte-order mark, and with every kind of line end as a newline."""
     text = io.TextIOWrapper(open_bytes(file), encoding, errors)
     if text.read(1) != "\ufeff":
         text.seek(0)
     return text
 
 
-def encoding_of(file: Path, given: str | None, notify: Notify) -> str:
-    """An encoding that decodes the whole file: the marked one, the given one, UTF-8, or else Windows-1252."""
-    with open_bytes(file) as stream:
-        head = stream.read(4096)
+def encoding_of(file: Path, head: bytes, given: str | None, notify: Notify) -> str:
+    """An encoding that decodes the whole file, which begins with `head`. A byte-order mark overrules `given`."""
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")):
         raise InputError(f"{file} is a spreadsheet, document or archive. Save its content as CSV or plain text.")
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), given)
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if encoding is None and max(even, odd) > len(head) // 16 + 4 * min(even, odd):
-        encoding = "utf-16-be" if even > odd else "utf-16-le"
-    if encoding is None and (place := _find(file, "utf-8", _UNDECODED)):
-        if _find(file, "utf-8", _DECODED) or _find(file, "utf-8", _NOT_WESTERN):
-            raise place.error("the text is not UTF-8. Save it as UTF-8, or pass --encoding (cp1251, shift_jis, ...)")
-        notify(f"{file} is not UTF-8 and was read as Windows-1252. If that is wrong, pass --encoding.")
-        encoding = "cp1252"
-    encoding = encoding or "utf-8"
-    if place := _find(file, encoding, re.compile("[\0\udc80-\udcff]")):
-        raise place.error(f"a NUL or other bytes that are not {encoding} text. Remove them, or pass --encoding")
+    encoding: str = json.detect_encoding(head)  # It looks at the first four bytes, and suits any text.
+    if encoding in ("utf-8", "utf-16-le", "utf-16-be"):  # Without a byte-order mark, these are only guesses.
+        encoding = given or _unmarked_encoding(file, head, notify)
+    if location := _find(file, encoding, _NOT_TEXT):
+        raise location.error(f"a NUL or other bytes that are not {encoding} text. Remove them, or pass --encoding")
     return encoding
 
 
-def _chunks(text: IO[str]) -> Iterator[str]:
-    return iter(lambda: text.read(CHUNK), "")
+def _unmarked_encoding(file: Path, head: bytes, notify: Notify) -> str:
+    # No library does this part rightly. Of 496 small files that it reads, json.detect_encoding misread or refused 44,
+    # charset-normalizer 28 and chardet 24, even when told the candidates: short UTF-16, UTF-8 with control characters,
+    # Windows-1252 with few accents. The last two also take Cyrillic for Windows-1252, and chardet needs 34 MiB.
+    even_nuls = head[::2].count(0)
+    odd_nuls = head[1::2].count(0)
+    if max(even_nuls, odd_nuls) > len(head) // 16 + 4 * min(even_nuls, odd_nuls):
+        return "utf-16-be" if even_nuls > odd_nuls else "utf-16-le"
+    if not (location := _find(file, "utf-8", _UNDECODED)):
+        return "utf-8"
+    if _find(file, "utf-8", _NOT_WESTERN):
+        raise location.error("the text is not UTF-8. Save it as UTF-8, or pass --encoding (cp1251, shift_jis, ...)")
+    notify(f"{file} is not UTF-8 and was read as Windows-1252. If that is wrong, pass --encoding.")
+    return "cp1252"
 
 
-def document(text: IO[str]) -> Iterator[str]:
+def text_chunks(text: IO[str]) -> Iterator[str]:
     """A text file in chunks, less the blank lines at its end."""
     blank = ""
-    for chunk in _chunks(text):
+    while chunk := text.read(CHUNK):
         chunk = blank + chunk
         body = chunk.rstrip() if len(blank) < CHUNK else chunk
         yield body
@@ -111,14 +126,14 @@ def document(text: IO[str]) -> Iterator[str]:
     yield "".join(blank.partition("\n")[:2])
 
 
-def _find(file: Path, encoding: str, pattern: re.Pattern[str]) -> Place | None:
+def _find(file: Path, encoding: str, pattern: re.Pattern[str]) -> Location | None:
     line = 1
     try:
         with open_text(file, encoding, "surrogateescape") as text:
-            for chunk in _chunks(text):
+            while chunk := text.read(CHUNK):
                 if match := pattern.search(chunk):
-                    return Place(file, line + chunk.count("\n", 0, match.start()))
+                    return Location(file, line + chunk.count("\n", 0, match.start()))
                 line += chunk.count("\n")
     except UnicodeError:
-        return Place(file, line, "at or after line")
+        return Location(file, line, "at or after line")
     return None

@@ -1,61 +1,159 @@
-"""The one door through which data files are read."""
+"""The one door through which data files are read. A CSV cell is always text: 007, 1.50 and NA stay as typed."""
 
+import csv
+import os
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from outgrow.errors import InputError
-from outgrow.llm.data.columns import Columns
-from outgrow.llm.data.examples import Example, Text, example_of
-from outgrow.llm.data.files import Notify, data_files, document, encoding_of, named_format, open_bytes, open_text
-from outgrow.llm.data.json_rows import json_records
-from outgrow.llm.data.records import Place, Record
-from outgrow.llm.data.table_rows import csv_records, header_separator, parquet_records
+from outgrow.llm.data import files
+from outgrow.llm.data.examples import Columns, Document, Example, canonical, example_of
+from outgrow.llm.data.files import MAX_ROW_CHARS, TOO_LONG, Location, Notify, Rows, brief
+from outgrow.llm.data.json_rows import json_rows
 from outgrow.llm.options import DataOptions, Format
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\ud800"  # decoded text never holds a lone surrogate
+_HEADER_WITHIN_LINES = 50
 
 
-def read_examples(path: Path, options: DataOptions, notify: Notify) -> Iterator[tuple[Place, Example]]:
-    """Every example under `path`, in order. A Text must be read before the next example is asked for."""
+def read_examples(path: Path, options: DataOptions, notify: Notify) -> Iterator[tuple[Location, Example]]:
+    """Every example under `path`, in order. A Document must be read before the next example is asked for."""
     columns = Columns(options)
-    for file in data_files(path, notify, any_name=options.format is not None):
+    for file in files.data_files(path, notify, any_name=options.format is not None):
         try:
-            yield from _file_examples(file, options, columns, notify)
+            for location, row in _file_rows(file, options, columns, notify):
+                if example := example_of(row, location, columns):
+                    yield location, example
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _file_examples(
-    file: Path, options: DataOptions, columns: Columns, notify: Notify
-) -> Iterator[tuple[Place, Example]]:
-    with open_bytes(file) as stream:
-        magic = stream.read(4)
-    format = options.format or named_format(file) or ("parquet" if magic == b"PAR1" else None)
-    if format == "parquet":
-        yield from _examples(parquet_records(file, columns), columns)
+def _file_rows(file: Path, options: DataOptions, columns: Columns, notify: Notify) -> Rows:
+    format = options.format or files.named_format(file)
+    with files.open_bytes(file) as stream:
+        head = stream.read(4096)
+    if format == "parquet" or (format is None and head.startswith(b"PAR1")):
+        yield from _parquet_rows(file, columns)
         return
-    encoding = encoding_of(file, options.encoding, notify)
-    if options.format is None and format in (None, "text"):
-        format = _format_by_content(file, encoding, format, columns)
-    with open_text(file, encoding) as text:
+    with files.open_text(file, files.encoding_of(file, head, options.encoding, notify)) as text:
+        if options.format is None and format in (None, "text"):
+            found = _format_by_content(text, columns)
+            if format and found != format:
+                raise Location(file, 1).error(
+                    f"this is named as text but looks like {found.upper()}. Pass --format {found} or text"
+                )
+            format = found
         if format == "text":
-            yield Place(file, 1), Text(document(text))
+            yield Location(file, 1), Document(files.text_chunks(text))
+        elif format == "json":
+            yield from json_rows(file, text)
         else:
-            records = json_records(file, text) if format == "json" else csv_records(file, text, columns)
-            yield from _examples(records, columns)
+            yield from _csv_rows(file, text, columns)
 
 
-def _examples(records: Iterator[Record], columns: Columns) -> Iterator[tuple[Place, Example]]:
-    return ((record.place, example) for record in records if (example := example_of(record, columns)))
+def _format_by_content(text: IO[str], columns: Columns) -> Format:
+    start = text.tell()
+    head = text.read(4096).lstrip()
+    text.seek(start)
+    if _JSON_START.match(head):
+        return "json"
+    separator = head and _header_separator(head.partition("\n")[0], columns)
+    return "csv" if separator and separator in head else "text"
 
 
-def _format_by_content(file: Path, encoding: str, named: Format | None, columns: Columns) -> Format:
-    with open_text(file, encoding) as text:
-        head = text.read(4096).lstrip()
-    separator = header_separator(head.partition("\n")[0], columns) if head else None
-    rows: Format | None = "json" if _JSON_START.match(head) else "csv" if separator and separator in head else None
-    if rows and named:
-        raise Place(file, 1).error(f"this is named as text but looks like {rows.upper()}. Pass --format {rows} or text")
-    return rows or "text"
+def _header_separator(line: str, columns: Columns) -> str | None:
+    """The separator that makes `line` a header of usable columns, if one does."""
+    cells = {s: next(csv.reader([line[:4096].rstrip("\n")], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS}
+    usable = [separator for separator, names in cells.items() if columns.suffice(names)]
+    best = max(usable, key=lambda separator: len(cells[separator]), default=None)
+    # A file of one column has no separator, and a spreadsheet may have left its commas unquoted.
+    return _NO_SEPARATOR if best and len(cells[best]) == 1 else best
+
+
+def _csv_rows(file: Path, text: IO[str], columns: Columns) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
+    header_line, header, separator = _find_header(file, text, columns)
+    start = header_line
+    row_chars = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal row_chars
+        yield header
+        while line := text.readline(MAX_ROW_CHARS + 1):
+            row_chars += len(line)
+            if row_chars > MAX_ROW_CHARS:
+                raise Location(file, start).error(f"a quote is never closed, or {TOO_LONG}")
+            # Outside a cell, these are the end-of-file mark of DOS and the end of a Markdown code block.
+            if row_chars == len(line) and line.strip() in ("\x1a", "```"):
+                line = "\n"
+            yield line.removeprefix("\ufeff")
+
+    padded = header.count(f"{separator} ") == header.count(separator) > 0
+    reader = csv.reader(lines(), delimiter=separator, strict=True, skipinitialspace=padded)
+    names: list[str] = []
+    try:
+        for cells in reader:
+            location = Location(file, start)
+            start = header_line + reader.line_num
+            row_chars = 0
+            if not names:
+                names = [canonical(cell) for cell in cells]
+                if twice := next((n for n in names if n in columns.known and names.count(n) > 1), None):
+                    raise location.error(f"two columns are called {twice}. Rename one")
+            elif any(cell.strip() for cell in cells[len(names) :]):
+                raise location.error(
+                    f"the row has {len(cells)} cells and the header {len(names)}. "
+                    f"Put quotes around cells that hold {separator!r}"
+                )
+            elif any(cell.strip() for cell in cells) and not _repeats_header(cells, names):
+                yield location, dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        cause = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
+        raise Location(file, start).error(f'{cause}. Inside a quoted cell, write a quote as ""') from None
+
+
+def _repeats_header(cells: list[str], names: list[str]) -> bool:
+    return len(cells) == len(names) > 1 and all(canonical(c[:256]) == n for c, n in zip(cells, names, strict=True))
+
+
+def _find_header(file: Path, text: IO[str], columns: Columns) -> tuple[int, str, str]:
+    first = None
+    for number in range(1, _HEADER_WITHIN_LINES + 1):
+        line = text.readline(1 << 16)
+        if line.strip():
+            first = first or (number, line.strip())
+            if separator := _header_separator(line, columns):
+                return number, line, separator
+    if first is None:
+        raise InputError(f"{file} is empty. Add a header and rows.")
+    raise Location(file, first[0]).error(f"found {brief(first[1])} and no header below it. {columns.advice}")
+
+
+def _parquet_rows(file: Path, columns: Columns) -> Rows:
+    # Imported on demand: it adds some 30 MiB to the process, and its own allocator would keep 20 more.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    import pyarrow  # type: ignore[import-untyped]
+    import pyarrow.parquet  # type: ignore[import-untyped]
+
+    try:
+        with pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
+            names = table.schema_arrow.names
+            if not columns.suffice(names):
+                raise InputError(f"{file} has the columns {brief(names)}. {columns.advice}.")
+            wanted = [name for name in names if canonical(name) in columns.known]
+            batches = table.iter_batches(batch_size=16, columns=wanted, use_threads=False)
+            rows = (batch.slice(index, 1) for batch in batches for index in range(len(batch)))
+            for number, row in enumerate(rows, 1):
+                location = Location(file, number, "row")
+                if row.nbytes > 4 * MAX_ROW_CHARS:
+                    raise location.error(TOO_LONG)
+                yield location, row.to_pylist()[0]
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise InputError(f"{file} is not a whole Parquet file ({error}). Write it again.") from None
+    finally:
+        pyarrow.default_memory_pool().release_unused()

@@ -1,7 +1,7 @@
 """Text to token ids, a bounded piece at a time, with the result of tokenising it whole."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from outgrow.llm.data.examples import IGNORED, Tokens
@@ -31,12 +31,10 @@ class TokenStream:
 
     def add(self, text: str, counts: bool, merge: bool = True) -> None:
         """With `merge`, a token may span the seam, and counts if either side does. Without, a new one starts there."""
-        if not text:
-            return
         for context in (self._context, "\n", ""):
-            before, after = self._encode(context), self._encode(context + text)
-            shared = next((i for i, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), None)
-            shared = min(len(before), len(after)) if shared is None else shared
+            before = self._encode(context)
+            after = self._encode(context + text)
+            shared = shared_length(before, after)
             undone = before[shared:]
             if not undone:
                 break
@@ -64,7 +62,8 @@ def pieces(texts: Iterable[str]) -> Iterator[str]:
     """The same text in pieces of bounded length, cut between words where it has any."""
     rest = ""
     for text in texts:
-        rest, start = rest + text, 0
+        rest += text
+        start = 0
         while len(rest) - start > _PIECE_CHARS:
             word = _LAST_WORD.match(rest, start, start + _PIECE_CHARS)
             end = word.end() if word else start + _PIECE_CHARS
@@ -75,7 +74,14 @@ def pieces(texts: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items the two have in common at their start."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def leading_ids(tokenizer: Any) -> list[int]:
     """The special tokens that the tokenizer puts before a text."""
-    plain, marked = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    plain = tokenizer.encode("a", add_special_tokens=False)
+    marked = tokenizer.encode("a")
     return list(marked[: marked.index(plain[0])]) if plain else []
