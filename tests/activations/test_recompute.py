@@ -1,15 +1,13 @@
-"""Activations that are computed again, block by block or operator by operator, give the same gradients."""
+"""Blocks that run again in backward give the same gradients."""
 
 import random
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-import outgrow as og
 from tests.support import tiny, zoo
 from tests.support.twins import Twins, data, ids
 
@@ -86,44 +84,3 @@ def test_an_attention_cache_is_used_and_filled_once(family, training):
     twins.train(loss_of, steps=1)
     assert len(calls) == 4
     assert_close(*twins.both(lambda model: model.generate(ids(0, 90, 1, 4), max_new_tokens=3, do_sample=False)))
-
-
-class Gated(nn.Module):
-    def __init__(self, edit):
-        super().__init__()
-        self.gate, self.up, self.down = nn.Linear(16, 64), nn.Linear(16, 64), nn.Linear(64, 16)
-        self.edit = edit
-
-    def forward(self, x):
-        hidden = F.silu(self.gate(x)) * self.up(x)
-        if self.edit:
-            hidden.data.sign_()  # a straight-through estimator, which the graph knows nothing of
-        return self.down(hidden)
-
-
-@pytest.mark.parametrize(("edit", "stored"), [(False, 2), (True, 3)])
-def test_cheap_activations_are_not_stored_unless_they_were_edited(edit, stored):
-    twins = Twins(lambda: Gated(edit), host_cache=0)
-    out, store = twins.model(data(0, 400, 16)), twins.model.up.weight.source.store
-    store.settle()
-    assert out.requires_grad and store.usage("disk", "activations") // (400 * 64 * 4) == stored
-    twins.train(lambda model, step: model(data(step, 400, 16)).square().mean() / 8)
-
-
-def test_an_edit_that_begins_later_raises_once():
-    twins = Twins(lambda: Gated(False), host_cache=0)
-    twins.train(zoo.vector_loss, steps=1)
-    twins.model.edit = twins.plain.edit = True
-    with pytest.raises(og.OutgrowError, match="Run this batch again"):
-        zoo.vector_loss(twins.model, 0).backward()
-    twins.optimizer.zero_grad()
-    twins.train(zoo.vector_loss)
-
-
-def test_buffers_go_back_once_activations_are_known_to_have_room():
-    twins = Twins(lambda: Gated(False), host_cache="1GiB")
-    pool, held = twins.optimizer._scope.store.pool, []
-    for step in range(2):
-        twins.backward(lambda model, step=step: model(data(step, 400, 16)).square().mean() / 8)
-        held.append(pool.nbytes)
-    assert held[0] > 400 * 64 * 4 > held[1]

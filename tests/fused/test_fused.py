@@ -1,5 +1,6 @@
 """A model's own code is replaced only where it is the kernel's formula, and then gives the same numbers."""
 
+import contextlib
 import copy
 import pickle
 import random
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 
 import outgrow as og
 from outgrow.devices.overrides import ATTENTION
-from outgrow.fused import operators
+from outgrow.fused import fuse_modules, operators
 from outgrow.kernels import attention, matmul
 from outgrow.kernels.library import library
 from tests.support import tiny
@@ -230,6 +231,18 @@ def test_transforms_copies_and_pickles():
         assert_close(twin(x), twins.plain(x))
 
 
+def test_undoing_leaves_nothing_on_the_model_and_spares_its_copy():
+    model = tiny.model()
+    before = [set(vars(module)) for module in model.modules()]
+    with contextlib.ExitStack() as undo:
+        fuse_modules(model, undo)
+        twin = copy.deepcopy(model)
+        assert fused_in(language_loss(model)) == ALL
+    assert [set(vars(module)) for module in model.modules()] == before
+    assert (fused_in(language_loss(model)), fused_in(language_loss(twin))) == (set(), ALL)
+    assert_close(language_loss(twin), language_loss(model))
+
+
 def test_results_of_fused_passes_are_not_stored():
     model, _ = og.prepare(model := nn.Sequential(Norm(), Gated()), torch.optim.SGD(model.parameters()), host_cache=0)
     with og.MemoryTracer() as tracer:
@@ -250,15 +263,22 @@ class Wide(nn.Module):
         return self.out(F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **masking).transpose(1, 2).flatten(2))
 
 
-@pytest.mark.parametrize("masking", [{"is_causal": True}, {"attn_mask": data(3, 2, 1, 160, 160) > 0, "scale": 0.3}])
-def test_products_and_attention_run_natively_while_the_model_lives(masking, monkeypatch):
-    torch.manual_seed(0)
-    model, x, calls = Wide(), data(0, 2, 160, 128), []
-    want = torch.autograd.grad(model(x, **masking).square().sum(), list(model.parameters()))
-    monkeypatch.setattr(operators, "_FEWEST_WEIGHTS", 0)
+def native_calls(monkeypatch):
+    """A list that gets the name of each native kernel that runs."""
+    calls = []
     for module, name in ((matmul, "addmm_"), (attention, "forward"), (attention, "backward")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, real=real, **k: calls.append(real.__name__) or real(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize("masking", [{"is_causal": True}, {"attn_mask": data(3, 2, 1, 160, 160) > 0, "scale": 0.3}])
+def test_products_and_attention_run_natively_while_the_model_lives(masking, monkeypatch):
+    torch.manual_seed(0)
+    model, x = Wide(), data(0, 2, 160, 128)
+    want = torch.autograd.grad(model(x, **masking).square().sum(), list(model.parameters()))
+    monkeypatch.setattr(operators, "_FEWEST_WEIGHTS", 0)
+    calls = native_calls(monkeypatch)
     model, optimizer = og.prepare(model, torch.optim.SGD(model.parameters()))
     optimizer.backward(model(x, **masking).square().sum())
     assert_close([p.grad for p in model.parameters()], list(want), rtol=1e-4, atol=1e-4)
@@ -279,7 +299,9 @@ def test_other_code_in_the_process_gets_what_pytorch_gives(order, monkeypatch):
 
     want = attend(torch.Tensor)
     monkeypatch.setattr(operators, "_FEWEST_WEIGHTS", 0)
-    token = operators.use_native_operators(Wide())
+    calls = native_calls(monkeypatch)
+    prepared = og.prepare(Wide(), None)
     for grad_type in (torch.Tensor, Tagged):
         assert_close(attend(grad_type), want, check_stride=True)
-    del token
+    assert calls == ["forward", "backward", "forward"]  # a subclass's gradient goes to PyTorch's kernel
+    del prepared

@@ -1,15 +1,19 @@
-"""Moves the tensors that autograd saves for backward into the store."""
+"""Moves the tensors that autograd saves for backward into the store.
 
-from __future__ import annotations
+A saved storage stays in place until nothing else uses it, which each later save checks. Waiting copies each storage
+once, never copies what would stay resident anyway, and picks up writes that bump no version counter, as some operators
+make to their own workspace.
+"""
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from outgrow.activations.remat import Cookbook, Recipe, checksum, origin
+from outgrow.activations.remat import Origin, Remat, RematRules, checksum, origin_of
 from outgrow.memory import KIB, MIB, Access, Store, storage_users
 from outgrow.params import Geometry, Handle, Stored, span
 from outgrow.tensor import DTensor, taken_apart
@@ -19,50 +23,41 @@ _DEVICE_SLAB_BYTES = 256 * MIB
 _SMALLEST_BYTES = 16 * KIB
 _ALIGNMENT_BYTES = 64
 _LARGEST_COPIED_OPERAND_BYTES = 64 * KIB
-_DEEPEST_RECIPE = 2
-# For how many saves a tensor waits for the operands of its recipe to go out of use.
+_DEEPEST_REMAT = 2
+# For how many saves a storage is checked at each one, and for how many more it waits for the operands of its `Remat`.
 _PATIENCE = 24
 
 
-class _Kept:
-    """The bytes of one storage that saved tensors cover: in place at first, in the store once nothing else uses them.
+class _SavedStorage:
+    """The bytes from `first` to `end` of one storage, which saved tensors cover: in place, stored or to be computed."""
 
-    Waiting for that copies each storage once, never copies what would stay resident anyway, and picks up writes made
-    after the save that bump no version counter, as some operators make to their own workspace.
-    """
-
-    def __init__(
-        self, storage: torch.UntypedStorage, origin: tuple[Callable[..., torch.Tensor], list[Any]] | None
-    ) -> None:
-        self.data: torch.UntypedStorage | Stored | Recipe = storage
+    def __init__(self, storage: torch.UntypedStorage, origin: Origin | None) -> None:
+        self.data: torch.UntypedStorage | Stored | Remat = storage
         self.origin = origin
-        self.patience = _PATIENCE
-        self.first, self.end = storage.nbytes(), 0
-
-    def cover(self, first: int, end: int) -> None:
-        self.first, self.end = min(self.first, first - first % _ALIGNMENT_BYTES), max(self.end, end)
+        self.checks_in_use = self.checks_unused = 0
+        self.first = storage.nbytes()
+        self.end = 0
 
     def awaits_operands(self) -> bool:
-        """An operand that is still in use could yet change, and the recipe with it."""
-        self.patience -= 1
-        operands = self.origin[1] if self.origin and self.patience > 0 else ()
-        return any(isinstance(saved, _Saved) and saved.in_use and not saved.is_small for saved in operands)
+        """Whether an operand is still in use. It could yet change, and then would not give this storage again."""
+        if self.origin is None or self.checks_unused >= _PATIENCE:
+            return False
+        return any(isinstance(saved, _Saved) and saved.in_use and not saved.is_small for saved in self.origin[1])
 
-    def find_recipe(self, book: Cookbook) -> bool:
+    def try_remat(self, rules: RematRules) -> bool:
+        """Gives the bytes up if they can be computed again, and says whether it did."""
         assert isinstance(self.data, torch.UntypedStorage)
-        (operator, packed), self.origin = self.origin or (None, []), None
-        if (
-            operator is None
-            or not book.trusted
-            or not all(type(s) is _Saved and s.unchanged and (s.is_small or s.is_away) for s in packed)
-        ):
+        if self.origin is None or not rules.trusted:
             return False
-        depth = 1 + max(s.kept.data.depth if s.kept and isinstance(s.kept.data, Recipe) else 0 for s in packed)
-        operands = tuple(s.unpack if s.is_away else s.copy().detach for s in packed)
-        recipe = Recipe(book, operator, operands, depth, checksum(self.data))
-        if depth > _DEEPEST_RECIPE or (not book.proven and recipe.attempt() is None):
+        operator, packed = self.origin
+        if not all(type(saved) is _Saved and saved.unchanged and (saved.is_small or saved.is_away) for saved in packed):
             return False
-        self.data = recipe
+        depths = [saved.storage.data.depth for saved in packed if saved.is_away and type(saved.storage.data) is Remat]
+        operands = [saved.unpack if saved.is_away else saved.unpack().clone().detach for saved in packed]
+        remat = Remat(rules, operator, operands, 1 + max(depths, default=0), checksum(self.data))
+        if remat.depth > _DEEPEST_REMAT or (not rules.proven and remat.attempt() is None):
+            return False
+        self.data = remat
         return True
 
     def move_to(self, store: Store, key: object) -> None:
@@ -70,29 +65,29 @@ class _Kept:
         raw = torch.empty(0, dtype=torch.uint8, device=self.data.device).set_(self.data)[self.first : self.end]
         geometry = Geometry.of(raw, _SLAB_BYTES if store.accelerator is None else _DEVICE_SLAB_BYTES)
         stored = Stored(store, geometry, torch.uint8, "activations", key)
-        for index in range(len(stored.geometry)):
-            stored.fetch(index, Access.REPLACE).copy_(stored.geometry.part(index, raw))
+        for index in range(len(geometry)):
+            stored.fetch(index, Access.REPLACE).copy_(geometry.part(index, raw))
         self.data = stored
 
-    def storage(self) -> tuple[torch.UntypedStorage, int]:
+    def read(self) -> tuple[torch.UntypedStorage, int]:
         """The bytes, and how many of the original storage's come before them."""
         if isinstance(self.data, torch.UntypedStorage):
             return self.data, 0
-        if isinstance(self.data, Recipe):
-            return self.data.make(), 0
+        if isinstance(self.data, Remat):
+            return self.data.compute(), 0
         with self.data.joined(range(len(self.data.geometry)), Access.READ) as flat:
             return flat.untyped_storage(), self.first
 
 
 class _Saved:
-    """Hooks turn off PyTorch's check that a saved tensor has not changed, so this makes it."""
+    """A saved tensor: a view of `storage`, or else held as it is. Hooks turn off PyTorch's check of its version."""
 
-    __slots__ = ("alias", "kept", "layout", "version")
-
-    def __init__(self, tensor: torch.Tensor, kept: _Kept | None) -> None:
-        self.alias, self.version, self.kept = tensor.detach(), tensor._version, kept
-        self.layout = (tensor.storage_offset(), tensor.shape, tensor.stride()) if kept else None
-        if kept:
+    def __init__(self, tensor: torch.Tensor, storage: _SavedStorage | None = None) -> None:
+        self.alias = tensor.detach()
+        self.version = tensor._version
+        self.storage = storage
+        if storage is not None:
+            self.view = (tensor.storage_offset(), tensor.shape, tensor.stride())
             # The alias goes on sharing the tensor's version counter, but no longer its memory.
             self.alias.data = tensor.new_empty(0)
 
@@ -102,22 +97,19 @@ class _Saved:
 
     @property
     def in_use(self) -> bool:
-        return self.kept is not None and isinstance(self.kept.data, torch.UntypedStorage)
+        return self.storage is not None and isinstance(self.storage.data, torch.UntypedStorage)
 
     @property
     def is_away(self) -> bool:
-        return self.kept is not None and not self.in_use
+        return self.storage is not None and not self.in_use
 
     @property
     def is_small(self) -> bool:
-        """And this rank's to read when it likes."""
+        """Whether the tensor is small, and readable without a collective."""
         if isinstance(self.alias, DTensor) or (isinstance(self.alias, Handle) and self.alias.source.collective):
             return False
-        numel = self.layout[1].numel() if self.layout else self.alias.numel()
+        numel = self.view[1].numel() if self.storage else self.alias.numel()
         return numel * self.alias.dtype.itemsize <= _LARGEST_COPIED_OPERAND_BYTES
-
-    def copy(self) -> torch.Tensor:
-        return self.unpack().clone()
 
     def unpack(self) -> torch.Tensor:
         if not self.unchanged:
@@ -126,79 +118,101 @@ class _Saved:
                 f"{self.alias.dtype} tensor is at version {self.alias._version}; expected version {self.version}. "
                 "Change a copy of it, or change it after backward."
             )
-        if self.kept is None or self.layout is None:
+        if self.storage is None:
             return self.alias
-        (storage, skipped), (offset, shape, stride) = self.kept.storage(), self.layout
-        return self.alias.new_empty(0).set_(storage, offset - skipped // self.alias.dtype.itemsize, shape, stride)
+        storage, skipped_bytes = self.storage.read()
+        offset, shape, stride = self.view
+        return self.alias.new_empty(0).set_(storage, offset - skipped_bytes // self.alias.dtype.itemsize, shape, stride)
 
 
-class _SavedPiece(_Saved):
-    """A distributed tensor: its version counter, this rank's piece, and the way back."""
+class _SavedShard(_Saved):
+    """A saved distributed tensor: a `shell` with its version counter, this rank's piece, and the way back."""
 
     def __init__(self, shell: DTensor, piece: _Saved, rebuild: Callable[[torch.Tensor], DTensor]) -> None:
-        self.alias, self.version, self.kept, self.layout = shell, shell._version, None, None
-        self._piece, self._rebuild = piece, rebuild
+        self.alias = shell
+        self.version = shell._version
+        self.storage = None
+        self._piece = piece
+        self._rebuild = rebuild
 
     def unpack(self) -> torch.Tensor:
         super().unpack()
         return self._rebuild(self._piece.unpack())
 
 
-class Activations:
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its storage, offset, shape and strides are all that there is to `tensor`."""
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()) and tensor.numel() > 0
+
+
+class ActivationStore:
+    """One model's saved activations. `most_bytes` is the most that they have taken in the store."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._smallest_bytes = 1 if store.cache_bytes == 0 else _SMALLEST_BYTES
-        self._waiting: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
-        self._book = Cookbook()
-        self._count = 0
-        self.most_bytes = 0
+        self._in_place: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()  # by address
+        self._recent: list[weakref.ref[_SavedStorage]] = []
+        self._long_lived: deque[weakref.ref[_SavedStorage]] = deque()
+        self._rules = RematRules()
+        self._saves = self._moves = self.most_bytes = 0
 
     @contextlib.contextmanager
     def storing(self) -> Iterator[None]:
+        """Takes what autograd saves within this."""
         # Hooks that are already in force belong to the user, or to a checkpoint around the model, and come first.
         autograd: Any = torch._C._autograd
         if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
             yield
             return
         if not self._store.usage(None, "activations"):
-            self._count = 0
-        evicting = self._store.has_evicted  # else part of this call tries no recipes
+            self._moves = 0
+        evicting = self._store.has_evicted  # else part of this call tries no rematerialisation
+        earlier_saves = self._saves
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.unpack()):
             yield
-        self._sweep(last=True)
-        self._book.proven = evicting
+        self._sweep(_PATIENCE + self._saves - earlier_saves, last=True)
+        self._rules.proven = evicting
         self.most_bytes = max(self.most_bytes, self._store.usage(None, "activations"))
 
     def _pack(self, tensor: torch.Tensor) -> _Saved:
-        self._sweep()
+        self._saves += 1
+        self._sweep(_PATIENCE)
         if isinstance(tensor, DTensor) and (parts := taken_apart(tensor)) is not None:
-            return _SavedPiece(parts[0], self._pack(parts[1]), parts[2])
-        if (
-            type(tensor) is not torch.Tensor
-            or tensor.layout != torch.strided
-            or tensor.device != self._store.device
-            or tensor.is_nested
-            or tensor.is_quantized
-            or tensor.is_conj()
-            or tensor.is_neg()
-            or tensor._is_zerotensor()
-            or not tensor.numel()
-            or tensor.untyped_storage().nbytes() < self._smallest_bytes
-        ):
-            return _Saved(tensor, None)
-        storage = tensor.untyped_storage()
-        if (kept := self._waiting.get(storage._cdata)) is None:
-            # A recipe's checksum would make the host wait for a GPU.
-            cooks = self._store.has_evicted and self._store.accelerator is None
-            kept = self._waiting[storage._cdata] = _Kept(storage, origin(tensor) if cooks else None)
-        kept.cover(*(edge * tensor.dtype.itemsize for edge in span(tensor)))
-        return _Saved(tensor, kept)
+            return _SavedShard(parts[0], self._pack(parts[1]), parts[2])
+        movable = _is_plain(tensor) and tensor.device == self._store.device
+        if not movable or (storage := tensor.untyped_storage()).nbytes() < self._smallest_bytes:
+            return _Saved(tensor)
+        if (saved := self._in_place.get(storage._cdata)) is None:
+            # The checksum of a `Remat` would make the host wait for a GPU.
+            remats = self._store.has_evicted and self._store.accelerator is None
+            saved = self._in_place[storage._cdata] = _SavedStorage(storage, origin_of(tensor) if remats else None)
+            self._recent.append(weakref.ref(saved))
+        first, end = (edge * tensor.dtype.itemsize for edge in span(tensor))
+        saved.first = min(saved.first, first - first % _ALIGNMENT_BYTES)
+        saved.end = max(saved.end, end)
+        return _Saved(tensor, saved)
 
-    def _sweep(self, *, last: bool = False) -> None:
-        for address, kept in list(self._waiting.items()):
-            unused = isinstance(kept.data, torch.UntypedStorage) and not storage_users(kept.data)
-            if unused and (last or not kept.awaits_operands()):
-                self._count += 1
-                del self._waiting[address]
-                if not kept.find_recipe(self._book):
-                    kept.move_to(self._store, (id(self), self._count))
+    def _sweep(self, turns: int, *, last: bool = False) -> None:
+        """Moves what went out of use. Checks the recent storages, and to bound the work only `turns` of the others."""
+        due = [self._long_lived.popleft() for _ in range(min(turns, len(self._long_lived)))] + self._recent
+        self._recent = []
+        for saved in filter(None, (reference() for reference in due)):
+            assert isinstance(saved.data, torch.UntypedStorage)
+            if storage_users(saved.data):
+                saved.checks_in_use += 1
+                (self._recent if saved.checks_in_use < _PATIENCE else self._long_lived).append(weakref.ref(saved))
+            elif not last and saved.awaits_operands():
+                saved.checks_unused += 1
+                self._recent.append(weakref.ref(saved))
+            else:
+                self._moves += 1
+                del self._in_place[saved.data._cdata]
+                if not saved.try_remat(self._rules):
+                    saved.move_to(self._store, (id(self), self._moves))
+                saved.origin = None
+
+
+Activations = ActivationStore  # SHIM

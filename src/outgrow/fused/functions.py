@@ -1,6 +1,7 @@
 """Each fused pass twice: as a formula of PyTorch operators, and on the native kernel.
 
 A model's code is replaced only where it is the formula. The formula also serves gradients of gradients.
+`ctx.remat` computes a function's result again from what it saved, so that the result need not be stored.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,7 @@ def are_native(*tensors: Any) -> bool:
 
 
 def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
-    """With its dims in `x`'s order in memory, as PyTorch gives it. `view`, dropout and compiled code rely on that."""
+    """`result` with its dims in `x`'s order in memory, as in PyTorch. `view`, dropout and compiled code need that."""
     if result.stride() == x.stride():
         return result
     like = torch.empty_like(x)
@@ -81,23 +82,26 @@ class RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
         result, ctx.rstd = _rms_norm(x, weight, eps, offset)
         ctx.save_for_backward(x, weight)
-        ctx.eps, ctx.offset, ctx.recipe = eps, offset, lambda x, weight: _rms_norm(x, weight, eps, offset)[0]
+        ctx.formula = partial(rms_norm_formula, eps=eps, offset=offset)
+        ctx.offset = offset
+        ctx.remat = lambda x, weight: _rms_norm(x, weight, eps, offset)[0]
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         if _needs_formula(grad):
-            return *_gradients(partial(rms_norm_formula, eps=ctx.eps, offset=ctx.offset), (x, weight), grad), None, None
-        scale, wanted = _scale(weight, ctx.offset), ctx.needs_input_grad[1]
-        return *layers.rms_norm_backward(grad.contiguous(), x.contiguous(), scale, ctx.rstd, wanted), None, None
+            return *_gradients(ctx.formula, (x, weight), grad), None, None
+        scale = _scale(weight, ctx.offset)
+        grads = layers.rms_norm_backward(grad.contiguous(), x.contiguous(), scale, ctx.rstd, ctx.needs_input_grad[1])
+        return *grads, None, None
 
 
 class SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.recipe = _swiglu
+        ctx.remat = _swiglu
         return _swiglu(gate, up)
 
     @staticmethod

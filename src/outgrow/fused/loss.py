@@ -7,8 +7,6 @@ That makes the logits twice. A weight that is in memory whole can be passed over
 time get all of their logits, and both gradients come from the forward pass.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator
@@ -20,7 +18,7 @@ from outgrow import comm
 from outgrow.errors import InputError
 from outgrow.kernels.layers import exp_shifted_, softmax_chunk_
 from outgrow.memory import Store
-from outgrow.parallel.layouts import made_whole
+from outgrow.parallel import made_whole
 from outgrow.params import HALF, Gradient, Handle, LazyGrad, Plain, Slabs, gradient_dtype
 from outgrow.params.layers import add_product, matmul_dtype, matrix_slab, matrix_source
 from outgrow.tensor import DTensor
@@ -29,7 +27,8 @@ IGNORED = -100
 _CHUNK_NUMEL = 2 << 20  # stays in a CPU's cache
 _DEVICE_CHUNK_NUMEL = 32 << 20  # a GPU is waited for once a chunk
 _FEWEST_COLUMNS = 256
-_ROWS_NUMEL, _FEWEST_TOKENS = 16 << 20, 128
+_ROWS_NUMEL = 16 << 20
+_FEWEST_TOKENS = 128
 
 
 def linear_cross_entropy(
@@ -63,18 +62,20 @@ def linear_cross_entropy(
         layout = weight.dist_layout
         assert isinstance(layout.mesh, comm.Mesh)
         ranks = layout.mesh.communicator(layout.shard[0])
-        targets, weight = targets - layout.box(weight.shape, comm.rank()).start[0], weight.to_local()
-    slopes = torch.is_grad_enabled() and rows.requires_grad
-    if slopes and reduction != "none" and ranks is None and not cap and _is_at_hand(weight, rows):
+        targets = targets - layout.box(weight.shape, comm.rank()).start[0]
+        weight = weight.to_local()
+    wants_grad = torch.is_grad_enabled() and rows.requires_grad
+    if wants_grad and reduction != "none" and ranks is None and not cap and _fits_whole(weight, rows):
         total: torch.Tensor = _SummedLoss.apply(rows, weight, targets)  # type: ignore[no-untyped-call]
         return total / len(rows) if reduction == "mean" else total
-    losses = _Loss.apply(rows, made_whole(weight), targets, slopes, ranks, cap)  # type: ignore[no-untyped-call]
+    losses = _Loss.apply(rows, made_whole(weight), targets, wants_grad, ranks, cap)  # type: ignore[no-untyped-call]
     if reduction == "none":
         return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
     return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
 
 
-def _is_at_hand(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
+def _fits_whole(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
+    """Whether `weight` trains and is in memory whole, so that it can be passed over many times."""
     if not (weight.requires_grad and type(hidden) is torch.Tensor and len(hidden)):
         return False
     if (stored := matrix_source(weight, hidden)) is None:
@@ -85,18 +86,30 @@ def _is_at_hand(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
     return whole and weight.is_cpu and weight.dtype == torch.bfloat16
 
 
+def _chunk_size(total: int, most: int) -> int:
+    """The size that cuts `total` into the fewest equal chunks of at most `most`, so that the last is no sliver."""
+    return math.ceil(total / math.ceil(total / most)) if total else 1
+
+
 def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
     weight = weight.fetched() if isinstance(weight, Handle) else weight
     dtype = matmul_dtype(weight.dtype, hidden.device)
-    hidden, empty = hidden.to(dtype), functools.partial(hidden.new_empty, dtype=torch.float32)
-    losses, grad_hidden, grad_weight = empty(len(hidden)), empty(hidden.shape), empty(weight.shape)
-    step = -(-len(hidden) // -(-len(hidden) // max(_FEWEST_TOKENS, _ROWS_NUMEL // len(weight))))
+    hidden = hidden.to(dtype)
+    empty = functools.partial(hidden.new_empty, dtype=torch.float32)
+    losses = empty(len(hidden))
+    grad_hidden = empty(hidden.shape)
+    grad_weight = empty(weight.shape)
+    step = _chunk_size(len(hidden), max(_FEWEST_TOKENS, _ROWS_NUMEL // len(weight)))
     buffer = empty(step, len(weight))
     for first in range(0, len(hidden), step):
-        rows, part = hidden[first : first + step], slice(first, first + step)
-        logits, at_targets = buffer[: len(rows)], (torch.arange(len(rows), device=rows.device), targets[part])
+        part = slice(first, first + step)
+        rows = hidden[part]
+        logits = buffer[: len(rows)]
+        at_targets = (torch.arange(len(rows), device=rows.device), targets[part])
         add_product(logits, rows, weight.T, 1, 0)
-        chosen, top, total = logits[at_targets], empty(len(rows)).fill_(-torch.inf), empty(len(rows)).zero_()
+        chosen = logits[at_targets]
+        top = torch.full_like(chosen, -torch.inf)
+        total = torch.zeros_like(chosen)
         softmax_chunk_(logits, top, total)
         losses[part] = top + total.log() - chosen
         logits[at_targets] -= total
@@ -118,8 +131,10 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        saved, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None  # a retained graph makes them anew
-        grad_hidden, grad_weight = (gradient.mul_(grad) for gradient in gradients or _sum_and_gradients(*saved)[1:])
+        saved = ctx.saved_tensors
+        gradients = ctx.gradients or _sum_and_gradients(*saved)[1:]
+        ctx.gradients = None  # a retained graph makes them anew
+        grad_hidden, grad_weight = (gradient.mul_(grad) for gradient in gradients)
         if (stored := matrix_source(saved[1])) is not None:  # autograd would round an ordinary tensor to 16 bits
             grad_weight = Handle(Gradient.promise(stored, [LazyGrad.of_tensor(grad_weight, stored.geometry)]))
         return grad_hidden, grad_weight, None
@@ -133,17 +148,19 @@ class _Chunks:
         plain = weight.fetched() if isinstance(weight, Handle) and self.stored is None else weight
         self.source: Slabs = self.stored or Plain(Store(), plain.contiguous())
         narrow = weight.dtype if weight.dtype in HALF else torch.promote_types(hidden.dtype, weight.dtype)
-        self.dtype, self.wide = matmul_dtype(narrow, hidden.device), gradient_dtype(narrow)
-        self.hidden, self.targets = hidden.detach().to(self.dtype), targets
+        self.dtype = matmul_dtype(narrow, hidden.device)
+        self.sum_dtype = gradient_dtype(narrow)
+        self.hidden = hidden.detach().to(self.dtype)
+        self.targets = targets
         numel = _CHUNK_NUMEL if hidden.is_cpu else _DEVICE_CHUNK_NUMEL
         self._columns = max(_FEWEST_COLUMNS, numel // max(len(hidden), 1))
 
     def of_slab(self, index: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tuple[torch.Tensor, ...]]]:
         """Yields the rows within the slab, those rows, their logits, and where in the logits the targets are."""
-        geometry = self.source.geometry
-        slab, offset = matrix_slab(self.source, index, self.dtype), geometry.rows(index).start
-        step = -(-len(slab) // -(-len(slab) // self._columns)) if len(slab) else 1
-        buffer = self.hidden.new_empty(len(self.hidden) * step, dtype=self.wide)
+        slab = matrix_slab(self.source, index, self.dtype)
+        offset = self.source.geometry.rows(index).start
+        step = _chunk_size(len(slab), self._columns)
+        buffer = self.hidden.new_empty(len(self.hidden) * step, dtype=self.sum_dtype)
         for first in range(0, len(slab), step):
             rows = slab[first : first + step]
             out = buffer[: len(self.hidden) * len(rows)].view(len(self.hidden), len(rows))
@@ -169,15 +186,16 @@ class _Loss(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         targets: torch.Tensor,
-        slopes: bool,
+        wants_grad: bool,
         ranks: comm.Communicator | None,
         cap: float,
     ) -> Any:
         ctx.cap = cap
         chunks = _Chunks(hidden, weight, targets)
-        top = hidden.new_full((len(hidden),), -torch.inf, dtype=chunks.wide)
-        total, chosen = torch.zeros_like(top), top.new_zeros(len(hidden))
-        expected = top.new_zeros(hidden.shape if slopes else 0)  # the weight's rows, averaged under the softmax
+        top = hidden.new_full((len(hidden),), -torch.inf, dtype=chunks.sum_dtype)
+        total = torch.zeros_like(top)
+        chosen = torch.zeros_like(top)
+        expected = top.new_zeros(hidden.shape if wants_grad else 0)  # the weight's rows, averaged under the softmax
         actual = torch.zeros_like(expected)  # the target's row
         with torch.autocast(hidden.device.type, enabled=False):
             for index in range(len(chunks.source.geometry)):
@@ -185,20 +203,20 @@ class _Loss(torch.autograd.Function):
                     derivative = _cap_(logits, cap)
                     chosen[tokens] = logits[tokens, columns]
                     shrink = softmax_chunk_(logits, top, total)
-                    if slopes:
+                    if wants_grad:
                         actual[tokens] = rows[columns].to(actual.dtype)
                         if derivative is not None:
                             logits.mul_(derivative)
                             actual[tokens] *= derivative[tokens, columns, None]
                         add_product(expected.mul_(shrink[:, None]), logits.to(chunks.dtype), rows, 1, 1)
         if ranks is not None:
-            own, top = top, top.clone()
+            own = top.clone()
             ranks.all_reduce(top, "max", tag="og.linear_cross_entropy()")
             shrink = (own - top).exp_()
-            sums = [total.mul_(shrink), chosen, *([expected.mul_(shrink[:, None]), actual] if slopes else [])]
+            sums = [total.mul_(shrink), chosen, *([expected.mul_(shrink[:, None]), actual] if wants_grad else [])]
             ranks.all_reduce(sums, tag="og.linear_cross_entropy()")
         log_total = top + total.log()
-        slope = expected.div_(total[:, None]).sub_(actual) if slopes else None
+        slope = expected.div_(total[:, None]).sub_(actual) if wants_grad else None
         ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight, targets, log_total, slope)
         return log_total - chosen
 
@@ -210,7 +228,8 @@ class _Loss(torch.autograd.Function):
         if hidden is None:
             return grad_hidden, None, None, None, None, None
         chunks = _Chunks(hidden, weight, targets)
-        weighted, cap = (hidden * grad[:, None]).to(chunks.dtype), ctx.cap
+        weighted = (hidden * grad[:, None]).to(chunks.dtype)
+        cap = ctx.cap  # `add` may outlive this node
 
         def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
             for within, _, logits, at_targets in chunks.of_slab(index):
@@ -223,7 +242,7 @@ class _Loss(torch.autograd.Function):
 
         if chunks.stored is not None:
             return grad_hidden, Handle(Gradient.promise(chunks.stored, [LazyGrad(add)])), None, None, None, None
-        grad_weight = torch.empty(weight.shape, dtype=chunks.wide, device=weight.device)
+        grad_weight = torch.empty(weight.shape, dtype=chunks.sum_dtype, device=weight.device)
         with torch.autocast(weight.device.type, enabled=False):
             add(0, grad_weight, 1, 0)
         return grad_hidden, grad_weight, None, None, None, None
