@@ -70,8 +70,8 @@ def replanned(plan: Plan, **changes: Any) -> Plan:
 
 def agreed(plan: Plan) -> Plan:
     """The plan with precision and ZeRO stage settled alike on all ranks, whose machines may differ. A collective."""
-    everyone = mesh_of(plan.options).communicator()
-    precisions, stages = zip(*everyone.gather_objects([plan.precision, plan.zero], tag="og.prepare()"), strict=True)
+    group = comm.Group(mesh_of(plan.options).ranks, name="og.prepare()")
+    precisions, stages = zip(*group.gather([plan.precision, plan.zero]), strict=True)
     return replanned(plan, precision=precisions[0], zero=max(stages))
 
 

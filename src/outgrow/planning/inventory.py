@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from outgrow.errors import InputError
 from outgrow.layout import Grid, Layout
 from outgrow.optim import pieces
-from outgrow.parallel.layouts import TensorParallel, choose_layouts
+from outgrow.parallel import TensorParallel, choose_layouts
 from outgrow.params import Handle, span
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

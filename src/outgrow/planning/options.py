@@ -12,7 +12,7 @@ import torch
 from outgrow.comm import Mesh
 from outgrow.errors import InputError
 from outgrow.memory import parse_size
-from outgrow.parallel.layouts import TensorParallel
+from outgrow.parallel import TensorParallel
 from outgrow.precision.scaler import LossScaler
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

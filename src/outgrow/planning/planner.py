@@ -15,7 +15,7 @@ from outgrow.devices.upcast import SCRATCH_BYTES
 from outgrow.errors import InputError
 from outgrow.memory import KIB, MARGIN_BYTES, MIB
 from outgrow.optim import pieces
-from outgrow.parallel.replicas import BUCKET_BYTES
+from outgrow.parallel import BUCKET_BYTES
 from outgrow.params import HALF, Geometry, gradient_dtype
 from outgrow.planning.inventory import Entry, Inventory
 from outgrow.planning.options import DTYPES, Options

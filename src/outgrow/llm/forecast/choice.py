@@ -29,6 +29,10 @@ class JobPlan:
     work: Workload
     passes: Passes
 
+    @property
+    def plan(self) -> Plan:
+        return self.model
+
     @cached_property
     def size(self) -> Footprint:
         return footprint(self.model, self.work, self.passes)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from outgrow import system
 from outgrow.errors import BudgetError, InputError
-from outgrow.llm.data.batches import Order
+from outgrow.llm.data.batches import BatchOrder
 from outgrow.llm.forecast.choice import JobPlan
 from outgrow.llm.options import CHECKPOINTS_FOLDER, Options
 from outgrow.memory import MIB, format_size, free_bytes, parse_size
@@ -51,6 +52,17 @@ def given_memory(options: Options) -> int | None:
         return None
     given = parse_size(options.memory, "--memory")
     return min(given, system.container_limit_bytes() or given)
+
+
+def memory_remarks(options: Options) -> list[str]:
+    """What the user should know about `--memory`."""
+    ram_bytes = psutil.virtual_memory().total
+    if (given_memory(options) or 0) <= ram_bytes:
+        return []
+    return [
+        f"--memory {options.memory} is more than this machine's {format_size(ram_bytes)} of RAM. A job that uses it "
+        "all will swap or be killed. Pass less, or leave it out."
+    ]
 
 
 def device_memory(options: Options, device: torch.device) -> int | None:
@@ -139,7 +151,7 @@ def output_of(options: Options, model: Any, plan: Plan, dtype: torch.dtype) -> O
 def count_steps(options: Options, sequences: int | None) -> int | None:
     if options.steps or sequences is None:
         return options.steps
-    return Order(count=sequences, batch_size=options.batch_size, seed=None).steps_until(options.epochs or 1)
+    return BatchOrder(count=sequences, batch_size=options.batch_size, seed=None).steps_until(options.epochs or 1)
 
 
 def asked_saves(options: Options, steps: int | None) -> float:

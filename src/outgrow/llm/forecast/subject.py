@@ -95,7 +95,7 @@ def _read(options: Options, encoder: Encoder, notes: list[str]) -> tuple[Lengths
     longest = total = count = 0
     for path in (options.data, options.eval):
         for tokens in encoder.sequences(path, options.reading, lambda _: None) if isinstance(path, Path) else ():
-            longest, total, count = max(longest, len(tokens.input_ids)), total + len(tokens.input_ids), count + 1
+            longest, total, count = max(longest, tokens.length), total + tokens.length, count + 1
             if total > _MOST_TOKENS:
                 notes.append(f"The first {count:,} sequences were read. The longest is taken to have {limit:,} tokens.")
                 return Lengths(longest=limit, mean=total / count), None
