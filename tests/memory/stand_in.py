@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from outgrow.devices import accelerator
+from outgrow import devices
 from outgrow.memory import KIB, budget
 from outgrow.optim import fused
 from outgrow.optim.algorithms import Algorithm
@@ -60,13 +60,13 @@ class LateCopy:
         return self.ended
 
 
-class StandIn:
+class StandIn(devices.DeviceInterface):
     device = torch.device("cpu")
-    option, confiner, slack = "device_memory", "the GPU", 1 / 16
+    slack = 1 / 16
 
     def __init__(self, capacity=1 << 40, haste=0.02):
         self.capacity, self.haste, self.random = capacity, haste, random.Random(0)
-        self.limit, self.used, self.peak = capacity, 0, 0
+        self.allowed, self.used, self.peak = capacity, 0, 0
         self.uploads, self.downloads, self.faults = deque(), deque(), []
         self.uploaded_bytes = self.downloaded_bytes = self.device_updates = self.host_updates = 0
         self._memory, self._free, self._pinned = {}, [], set()
@@ -83,19 +83,25 @@ class StandIn:
     def ceiling_bytes(self):
         return self.capacity
 
-    def release_idle(self, nbytes):
-        pass
+    def total_bytes(self):
+        return self.capacity
 
-    def trim(self):
-        pass
+    def name(self):
+        return "stand-in"
 
-    def confine(self, limit_bytes):
-        self.limit = min(limit_bytes, self.capacity)
-        return lambda: setattr(self, "limit", self.capacity)
+    def fastest_precision(self):
+        return "fp32"
+
+    def generator(self):
+        return torch.default_generator
+
+    def limit(self, limit_bytes):
+        self.allowed = min(limit_bytes, self.capacity)
+        return lambda: setattr(self, "allowed", self.capacity)
 
     def allocate(self, nbytes):
-        if self.used + nbytes > self.limit:
-            raise torch.OutOfMemoryError(f"{self.used} + {nbytes} bytes do not fit in {self.limit}")
+        if self.used + nbytes > self.allowed:
+            raise torch.OutOfMemoryError(f"{self.used} + {nbytes} bytes do not fit in {self.allowed}")
         # The memory that was freed last is the likeliest to have a copy in flight.
         address = next((each for each in reversed(self._free) if self._memory[each].nbytes == nbytes), None)
         if address is None:
@@ -159,11 +165,11 @@ def standing_in(gpu, workspace_bytes=None):
         gpu.device_updates += sum(gpu.holds(piece.param) for piece in pieces)
         on_device(pieces, multiplier)
 
-    patches = [(accelerator, "accelerator_for", lambda device: gpu)]
+    patches = [(devices, "accelerator_for", lambda device: gpu)]
     patches += [(Algorithm, "update", host_update), (fused, "update", device_update)]
     if workspace_bytes is not None:
         patches += [(planner, "_GPU_WORKSPACE_BYTES", workspace_bytes), (planner, "MARGIN_BYTES", 0)]
-        patches += [(budget, "MARGIN_BYTES", 4 * KIB), (budget, "_SURVEY_RESERVE_BYTES", 0)]
+        patches += [(budget, "MARGIN_BYTES", 4 * KIB), (budget, "_PROFILING_RESERVE_BYTES", 0)]
         patches += [(fused, "_BATCH_NUMEL", 128), (planner, "_LARGEST_SLAB_NUMEL", 256)]
     with contextlib.ExitStack() as stack:
         for patch in patches:

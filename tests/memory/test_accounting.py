@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from outgrow import system
 from outgrow.memory import GIB, MIB, format_size, parse_size, trim_heap
-from outgrow.memory.extents import Extents
+from outgrow.memory.disk import Extents
 from outgrow.memory.pool import Pool
 
 
@@ -61,7 +61,7 @@ def test_the_pool_counts_a_buffer_before_it_exists_and_not_if_it_fails():
 def test_resident_memory_follows_pages(monkeypatch, linux):
     gc.collect()
     trim_heap()  # or what earlier tests have left might go back between two readings
-    monkeypatch.setattr(system, "LINUX", linux)
+    monkeypatch.setattr(system.platforms, "LINUX", linux)
     before = system.resident_bytes()
     pages = torch.frombuffer(system.map_pages(64 * MIB), dtype=torch.uint8).fill_(1)
     during = system.resident_bytes()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from outgrow.errors import BudgetError
 from outgrow.layout import Box
 from outgrow.memory import Access, DeviceStore, Residency, StoreBlock
-from outgrow.memory.copies import Copies
+from outgrow.memory.device_store import Copies
 from outgrow.memory.pool import PAGE_BYTES
 from tests.memory.stand_in import StandIn, standing_in
 
@@ -115,7 +115,7 @@ def test_the_cache_gives_way_to_other_tensors_and_the_limit_goes_with_the_store(
         with pytest.raises(BudgetError, match=r"Logits takes .* device_memory=128KiB\. Raise it to at least"):
             store.make_compute_room(other.nbytes, "Logits")
         del store
-        assert gpu.limit == gpu.capacity
+        assert gpu.allowed == gpu.capacity
 
 
 def test_a_gpu_that_is_smaller_than_the_budget_bounds_the_store():

@@ -23,7 +23,7 @@ def folder(request, tmp_path, monkeypatch):
     if request.param == "buffered":
         monkeypatch.setattr(system.ScratchFile, "_try_direct", lambda self: False)
     if request.param == "portable":
-        monkeypatch.setattr(system, "LINUX", False)
+        monkeypatch.setattr(system.platforms, "LINUX", False)
     return tmp_path / "spill"
 
 
@@ -104,7 +104,7 @@ def test_two_jobs_share_a_folder_and_nothing_shows_in_it(folder):
 @pytest.mark.parametrize("linux", [True, False])
 def test_a_killed_job_leaves_nothing(tmp_path, linux):
     script = (
-        "import sys, pathlib; from outgrow import system; system.LINUX &= sys.argv[2] == 'True';"
+        "import sys, pathlib; from outgrow import system; system.platforms.LINUX &= sys.argv[2] == 'True';"
         "file = system.ScratchFile(pathlib.Path(sys.argv[1]));"
         "print(file.write(memoryview(system.map_pages(1 << 16)), 0), flush=True); input()"
     )

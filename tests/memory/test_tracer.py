@@ -7,7 +7,7 @@ from torch import nn
 
 import outgrow as og
 from outgrow.errors import DiskError, InputError
-from outgrow.memory import holding, timeline
+from outgrow.memory import holding, tracing
 from outgrow.memory.ledger import TIERS
 
 
@@ -132,11 +132,11 @@ def test_prepared_models_are_counted_by_themselves(m, options):
 
 def test_days_of_tracing_stay_small_and_keep_the_peak(monkeypatch):
     clock = itertools.count(step=40.0)
-    monkeypatch.setattr(timeline, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(tracing, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     with og.MemoryTracer() as m:
         for turn in range(3000):
             m.track(torch.empty(999 if turn == 77 else 10, dtype=torch.uint8))
         assert len(m._entries) <= 1
     samples = m.timeline()
-    assert 256 < len(samples) <= timeline.MOST_SAMPLES and samples[-1].seconds > 2 * 86400
+    assert 256 < len(samples) <= tracing.MOST_SAMPLES and samples[-1].seconds > 2 * 86400
     assert max(sample.bytes["host"]["other"] for sample in samples) == 999

@@ -1,53 +1,48 @@
-"""Keeps a measured choice in the user's cache, so that every rank and every later run on this machine makes it too."""
+"""Choices between kernels that round differently, and of which the faster depends on the machine.
 
-import contextlib
-import hashlib
-import os
-import platform
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TypeVar
+A choice is made once in a process: by the instruction set where that settles it, else by a race whose verdict is
+cached. A checkpoint, or another rank, may impose its own (`devices.set_choices`), since a run's bits depend on them.
+"""
 
-import torch
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-Choice = TypeVar("Choice", bound=str)
+from outgrow.kernels import timing
+from outgrow.system import cache_folder as cache_folder  # SHIM
 
+Option = TypeVar("Option", bound=str)
 
-def cache_folder() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
-    return Path(cache, "outgrow").absolute()
+made: dict[str, Any] = {}
+"""This process's choices so far, by topic."""
 
 
-def remembered(topic: str, options: Sequence[Choice], measure: Callable[[], Choice]) -> Choice | None:
-    """What the first process to measure found, for this CPU and PyTorch. None where the cache cannot keep it."""
-    path = cache_folder() / "choices" / f"{topic}-{_machine_key()}"
-    with contextlib.suppress(OSError):
-        if (known := _read(path, options)) is not None:
-            return known
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.write_text(measure())
-            try:
-                os.link(draft, path)  # unlike a rename, it fails if another process was first
-            except FileExistsError:
-                if _read(path, options) is None:
-                    draft.replace(path)
-        return _read(path, options)
-    return None
+@dataclass(frozen=True)
+class Choice(Generic[Option]):
+    """`likely` holds if there is no `race`, and if other programs disturb it or its verdict could not be cached."""
 
+    topic: str
+    options: tuple[Option, ...]
+    likely: Option
+    race: Callable[[], Option] | None = None
 
-def _read(path: Path, options: Sequence[Choice]) -> Choice | None:
-    try:
-        stored = path.read_bytes()
-    except FileNotFoundError:
-        return None
-    return next((option for option in options if option.encode() == stored.strip()), None)
+    def get(self) -> Option:
+        chosen: Option = made.get(self.topic)  # type: ignore[assignment]
+        if chosen not in self.options:
+            chosen = made[self.topic] = self._decide()
+        return chosen
 
+    def remeasure(self) -> bool:
+        """Runs the race again, and replaces the cached verdict. False if the machine was too busy for that."""
+        busy = self.race is not None and self._measure(self.race, afresh=True).busy
+        made.pop(self.topic, None)
+        return not busy
 
-def _machine_key() -> str:
-    """Machines of different kinds may share a home folder."""
-    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    facts = (platform.machine(), capabilities.get("cpu_name"), str(torch.__version__))
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    def _decide(self) -> Option:
+        if self.race is None or not timing.can_keep():
+            return self.likely
+        verdict = self._measure(self.race, afresh=False)
+        return self.likely if verdict.busy else verdict.value
+
+    def _measure(self, race: Callable[[], Option], *, afresh: bool) -> timing.Measurement[Option]:
+        return timing.measure(self.topic, race, lambda kept: kept in self.options, afresh=afresh)

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from outgrow.kernels.library import OPERATORS, isa, kernel
 from outgrow.kernels.table import PLAIN
 
 SCRATCH_BYTES_PER_THREAD = 2 << 20  # og::kScratchBytes: taken at a thread's first product, and kept
+dry_run = ContextVar("dry_run", default=False)
+"""Set while a model runs only for its shapes: callers allocate as ever, and no kernel touches the memory."""
 
 
 def is_addressable(tensor: Tensor) -> bool:
@@ -38,6 +41,8 @@ def launch(
     values: Sequence[float] = (),
 ) -> None:
     """Runs a kernel on tensors that the caller has checked, unseen by autograd. None becomes a null pointer."""
+    if dry_run.get():
+        return
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*written, *read)]
     record = struct.pack(f"{len(addresses)}Q{len(sizes)}q", *addresses, *sizes)
     function = kernel(name, ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p)

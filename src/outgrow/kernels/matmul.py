@@ -3,42 +3,51 @@
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from outgrow.errors import InputError
-from outgrow.kernels.choices import remembered
-from outgrow.kernels.launch import is_addressable, launch, runs_natively
-from outgrow.kernels.library import OPERATORS, isa, multiplies_pairs
+from outgrow.kernels import timing
+from outgrow.kernels.choices import Choice
+from outgrow.kernels.launch import dry_run, is_addressable, launch, runs_natively
+from outgrow.kernels.library import OPERATORS, available_isas, isa, multiplies_pairs
 from outgrow.kernels.overlap import are_apart, check_overlap
 from outgrow.kernels.table import FORMATS
 
 Backend = Literal["native", "torch"]
-_Seconds = tuple[float, float]  # on the wall clock, and of CPU time
 _BACKENDS: tuple[Backend, ...] = ("native", "torch")
 # Below these, packing and the call from Python cost more than the faster loop gains.
-_LEAST_SIDE, _LEAST_MULTIPLICATIONS = 8, 1 << 23
-_RACE_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 0.2, 3, 8, 1.15
+_LEAST_SIDE = 8
+_LEAST_MULTIPLICATIONS = 1 << 23
+_RACE_SECONDS = 0.2
+_CLEAR_LEAD = 1.15
 
 
 def backend(dtype: torch.dtype = torch.float32) -> Backend:
     """Who runs large products in `dtype`: the one that `OUTGROW_MATMUL` names, else the faster on this machine."""
-    if dtype is not torch.float32 and not (dtype is torch.bfloat16 and multiplies_pairs()):
-        return "torch"
-    return _choose(os.environ.get("OUTGROW_MATMUL", ""), isa(), dtype)
+    choice = backend_choice(dtype)
+    forced = os.environ.get("OUTGROW_MATMUL")
+    if not forced:
+        return choice.get()
+    if forced not in _BACKENDS:
+        raise InputError(f"OUTGROW_MATMUL={forced!r} is unknown. Unset it, or choose one of: {', '.join(_BACKENDS)}.")
+    return "native" if forced == "native" and "native" in choice.options else "torch"
+
+
+def backend_choice(dtype: torch.dtype) -> Choice[Backend]:
+    has_kernel = dtype is torch.float32 or (dtype is torch.bfloat16 and multiplies_pairs())
+    return _backend_choice(isa() if has_kernel else OPERATORS, dtype)
 
 
 def takes(a: Tensor, b: Tensor) -> bool:
     """Whether `addmm_` runs our kernel for these, given a contiguous `out` of fp32 or of their dtype."""
-    if a.dim() != 2 or b.dim() != 2:
+    if a.dim() != 2 or b.dim() != 2 or dry_run.get():
         return False
     (rows, depth), (b_depth, columns) = a.shape, b.shape
-    # With operands of two dtypes ours always wins, because PyTorch would first need a widened copy.
+    # With operands of two dtypes ours always wins, because PyTorch would first need an upcast copy.
     plain = a.dtype is b.dtype
     if plain and (min(rows, columns, depth) < _LEAST_SIDE or rows * columns * depth < _LEAST_MULTIPLICATIONS):
         return False
@@ -76,37 +85,28 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> N
 
 
 @functools.cache
-def _choose(forced: str, path: str, dtype: torch.dtype) -> Backend:
-    if forced not in ("", *_BACKENDS):
-        raise InputError(f"OUTGROW_MATMUL={forced!r} is unknown. Unset it, or choose one of: {', '.join(_BACKENDS)}.")
-    if path == OPERATORS or forced == "torch":
-        return "torch"
-    if forced:
-        return "native"
-    # Ranks that cannot share a verdict must still agree. Apple's library has matrix hardware that ours does not use.
-    # So has PyTorch for bf16 on a CPU with AMX.
-    likely: Backend = "torch" if path == "scalar" or sys.platform == "darwin" or dtype.itemsize == 2 else "native"
-    topic = f"matmul-{path}" if dtype is torch.float32 else "matmul-bf16"
-    return remembered(topic, _BACKENDS, functools.partial(_race, dtype)) or likely
+def _backend_choice(path: str, dtype: torch.dtype) -> Choice[Backend]:
+    topic = f"{str(dtype).removeprefix('torch.')} matmul on {path}"
+    capabilities = timing.cpu_capabilities()
+    race = functools.partial(_race, dtype)
+    if path == OPERATORS:
+        return Choice(topic, ("torch",), "torch")
+    if dtype is torch.bfloat16:
+        # PyTorch uses the matrix unit, AMX, and we do not.
+        return Choice(topic, _BACKENDS, "torch", None if capabilities.get("amx_bf16") else race)
+    if path == "scalar" or sys.platform == "darwin":  # Apple's library has matrix hardware too
+        return Choice(topic, _BACKENDS, "torch", race)
+    # Only AMD's CPUs have SSE4a, and MKL does not run its fastest code on them.
+    is_settled = capabilities.get("sse4a") and torch.backends.mkl.is_available() and path == available_isas()[0]
+    return Choice(topic, _BACKENDS, "native", None if is_settled else race)
 
 
 def _race(dtype: torch.dtype) -> Backend:
-    """Times the three products of a linear layer.
-
-    The verdict is kept, so other work must not sway it: each product's best time counts, and PyTorch has to lead both
-    on the wall clock and in CPU time.
-    """
+    """Times the three products of a linear layer. PyTorch needs a clear lead, so that noise seldom decides."""
     x, y, weight = (torch.full((rows, 768), 0.5, dtype=dtype, device="cpu") for rows in (576, 576, 768))
-    forms = [(y, x, weight.T), (y, x, weight), (weight, x.T, x)]
-    rounds: list[list[tuple[_Seconds, _Seconds]]] = []
-    deadline = time.perf_counter() + _RACE_SECONDS
-    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _LEAST_ROUNDS):
-        rounds.append([(_time(_multiply, *form), _time(Tensor.addmm_, *form)) for form in forms])
-    ours, theirs = np.min(rounds, axis=0).sum(axis=0)
-    return "torch" if (ours > _CLEAR_LEAD * theirs).all() else "native"
-
-
-def _time(multiply: Callable[..., object], out: Tensor, a: Tensor, b: Tensor) -> _Seconds:
-    wall, cpu = time.perf_counter(), time.process_time()
-    multiply(out, a, b, alpha=1.0, beta=0.0)
-    return time.perf_counter() - wall, time.process_time() - cpu
+    runs: list[Callable[[], object]] = []
+    for operands in ((y, x, weight.T), (y, x, weight), (weight, x.T, x)):
+        runs.append(functools.partial(_multiply, *operands, alpha=1.0, beta=0.0))
+        runs.append(functools.partial(Tensor.addmm_, *operands, alpha=1.0, beta=0.0))
+    seconds = timing.best_seconds(runs, _RACE_SECONDS)
+    return "torch" if sum(seconds[::2]) > _CLEAR_LEAD * sum(seconds[1::2]) else "native"

@@ -1,14 +1,15 @@
 """Blocks, the tiers that hold them, and the budget over both."""
 
+from outgrow.devices.arena import reuse_tensor_memory, trim_heap  # SHIM: the first
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import MARGIN_BYTES, Budget
 from outgrow.memory.device_store import DeviceStore
-from outgrow.memory.disk import free_bytes, spill_folder
-from outgrow.memory.heap import reuse_tensor_memory, trim_heap
+from outgrow.memory.disk import spill_folder
 from outgrow.memory.ledger import Kind
 from outgrow.memory.pool import storage_users
 from outgrow.memory.sizes import GIB, KIB, MIB, format_size, parse_size
 from outgrow.memory.store import Store
+from outgrow.system import free_disk_bytes as free_bytes
 
 __all__ = [
     "GIB",

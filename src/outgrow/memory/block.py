@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 import torch
 
-from outgrow.devices.accelerator import Copy
+from outgrow.devices import Event
 from outgrow.layout import Box
 from outgrow.memory.ledger import Kind, Tier
 from outgrow.memory.pool import Buffer, whole_pages
@@ -47,7 +47,7 @@ class StoreBlock:
     offset: int | None = None  # of its extent on disk
     transfer: Future[None] | None = None
     device_buffer: Buffer | None = None
-    copy: Copy | None = None  # the latest between host and device, while it may be in flight
+    copy: Event | None = None  # the latest between host and device, while it may be in flight
     partner: Hashable = None  # the key of the block whose next use brings this one's about; its owner may set it
     numel: int = field(init=False)
     nbytes: int = field(init=False)

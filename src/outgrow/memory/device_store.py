@@ -2,50 +2,106 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import math
-import weakref
+from collections import deque
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import torch
 
-from outgrow.devices.accelerator import Accelerator
+from outgrow.devices import DeviceInterface, Event
+from outgrow.memory.access_trace import NEVER, Queue
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import Budget
-from outgrow.memory.copies import Copies
 from outgrow.memory.ledger import Tier
-from outgrow.memory.order import NEVER, Queue
 from outgrow.memory.pool import Pool
 from outgrow.memory.store import IN_USE, Store
 
 _WORKING_SHARE = 8  # one part in so many is copied ahead, and one behind
 _HOST_BOUND = 2 * NEVER  # from here on, a block's place in the queue says that the host needs it first
+_InFlight = deque[tuple[Event, StoreBlock, torch.Tensor]]
+
+
+class Copies:
+    """The copies that are in flight between host and device.
+
+    Two rules keep them safe. Before a block's device memory is used or freed, its copy is made to precede compute,
+    which costs the host nothing. Before its host memory is touched, the host waits for the copy; until then a view of
+    that memory keeps the tiers below from moving it.
+    """
+
+    def __init__(self, accelerator: DeviceInterface) -> None:
+        self._accelerator = accelerator
+        self._uploads: _InFlight = deque()
+        self._downloads: _InFlight = deque()
+
+    def upload(self, block: StoreBlock) -> None:
+        host, device = self._ends(block)
+        block.copy = self._accelerator.upload(device, host)
+        self._uploads.append((block.copy, block, host))
+
+    def download(self, block: StoreBlock) -> None:
+        host, device = self._ends(block)
+        block.copy = self._accelerator.download(host, device)
+        self._downloads.append((block.copy, block, host))
+
+    def _ends(self, block: StoreBlock) -> tuple[torch.Tensor, torch.Tensor]:
+        assert block.buffer is not None and block.device_buffer is not None
+        block.buffer.pin(self._accelerator.pin)
+        return block.buffer.view(block.dtype, block.numel), block.device_buffer.view(block.dtype, block.numel)
+
+    def precede_compute(self, block: StoreBlock) -> None:
+        if block.copy is not None:
+            block.copy.precede_compute()
+
+    def wait_for(self, block: StoreBlock) -> None:
+        if block.copy is not None:
+            block.copy.synchronize()
+            self.reap()
+
+    def wait_for_one(self) -> bool:
+        """Waits for the oldest download, or else upload. False if none is in flight."""
+        copies = self._downloads or self._uploads
+        if not copies:
+            return False
+        copies[0][0].synchronize()
+        self.reap()
+        return True
+
+    def reap(self) -> None:
+        """Lets go of the host memory of those that have ended."""
+        for copies in (self._uploads, self._downloads):
+            while copies and copies[0][0].done():
+                copy, block, _ = copies.popleft()
+                if block.copy is copy:
+                    block.copy = None
 
 
 class DeviceStore(Store):
-    """`budget`, `pool` and `cache_bytes` are the host's. The order of use tells the host's uses from the device's."""
+    """`budget`, `pool` and `cache_bytes` are the host's. The access trace tells the host's uses from the device's."""
 
-    accelerator: Accelerator
+    accelerator: DeviceInterface
 
-    def __init__(self, accelerator: Accelerator, folder: Path | None = None) -> None:
+    def __init__(self, accelerator: DeviceInterface, folder: Path | None = None) -> None:
         super().__init__(folder)
-        self.accelerator, self.device = accelerator, accelerator.device
+        self.accelerator = accelerator
+        self.device = accelerator.device
         self.device_pool = Pool(self.device, accelerator.allocate)
-        self._above: Queue[StoreBlock] = Queue()  # on the device
-        self._below: Queue[StoreBlock] = Queue()  # written, and not on the device
+        self._on_device: Queue[StoreBlock] = Queue()
+        self._off_device: Queue[StoreBlock] = Queue()  # blank blocks are in neither
         self._copies = Copies(accelerator)
         self._ahead_bytes = self._device_bytes_since_work = self._most_activation_bytes = 0
-        self._has_lowered = False  # in this phase
-        self._unconfine: Callable[[], object] = lambda: None
+        self._has_offloaded = False  # in this phase
+        self._device_limit = self._allocator_patches.enter_context(contextlib.ExitStack())
 
     def limit_device(self, limit_bytes: int) -> Budget:
-        """Measures the device afresh. The limit binds PyTorch's allocator too, while the store lives."""
-        self._unconfine()
+        """Measures the device afresh. The limit binds PyTorch's allocator too, until the store is closed."""
+        self._device_limit.close()
         self.device_budget = Budget(limit_bytes, self.device_pool, self.accelerator)
         self.settle()
-        self._unconfine = finalizer = weakref.finalize(self, self.accelerator.confine(limit_bytes))
-        finalizer.atexit = False
+        self._device_limit.callback(self.accelerator.limit(limit_bytes))
         return self.device_budget
 
     @property
@@ -64,7 +120,7 @@ class DeviceStore(Store):
             blank = block.residency is Residency.BLANK
             if block.device_buffer is None:
                 self._make_device_space(block.page_bytes, what)
-                self._raise(block, copy=not blank and access is not Access.REPLACE)
+                self._onload(block, copy=not blank and access is not Access.REPLACE)
             assert block.device_buffer is not None
             self._copies.precede_compute(block)
             flat = block.device_buffer.view(block.dtype, block.numel)
@@ -93,7 +149,8 @@ class DeviceStore(Store):
         with self._lock:
             self._collect()
             # A model that only gave way while the device was being measured stops paying for it.
-            self.has_evicted, self._has_lowered = self._has_lowered or bool(self._below), False
+            self.has_evicted = self._has_offloaded or bool(self._off_device)
+            self._has_offloaded = False
             super().begin(phase)
 
     def settle(self) -> None:
@@ -107,7 +164,7 @@ class DeviceStore(Store):
             return
         with self._lock:
             self._collect()
-            self._lower_down_to(self.device_pool.nbytes + budget.spare_bytes() - nbytes)
+            self._offload_down_to(self.device_pool.nbytes + budget.spare_bytes() - nbytes)
             if not budget.holds(nbytes):
                 gc.collect()
                 self._collect()
@@ -119,30 +176,34 @@ class DeviceStore(Store):
 
     def _host_use(self, block: StoreBlock) -> int:
         if block.partner is None:
-            return self._order.next_use((block.key, "host"))
-        return min(self._order.next_use(block.partner), self._order.next_use((block.partner, "host")))
+            return self._trace.next_use((block.key, "host"))
+        return min(self._trace.next_use(block.partner), self._trace.next_use((block.partner, "host")))
 
     def _device_use(self, block: StoreBlock) -> int:
-        host, device = self._host_use(block), self._order.next_use(block.key)
-        return _HOST_BOUND + host if block.partner is not None or host < min(device, NEVER // 2) else device
+        host = self._host_use(block)
+        device = self._trace.next_use(block.key)
+        is_host_first = block.partner is not None or host < min(device, NEVER // 2)
+        return _HOST_BOUND + host if is_host_first else device
 
     def _next_use(self, block: StoreBlock) -> int:
-        """Of its host memory: by the host itself, or for the way up."""
+        """When the block's host memory is needed next: by the host itself, or for an upload."""
         if block.device_buffer is not None:
             return self._host_use(block)
-        return min(self._host_use(block), max(self._order.now, self._device_use(block) - self._ahead_bytes))
+        return min(self._host_use(block), max(self._trace.now, self._device_use(block) - self._ahead_bytes))
 
     def _queues(self) -> list[tuple[Queue[StoreBlock], Callable[[StoreBlock], int]]]:
-        return [*super()._queues(), (self._above, self._device_use), (self._below, self._device_use)]
+        return [*super()._queues(), (self._on_device, self._device_use), (self._off_device, self._device_use)]
 
     def _requeue(self, block: StoreBlock) -> None:
-        (self._below if block.device_buffer is None else self._above).put(block, self._device_use(block))
+        device_queue = self._off_device if block.device_buffer is None else self._on_device
+        device_queue.put(block, self._device_use(block))
         if block.residency in (Residency.RESIDENT, Residency.SPILLED):
-            (self._spilled if block.buffer is None else self._resident).put(block, self._next_use(block))
+            host_queue = self._spilled if block.buffer is None else self._resident
+            host_queue.put(block, self._next_use(block))
 
     def _note(self, block: StoreBlock, key: Hashable) -> None:
         if self.spills:
-            self._order.note(key, block.page_bytes, locates=block.partner is None)
+            self._trace.note(key, block.page_bytes, locates=block.partner is None)
             block.partner = None
             self._requeue(block)
             self._bytes_since_work += block.page_bytes
@@ -158,36 +219,37 @@ class DeviceStore(Store):
             return
         self._device_bytes_since_work = 0
         self._catch_up()
-        horizon, excess = self._order.now + ahead, self.device_pool.nbytes + 2 * ahead - capacity
+        horizon = self._trace.now + ahead
+        excess = self.device_pool.nbytes + 2 * ahead - capacity
         for block in sorted(self._leaving(excess, horizon, anyway_from=_HOST_BOUND), key=self._host_use):
             self._download(block)
-        for block in self._below.before(horizon):
+        for block in self._off_device.before(horizon):
             # Host memory that is in use is being copied, or is about to be written.
             if block.residency is Residency.RESIDENT and block.buffer is not None and not block.buffer.in_use:
-                self._lower_down_to(capacity - block.page_bytes, after=horizon)
+                self._offload_down_to(capacity - block.page_bytes, after=horizon)
                 if self.device_pool.nbytes + block.page_bytes > capacity:
                     break
                 if block.residency is Residency.RESIDENT:  # making room may have sent it to disk
-                    self._raise(block, copy=True)
+                    self._onload(block, copy=True)
 
     def _make_device_space(self, nbytes: int, what: str) -> None:
         if self.device_budget is not None:
             self.device_budget.measure()
-            self._lower_down_to(self.device_budget.store_bytes - nbytes)
+            self._offload_down_to(self.device_budget.store_bytes - nbytes)
             if self.device_pool.nbytes + nbytes > self.device_budget.store_bytes:
                 self.make_compute_room(nbytes, what)
 
-    def _lower_down_to(self, target_bytes: int, after: int = -1) -> None:
+    def _offload_down_to(self, target_bytes: int, after: int = -1) -> None:
         """Evicts blocks that are not needed until `after`."""
         for block in self._leaving(self.device_pool.nbytes - target_bytes, after):
-            self.has_evicted = self._has_lowered = True
+            self.has_evicted = self._has_offloaded = True
             self._download(block)
             self._drop(block)
 
     def _leaving(self, excess: int, after: int, anyway_from: float = math.inf) -> list[StoreBlock]:
         """Idle blocks that free `excess` bytes, those needed last first, and all that are needed from `anyway_from`."""
         leaving = []
-        for time, block in self._above.latest_first():
+        for time, block in self._on_device.latest_first():
             if time <= after or (excess <= 0 and time < anyway_from):
                 break
             if block.device_buffer is not None and not block.device_buffer.in_use:
@@ -195,7 +257,7 @@ class DeviceStore(Store):
                 excess -= block.page_bytes
         return leaving
 
-    def _raise(self, block: StoreBlock, *, copy: bool) -> None:
+    def _onload(self, block: StoreBlock, *, copy: bool) -> None:
         source = None  # holds the host's copy in place while room is made
         if copy:
             self._copies.wait_for(block)
@@ -203,13 +265,13 @@ class DeviceStore(Store):
         try:
             buffer = self.device_pool.take(block.nbytes, 0)
         except torch.OutOfMemoryError:  # there was room, but not in one piece
-            self._lower_down_to(0)
+            self._offload_down_to(0)
             buffer = self.device_pool.take(block.nbytes, 0)
         block.device_buffer = buffer
         if source is not None:
             self._copies.upload(block)
         self._count(block, "device")
-        self._below.discard(block)
+        self._off_device.discard(block)
         self._requeue(block)
 
     def _download(self, block: StoreBlock) -> None:
@@ -217,7 +279,7 @@ class DeviceStore(Store):
             self._make_space(block.page_bytes)
         if block.residency is Residency.ON_DEVICE:  # else it was released meanwhile
             self._attach(block, read=False)
-            block.dirty = self.has_evicted = self._has_lowered = True
+            block.dirty = self.has_evicted = self._has_offloaded = True
             self._copies.download(block)
             self._requeue(block)
 
@@ -229,7 +291,7 @@ class DeviceStore(Store):
         self.device_pool.give(block.device_buffer)
         block.device_buffer = None
         self.device_pool.trim(0)  # PyTorch's allocator keeps it, for activations too
-        self._above.discard(block)
+        self._on_device.discard(block)
         if block.residency is not Residency.RELEASED:
             self._count(block, "disk" if block.buffer is None else "host")
             self._requeue(block)
@@ -240,7 +302,7 @@ class DeviceStore(Store):
         super()._abandon(block, residency)
         if residency is Residency.RELEASED:
             self._drop(block)
-            self._below.discard(block)
+            self._off_device.discard(block)
             self._count(block, None)
 
     def _shrink(self, target_bytes: int) -> None:
@@ -254,5 +316,7 @@ class DeviceStore(Store):
         self.device_pool.trim(0)
 
     def _count(self, block: StoreBlock, tier: Tier | None) -> None:
-        if (tier := tier if block.device_buffer is None else "device") != block.tier:
+        if block.device_buffer is not None:
+            tier = "device"
+        if tier != block.tier:
             super()._count(block, tier)

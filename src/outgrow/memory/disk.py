@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import os
-import shutil
 import time
 import weakref
 from collections.abc import Callable
@@ -13,45 +13,31 @@ from pathlib import Path
 
 from outgrow import system
 from outgrow.errors import DiskError, InputError, OutgrowError
-from outgrow.kernels.choices import cache_folder
-from outgrow.memory.extents import Extents
-from outgrow.memory.ledger import traffic
+from outgrow.memory.ledger import Ledger, traffic
 from outgrow.memory.sizes import GIB, MIB, format_size
 
 _THREADS = 2  # each way; two transfers in flight keep an SSD busy between requests
-_DOUBLING_BYTES, _LARGEST_STEP_BYTES = 64 * MIB, GIB
-
-
-def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
-
-
-def _can_create(folder: Path) -> bool:
-    existing = _nearest_existing(folder)
-    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
-
-
-def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(_nearest_existing(folder)).free
+_DOUBLING_BYTES = 64 * MIB
+_LARGEST_STEP_BYTES = GIB
 
 
 def spill_folder(chosen: str | os.PathLike[str] | None) -> Path:
-    """`chosen`, checked; else the first of the user's cache, /var/tmp and the working folder that is on a disk."""
+    """Where to spill: `chosen`, or the first of the user's cache, /var/tmp and the working folder that is on a disk."""
     if chosen is not None:
         folder = Path(chosen).expanduser().absolute()
-        if not _can_create(folder):
+        if not system.can_create(folder):
             raise InputError(f"disk={str(chosen)!r} is not a folder that can be written to. Name another.")
         return folder
-    candidates = [cache_folder() / "spill", Path("/var/tmp").absolute(), Path.cwd()]
+    candidates = [system.cache_folder() / "spill", Path("/var/tmp").absolute(), Path.cwd()]
     for folder in candidates:
-        if _can_create(folder) and not system.is_ram_backed(folder):
+        if system.can_create(folder) and not system.is_ram_backed(folder):
             return folder
     raise InputError(
         f"None of {', '.join(map(str, candidates))} is a writable folder on a real disk. Name one with disk=."
     )
 
 
-def outcome(transfer: Future[None]) -> BaseException | None:
+def wait_for(transfer: Future[None]) -> BaseException | None:
     """Waits for a transfer, and returns its error."""
     if transfer.done():
         return transfer.exception()
@@ -62,13 +48,46 @@ def outcome(transfer: Future[None]) -> BaseException | None:
         traffic.waited_seconds += time.perf_counter() - start
 
 
+class Extents:
+    """The free ranges of a growing file: first fit, with neighbouring holes merged."""
+
+    def __init__(self) -> None:
+        self.end = 0  # the first byte past everything taken
+        self._holes: list[tuple[int, int]] = []  # (offset, nbytes), in order
+
+    def take(self, nbytes: int) -> int:
+        for at, (offset, size) in enumerate(self._holes):
+            if size >= nbytes:
+                self._holes[at : at + 1] = [(offset + nbytes, size - nbytes)] if size > nbytes else []
+                return offset
+        self.end += nbytes
+        return self.end - nbytes
+
+    def give(self, offset: int, nbytes: int) -> None:
+        at = bisect.bisect_left(self._holes, (offset, 0))
+        if at < len(self._holes) and self._holes[at][0] == offset + nbytes:
+            nbytes += self._holes.pop(at)[1]
+        if at and sum(self._holes[at - 1]) == offset:
+            at -= 1
+            offset, before = self._holes.pop(at)
+            nbytes += before
+        if offset + nbytes == self.end:
+            self.end = offset
+        else:
+            self._holes.insert(at, (offset, nbytes))
+
+
 class Disk:
     """Opens its file at the first write, so a job that never spills never touches the folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
         self.folder = folder
+        self.planned_bytes = 0  # of weights, gradients and state, most of which do not exist at the first write
         self.read_bytes = 0
         self.written_bytes = 0
+        self._ledger = ledger or Ledger()  # SHIM: make it required
+        self._most_activation_bytes = 0
+        self._is_closed = False
         self._extents = Extents()
         self._reserved_bytes = 0
         self._file: system.ScratchFile | None = None
@@ -78,6 +97,7 @@ class Disk:
         self._writers = ThreadPoolExecutor(_THREADS, "outgrow-write")
 
     def allocate(self, nbytes: int) -> int:
+        self._most_activation_bytes = max(self._most_activation_bytes, self._ledger.total(None, "activations"))
         offset = self._extents.take(nbytes)
         try:
             if self._extents.end > self._reserved_bytes:
@@ -92,7 +112,7 @@ class Disk:
         """In large steps, because ext4 makes each wait for all direct transfers in flight; on a full disk, exactly."""
         file = self._open()
         step = min(max(self._reserved_bytes // 4, min(self._reserved_bytes, _DOUBLING_BYTES)), _LARGEST_STEP_BYTES)
-        if nbytes < step <= free_bytes(self.folder) // 16:
+        if nbytes < step <= system.free_disk_bytes(self.folder) // 16:
             with contextlib.suppress(OSError):  # a quota, which the free space does not show
                 file.reserve(self._reserved_bytes, step)
                 self._reserved_bytes += step
@@ -113,7 +133,16 @@ class Disk:
         traffic.written_bytes += len(data)
         return self._writers.submit(self._transfer, "write", self._open().write, data, offset)
 
+    def close(self) -> None:
+        self._is_closed = True
+        self._readers.shutdown()
+        self._writers.shutdown()
+        if self._file is not None:
+            self._file.close()
+
     def _open(self) -> system.ScratchFile:
+        if self._is_closed:
+            raise OutgrowError("This tensor was on disk when its model was released. Use the model's own parameters.")
         if os.getpid() != self._pid:
             raise OutgrowError("A model that spills to disk cannot be used in a forked process. Prepare it there.")
         if self._file is None:
@@ -134,8 +163,11 @@ class Disk:
             done += count
 
     def _failure(self, verb: str, nbytes: int, cause: str | None) -> DiskError:
+        # A block keeps its place in the file once it has been evicted, so in time every block may have one.
+        lasting_bytes = self._ledger.total() - self._ledger.total(None, "activations")
+        needed = max(self._extents.end, max(self.planned_bytes, lasting_bytes) + self._most_activation_bytes)
         return DiskError(
-            f"Could not {verb} {nbytes} bytes in the spill folder {self.folder}: {cause}. The job needs at least "
-            f"{self._extents.end} bytes ({format_size(self._extents.end)}) there. Free some space, name another "
-            "folder with disk=, or raise memory=."
+            f"Could not {verb} {nbytes} bytes in the spill folder {self.folder}: {cause}. In all, the job needs at "
+            f"least {needed} bytes ({format_size(needed)}) there. Free some space, name another folder with disk=, or "
+            "raise memory=."
         )

@@ -24,7 +24,7 @@ _stores: weakref.WeakValueDictionary[Path, Store] = weakref.WeakValueDictionary(
 
 
 class Place(NamedTuple):
-    """`memory` lives exactly as long as the bytes do."""
+    """Where some bytes are. `memory` is an object that lives exactly as long as they do."""
 
     memory: object
     tier: Tier
@@ -35,7 +35,9 @@ class OnDisk:
     """A tensor's values in a spill file, converted to `dtype` piece by piece."""
 
     def __init__(self, values: torch.Tensor, dtype: torch.dtype, folder: str | os.PathLike[str] | None) -> None:
-        self.shape, self.dtype, self.nbytes = values.shape, dtype, values.numel() * dtype.itemsize
+        self.shape = values.shape
+        self.dtype = dtype
+        self.nbytes = values.numel() * dtype.itemsize
         path = spill_folder(folder)
         self._store = store = _stores[path] = _stores.get(path) or Store(path, cache_bytes=0)
         parts = values.detach().reshape(-1).split(_PIECE_BYTES // dtype.itemsize)

@@ -30,9 +30,11 @@ class Ledger:
             follower(kind, nbytes, source, target)
 
     def close(self) -> None:
+        """Tells the followers that all is freed, and nothing after that."""
         for tier, row in self.bytes.items():
             for kind, nbytes in row.items():
                 self.enter(kind, nbytes, tier, None)
+        self.followers = ()
 
     def total(self, tier: Tier | None = None, kind: Kind | None = None) -> int:
         rows = self.bytes.values() if tier is None else [self.bytes[tier]]

@@ -51,7 +51,8 @@ class Buffer:
         if self._unpin is None:
             # The finalizer holds the mapping, which would otherwise go first when a cycle is collected.
             finalizer = weakref.finalize(self, lambda unpin, _: unpin(), pin(self._bytes), self._mapping)
-            finalizer.atexit, self._unpin = False, finalizer
+            finalizer.atexit = False
+            self._unpin = finalizer
 
     def dissolve(self) -> mmap.mmap | None:
         """Ends this buffer, and gives its pages for another to take over."""
@@ -72,7 +73,7 @@ class Pool:
     def __init__(self, device: torch.device, allocate: Allocate | None = None) -> None:
         if allocate is None and device.type != "cpu":
             allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
-        self.device, self._allocate = device, allocate
+        self._allocate = allocate
         self.nbytes = 0
         self.peak_bytes = 0
         self._idle: list[Buffer] = []
@@ -85,7 +86,7 @@ class Pool:
         at = bisect.bisect_left(self._idle, nbytes, key=_size)
         if at < len(self._idle) and self._idle[at].nbytes <= nbytes + nbytes // 8:
             return self._idle.pop(at)
-        # Counted first, or a survey's thread would take the new pages for memory outside the store.
+        # Counted first, or the budget's sampler would take the new pages for memory outside the store.
         self.nbytes += nbytes
         try:
             pages = None
@@ -116,6 +117,8 @@ class Pool:
             self.nbytes -= self._idle.pop(min(at, len(self._idle) - 1)).nbytes
 
     def _recall(self) -> None:
-        lent, self._lent = self._lent, []
+        """Takes back the lent buffers that are no longer in use."""
+        lent = self._lent
+        self._lent = []
         for buffer in lent:
             self.give(buffer)

@@ -1,23 +1,31 @@
-"""Keeps each block in memory or on disk, evicting what is needed last and prefetching what is needed next."""
+"""Keeps each block in memory or on disk, evicting what is needed last and prefetching what is needed next.
+
+A block that is in memory owns a buffer of the pool. `fetch` brings it there and notes the use in the access trace,
+which predicts each block's next use from the last step. Blocks wait in two queues by that time, the resident and the
+spilled ones. When memory runs short, or ahead of time in `_work_ahead`, the last of the first queue are written out and
+the first of the second are read in. Those transfers run on the disk's threads; all else runs under one lock.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 
-from outgrow import system
-from outgrow.devices.accelerator import Accelerator
+from outgrow import devices, system
+from outgrow.devices.arena import trim_heap
+from outgrow.memory.access_trace import NEVER, AccessTrace, Queue
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import Budget
-from outgrow.memory.heap import trim_heap
+from outgrow.memory.disk import Disk, wait_for
 from outgrow.memory.ledger import Kind, Ledger, Tier
-from outgrow.memory.order import NEVER, Order, Queue
-from outgrow.memory.shelves import Shelves
+from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB
 
 _IDLE_BUFFER_BYTES = 64 * MIB
@@ -29,29 +37,84 @@ def _working_bytes(capacity_bytes: int) -> int:
     return min(max(capacity_bytes // 12, 64 * MIB), 512 * MIB)
 
 
-class Store(Shelves):
+class Store:
     """`budget` bounds the whole process and `cache_bytes` the blocks in RAM. With neither, nothing is evicted.
 
     There is no pinning call: a block stays in place for as long as a tensor from `fetch` is alive.
     """
 
-    accelerator: Accelerator | None = None
+    accelerator: devices.DeviceInterface | None = None
     device_budget: Budget | None = None
 
     def __init__(
-        self,
-        folder: Path | None = None,
-        *,
-        cache_bytes: int | None = None,
-        device: torch.device | None = None,
+        self, folder: Path | None = None, *, cache_bytes: int | None = None, device: torch.device | None = None
     ) -> None:
-        super().__init__(folder, device or torch.device("cpu"))
-        self.device = self.pool.device
+        self.device = device or torch.device("cpu")
+        self.pool = Pool(self.device)
+        self.ledger = Ledger()
+        self.disk = None if folder is None else Disk(folder, self.ledger)
         self.budget: Budget | None = None
         self.cache_bytes = cache_bytes
-        self._order = Order()
+        self.has_evicted = False
+        self._home: Tier = "host" if self.device.type == "cpu" else "device"
+        self._trace = AccessTrace()
+        self._resident: Queue[StoreBlock] = Queue()
+        self._spilled: Queue[StoreBlock] = Queue()
+        self._moving: dict[StoreBlock, None] = {}  # oldest transfer first
+        self._released: deque[StoreBlock] = deque()
+        self._held_bytes = 0  # of the buffers that blocks own
+        self._most_held_bytes = 0
+        self._evicting_bytes = 0
         self._bytes_since_work = 0
         self._lock = threading.RLock()
+        self._allocator_patches = contextlib.ExitStack()
+        # A store that is dropped unclosed also ends its patches, and takes its blocks out of what tracers count.
+        weakref.finalize(self, self._allocator_patches.close).atexit = False
+        weakref.finalize(self, self.ledger.close).atexit = False
+
+    def spill_to(self, folder: Path, planned_bytes: int) -> None:
+        """Adds a disk tier, unless there is one. `planned_bytes` count towards the need that a full disk names."""
+        self.disk = self.disk or Disk(folder, self.ledger)
+        self.disk.planned_bytes += planned_bytes
+
+    def limit_host(self, limit_bytes: int) -> None:
+        """Measures the process afresh, and bounds it. Until the store is closed, freed tensors leave no holes."""
+        if self._allocator_patches.enter_context(devices.tensor_arena()) is None:
+            self._allocator_patches.enter_context(system.small_heap())
+        self.budget = Budget(limit_bytes, self.pool)
+
+    @contextlib.contextmanager
+    def without_cache(self) -> Iterator[None]:
+        """Keeps only the blocks that are in use, to try again what has raised a `BudgetError`.
+
+        The budgets measure the new try, so the cache that returns afterwards leaves room for its like.
+        """
+        gc.collect()  # the failed try's graph
+        with contextlib.ExitStack() as stack:
+            for budget in self.budgets:
+                stack.enter_context(budget.without_cache())
+            self.settle()
+            yield
+
+    def close(self) -> None:
+        """Ends the threads, the spill file and the budgets. Blocks that are only on disk are lost.
+
+        It waits for transfers, so it must not be called from a finalizer. A store that is dropped needs no call.
+        """
+        with self._lock:
+            for block in list(self._moving):
+                with contextlib.suppress(OSError):
+                    self._finish(block, keep=True)
+            self._collect()
+            if self.disk is not None:
+                self.disk.close()
+            for budget in self.budgets:
+                budget.stop_sampling()
+            self.budget = self.device_budget = self.cache_bytes = None
+            self.has_evicted = False
+            self.pool.trim(0)
+            self.ledger.close()
+            self._allocator_patches.close()
 
     def usage(self, tier: Tier | None, kind: Kind | None = None) -> int:
         """Bytes of the blocks in `tier`, or in all. A block counts once, in the fastest tier that has it."""
@@ -66,6 +129,7 @@ class Store(Shelves):
             yield self.ledger
 
     def collect(self) -> None:
+        """Takes back the blocks that were released."""
         if self._released:
             with self._lock:
                 self._collect()
@@ -90,7 +154,7 @@ class Store(Shelves):
             self._collect()
             flat = self._in_memory(block, access, what)
             if self.disk is not None:
-                self._order.note(block.key, block.page_bytes, locates=block.partner is None)
+                self._trace.note(block.key, block.page_bytes, locates=block.partner is None)
                 block.partner = None
                 self._resident.put(block, self._next_use(block))
                 self._bytes_since_work += block.page_bytes
@@ -109,7 +173,7 @@ class Store(Shelves):
         """Marks the start of a call that is expected to use blocks in the order of the last one named `phase`."""
         with self._lock:
             self._collect()
-            self._order.begin(phase)
+            self._trace.begin(phase)
             for queue, next_use in self._queues():
                 for _, block in list(queue.latest_first()):
                     queue.put(block, next_use(block))
@@ -120,8 +184,8 @@ class Store(Shelves):
         with self._lock:
             self._collect()
             self._make_space(0)
-            if self.budget is not None and self.budget.surveying:
-                self.make_room(self.budget.next_stride_bytes(), "What this call holds outside the store")
+            if self.budget is not None and self.budget.profiling:
+                self.make_room(self.budget.next_layer_bytes(), "What this call holds outside the store")
             self.pool.trim(self._pool_limit())
 
     def make_room(self, nbytes: int, what: str) -> None:
@@ -178,11 +242,11 @@ class Store(Shelves):
     def _catch_up(self) -> None:
         """Requeues the blocks that were expected, and passed over."""
         for queue, next_use in self._queues():
-            for block in queue.before(self._order.now):
+            for block in queue.before(self._trace.now):
                 queue.put(block, next_use(block))
 
     def _next_use(self, block: StoreBlock) -> int:
-        return self._order.next_use(block.key if block.partner is None else block.partner)
+        return self._trace.next_use(block.key if block.partner is None else block.partner)
 
     def _pool_limit(self) -> int:
         limit = self._most_held_bytes + self._most_held_bytes // 8 + _IDLE_BUFFER_BYTES
@@ -210,24 +274,25 @@ class Store(Shelves):
         """Starts the reads that are due soon, and the writes that will make room for what comes after."""
         if not self.has_evicted:
             return
-        capacity, now = self.capacity_bytes, self._order.now
+        capacity = self.capacity_bytes
         ahead = min(capacity // 2, _working_bytes(capacity))
         # In bursts: each transfer that starts or ends alone stalls all of PyTorch's threads.
         if self._bytes_since_work < ahead // 3:
             return
         self._bytes_since_work = 0
         self._catch_up()
-        horizon = now + ahead
+        horizon = self._trace.now + ahead
         reserve = min(capacity // 3, _working_bytes(capacity))
         self._evict_down_to(capacity - reserve, after=horizon)
-        while self._spilled and (first := self._spilled.soonest())[0] < horizon:
-            if self._held_bytes + first[1].page_bytes > capacity - reserve // 4:
+        for block in self._spilled.before(horizon):
+            if self._held_bytes + block.page_bytes > capacity - reserve // 4:
                 break
-            self._attach(first[1], read=True)
+            self._attach(block, read=True)
 
     def _evict_down_to(self, target_bytes: int, after: int) -> None:
         """Starts evictions, of blocks not needed until `after`, that will leave `target_bytes` once they end."""
-        excess, victims = self._held_bytes - self._evicting_bytes - target_bytes, []
+        excess = self._held_bytes - self._evicting_bytes - target_bytes
+        victims = []
         for time, block in self._resident.latest_first():
             if excess <= 0 or time <= after:
                 break
@@ -237,3 +302,96 @@ class Store(Shelves):
                 excess -= block.buffer.nbytes
         for block in victims:
             self._evict(block)
+
+    # A block's steps between memory and disk. The methods above decide when it takes them.
+
+    def _evict(self, block: StoreBlock) -> None:
+        assert block.residency is Residency.RESIDENT and block.buffer is not None and self.disk is not None
+        self.has_evicted = True
+        if not block.dirty:
+            self._detach(block, Residency.SPILLED)
+            return
+        if block.offset is None:
+            block.offset = self.disk.allocate(block.page_bytes)
+        block.transfer = self.disk.write(block.buffer.pages[: block.page_bytes], block.offset)
+        block.residency = Residency.EVICTING
+        self._moving[block] = None
+        self._evicting_bytes += block.buffer.nbytes
+        self._resident.discard(block)
+
+    def _attach(self, block: StoreBlock, *, read: bool) -> None:
+        """Gives the block a buffer and, if `read`, starts to fill it from the disk."""
+        buffer = self.pool.take(block.nbytes, self._pool_limit())
+        if read:
+            assert self.disk is not None and block.offset is not None
+            block.transfer = self.disk.read(buffer.pages[: block.page_bytes], block.offset)
+            self._moving[block] = None
+        block.buffer = buffer
+        block.residency = Residency.FETCHING if read else Residency.RESIDENT
+        self._held_bytes += buffer.nbytes
+        self._most_held_bytes = max(self._most_held_bytes, self._held_bytes)
+        self._spilled.discard(block)
+        self._count(block, self._home)
+
+    def _detach(self, block: StoreBlock, residency: Residency) -> None:
+        if block.buffer is not None:
+            self._held_bytes -= block.buffer.nbytes
+            self.pool.give(block.buffer)
+        block.buffer = None
+        block.residency = residency
+        self._resident.discard(block)
+        if residency is Residency.SPILLED:
+            self._spilled.put(block, self._next_use(block))
+        self._count(block, "disk" if residency is Residency.SPILLED else None)
+
+    def _finish(self, block: StoreBlock, *, keep: bool = False) -> None:
+        """Ends the block's transfer. If that failed, the block is left where its data is whole, and this raises.
+
+        `keep` leaves an evicted block in memory after all.
+        """
+        assert block.transfer is not None and block.buffer is not None
+        cancelled = keep and block.transfer.cancel()
+        error = None if cancelled else wait_for(block.transfer)
+        succeeded = not cancelled and error is None
+        block.transfer = None
+        del self._moving[block]
+        if block.residency is Residency.EVICTING:
+            self._evicting_bytes -= block.buffer.nbytes
+            block.dirty = not succeeded
+            stays = keep or block.dirty
+        else:
+            stays = succeeded
+        if stays:
+            block.residency = Residency.RESIDENT
+            self._resident.put(block, self._next_use(block))
+        else:
+            self._detach(block, Residency.SPILLED)
+        if error is not None:
+            raise error
+
+    def _abandon(self, block: StoreBlock, residency: Residency) -> None:
+        """Gives up what memory and disk hold of the block."""
+        if block.transfer is not None:
+            assert block.buffer is not None
+            if not block.transfer.cancel():
+                wait_for(block.transfer)
+            block.transfer = None
+            del self._moving[block]
+            if block.residency is Residency.EVICTING:
+                self._evicting_bytes -= block.buffer.nbytes
+        self._detach(block, residency)
+        self._spilled.discard(block)
+
+    def _collect(self) -> None:
+        """Takes back released blocks, and ends the transfers that are done."""
+        while self._released:
+            block = self._released.popleft()
+            self._abandon(block, Residency.RELEASED)
+            if block.offset is not None and self.disk is not None:
+                self.disk.free(block.offset, block.page_bytes)
+        for block in [block for block in self._moving if block.transfer is not None and block.transfer.done()]:
+            self._finish(block)
+
+    def _count(self, block: StoreBlock, tier: Tier | None) -> None:
+        self.ledger.enter(block.kind, block.nbytes, block.tier, tier)
+        block.tier = tier

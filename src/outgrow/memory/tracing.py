@@ -5,41 +5,121 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from outgrow import system
 from outgrow.errors import InputError
 from outgrow.memory.holding import PLAIN, Block, Place, place_of
 from outgrow.memory.ledger import KINDS, TIERS, Kind, Ledger, Tier, Traffic, traffic
 from outgrow.memory.store import Store
-from outgrow.memory.timeline import Sample, Timeline
 
 T = TypeVar("T", bound=torch.Tensor | Block)
 
-open_tracers: list[MemoryTracer] = []
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
-_models: weakref.WeakKeyDictionary[nn.Module, weakref.ref[torch.optim.Optimizer] | None] = weakref.WeakKeyDictionary()
+MOST_SAMPLES = 1024
+_FIRST_INTERVAL_SECONDS = 0.001
 
 
-def announce_store(store: Store) -> None:
-    """Has every tracer, open or yet to be opened, count the store's blocks."""
-    _stores.add(store)
-    for tracer in open_tracers:
-        tracer._follow(store)
+class Registry:
+    """What every tracer counts, whether it is open or yet to be opened. It keeps nothing alive."""
+
+    def __init__(self) -> None:
+        self.tracers: list[MemoryTracer] = []  # the open ones
+        self.stores: weakref.WeakSet[Store] = weakref.WeakSet()
+        self.models: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Optimizer]] = weakref.WeakKeyDictionary()
+
+    def add_store(self, store: Store) -> None:
+        """Counts the store's blocks, until it is closed or dropped."""
+        self.stores.add(store)
+        for tracer in self.tracers:
+            tracer._follow(store)
+
+    def add_model(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        """Counts what a prepared model and its optimizers keep in ordinary tensors."""
+        self.models[model] = weakref.WeakSet(optimizers)
+        for tracer in self.tracers:
+            tracer._watch(model)
+
+    def remove_model(self, model: nn.Module) -> None:
+        optimizers = self.models.pop(model, ())
+        for tracer in self.tracers:
+            tracer._unwatch(model, optimizers)
+
+    def clear(self) -> None:
+        self.stores.clear()
+        self.models.clear()
 
 
-def announce_model(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-    """The same for what a prepared model keeps in ordinary tensors."""
-    _models[model] = None if optimizer is None else weakref.ref(optimizer)
-    for tracer in open_tracers:
-        tracer._watch(model)
+registry = Registry()
+announce_store, _stores, _models = registry.add_store, registry.stores, registry.models  # SHIM
+
+
+def announce_model(model: nn.Module, optimizer: Optimizer | None) -> None:  # SHIM
+    registry.add_model(model, [optimizer] if optimizer else [])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One stretch of time, which ends `seconds` after the tracer was opened.
+
+    `bytes[tier][kind]` is the split at the moment when that tier was fullest, so no peak falls between two samples.
+    `resident_bytes` is the whole process, as the system measured it in that stretch.
+    """
+
+    seconds: float
+    bytes: dict[Tier, dict[Kind, int]]
+    resident_bytes: int
+
+    def joined(self, later: Sample) -> Sample:
+        fullest = {tier: max(self.bytes[tier], later.bytes[tier], key=lambda row: sum(row.values())) for tier in TIERS}
+        return Sample(later.seconds, fullest, max(self.resident_bytes, later.resident_bytes))
+
+
+class Timeline:
+    """Usage over time, in a bounded number of samples. When it is full, neighbours are joined."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._start = time.monotonic()
+        self._interval = _FIRST_INTERVAL_SECONDS
+        self._samples: list[Sample] = []
+        self._open(self._start)
+
+    def _open(self, now: float) -> None:
+        self._due = now + self._interval
+        self._fullest = {tier: dict(row) for tier, row in self._ledger.bytes.items()}
+
+    def _current(self, now: float) -> Sample:
+        return Sample(now - self._start, dict(self._fullest), system.resident_bytes())
+
+    def note(self, grown: Tier | None) -> None:
+        """To be called after each entry in the ledger."""
+        if (now := time.monotonic()) >= self._due:
+            self._samples.append(self._current(now))
+            if len(self._samples) >= MOST_SAMPLES:
+                self._thin(now)
+            self._open(now)
+        elif grown is not None and self._ledger.total(grown) > sum(self._fullest[grown].values()):
+            self._fullest[grown] = dict(self._ledger.bytes[grown])
+
+    def _thin(self, now: float) -> None:
+        self._interval = 2 * (now - self._start) / MOST_SAMPLES
+        slots: dict[int, Sample] = {}
+        for sample in self._samples:
+            slot = int(sample.seconds / self._interval)
+            slots[slot] = slots[slot].joined(sample) if slot in slots else sample
+        self._samples = list(slots.values())
+
+    def samples(self) -> list[Sample]:
+        return [*self._samples, self._current(time.monotonic())]
 
 
 @dataclass(slots=True)
@@ -57,6 +137,7 @@ class MemoryTracer:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._cleanup = contextlib.ExitStack()
+        self._hooks: weakref.WeakKeyDictionary[nn.Module, contextlib.ExitStack] = weakref.WeakKeyDictionary()
         self._reset()
         self._ended: tuple[Traffic, list[Sample]] | None = self._started, []
 
@@ -70,17 +151,17 @@ class MemoryTracer:
         self._started = replace(traffic)
 
     def __enter__(self) -> MemoryTracer:
-        if self in open_tracers:
+        if self in registry.tracers:
             raise InputError("This og.MemoryTracer is open already. Nest a second one instead.")
-        if _stores:
+        if registry.stores:
             gc.collect()  # a model that its owner has dropped lingers in cycles
         self._reset()
         self._ended = None
-        open_tracers.append(self)
+        registry.tracers.append(self)
         self._cleanup.enter_context(register_optimizer_step_post_hook(lambda *_: self._look()))
-        for store in list(_stores):
+        for store in list(registry.stores):
             self._follow(store)
-        for model in list(_models):
+        for model in list(registry.models):
             self._watch(model)
         return self
 
@@ -88,9 +169,9 @@ class MemoryTracer:
         try:
             self._look()
         finally:
-            open_tracers.remove(self)
+            registry.tracers.remove(self)
             self._cleanup.close()
-            for store in list(_stores):
+            for store in list(registry.stores):
                 store.ledger.followers = tuple(each for each in store.ledger.followers if each != self._enter)
             self._ended = replace(traffic), self._timeline.samples()
             self._entries.clear()
@@ -99,7 +180,7 @@ class MemoryTracer:
     def track(self, x: T, kind: Kind = "other") -> T:
         """Counts a tensor's storage, or a block, until it is freed or moved out of. Returns `x`."""
         _check("track", "kind", kind, KINDS)
-        if self not in open_tracers:
+        if self not in registry.tracers:
             raise InputError("MemoryTracer.track(): the tracer is not open. Call it inside `with og.MemoryTracer()`.")
         self._collect()
         self._add(place_of(x, "MemoryTracer.track()"), x, kind)
@@ -141,7 +222,8 @@ class MemoryTracer:
     def _add(self, place: Place, holder: object, kind: Kind) -> None:
         with self._lock:
             self._drain()
-            key, freed = id(place.memory), self._freed
+            key = id(place.memory)
+            freed = self._freed
             if (entry := self._entries.get(key)) is None:
                 reference = weakref.ref(place.memory, lambda _: freed.append(key))
                 entry = self._entries[key] = _Entry(place.tier, kind, place.nbytes, reference)
@@ -168,9 +250,8 @@ class MemoryTracer:
                 self._drain()
             self._ledger.enter(kind, nbytes, source, target)
             if target is not None:
-                row, peaks = self._ledger.bytes[target], self._peaks
-                peaks[target, kind] = max(peaks[target, kind], row[kind])
-                peaks[target, None] = max(peaks[target, None], sum(row.values()))
+                for part in (kind, None):
+                    self._peaks[target, part] = max(self._peaks[target, part], self._ledger.total(target, part))
             self._timeline.note(target)
 
     def _drain(self) -> None:
@@ -187,30 +268,37 @@ class MemoryTracer:
                         self._enter(kind, nbytes, None, tier)
 
     def _watch(self, model: nn.Module) -> None:
+        hooks = self._hooks[model] = self._cleanup.enter_context(contextlib.ExitStack())
         for parameter in model.parameters():
             if type(parameter) is nn.Parameter and parameter.requires_grad:
-                self._cleanup.enter_context(parameter.register_post_accumulate_grad_hook(self._count_gradient))
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._count_gradient))
         self._look()
+
+    def _unwatch(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        self._hooks.pop(model, contextlib.ExitStack()).close()
+        for tensor, _ in _tensors_of(model, optimizers):
+            if _is_ordinary(tensor):
+                self._remove(place_of(tensor, "og.MemoryTracer"), tensor)
 
     def _count_gradient(self, parameter: torch.Tensor) -> None:
         self._collect()
         self._count(parameter.grad, "gradients")
 
     def _count(self, tensor: Any, kind: Kind) -> None:
-        if type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_meta:
+        if _is_ordinary(tensor):
             self._add(place_of(tensor, "og.MemoryTracer"), tensor, kind)
 
     def _collect(self) -> None:
-        for store in list(_stores):
+        for store in list(registry.stores):
             store.collect()
         with self._lock:
             self._drain()
 
     def _look(self) -> None:
-        if self in open_tracers:
+        if self in registry.tracers:
             self._collect()
-            for model, reference in list(_models.items()):
-                for tensor, kind in _tensors_of(model, reference() if reference else None):
+            for model, optimizers in list(registry.models.items()):
+                for tensor, kind in _tensors_of(model, optimizers):
                     self._count(tensor, kind)
 
     def _prepare_answer(self, call: str, tier: Tier, kind: Kind | None) -> None:
@@ -220,14 +308,19 @@ class MemoryTracer:
         self._look()
 
 
-def _tensors_of(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Iterator[tuple[Any, Kind]]:
+def _is_ordinary(tensor: Any) -> bool:
+    return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_meta
+
+
+def _tensors_of(model: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[tuple[Any, Kind]]:
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter:
             yield from ((parameter, "weights"), (parameter.grad, "gradients"))
     yield from ((buffer, "weights") for buffer in model.buffers())
-    for state in optimizer.state.values() if optimizer else ():
-        if isinstance(state, dict):
-            yield from ((value, "state") for name, value in state.items() if name != "step")
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            if isinstance(state, dict):
+                yield from ((value, "state") for name, value in state.items() if name != "step")
 
 
 def _check(call: str, name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Large files that stay out of the page cache."""
+"""Folders, and large files that stay out of the page cache."""
 
 from __future__ import annotations
 
@@ -7,16 +7,38 @@ import errno
 import io
 import mmap
 import os
+import shutil
 import tempfile
 import threading
 from pathlib import Path
 
 import psutil
 
-from outgrow import system
+from outgrow.system import platforms
+from outgrow.system.pages import map_pages
+from outgrow.system.usage import container_limit_bytes
 
 _RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs"})
 _MOST_DIRTY_BYTES = 32 << 20
+
+
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
+    return Path(cache, "outgrow").absolute()
+
+
+def can_create(folder: Path) -> bool:
+    """Whether the folder exists or could be made, and files could be written in it."""
+    existing = _nearest_existing(folder)
+    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
+
+
+def free_disk_bytes(folder: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
 
 
 def is_ram_backed(path: Path) -> bool:
@@ -34,13 +56,15 @@ class LargeFile:
     """
 
     def __init__(self, file: io.FileIO) -> None:
-        self._file, self._seeking = file, threading.Lock()
-        self.direct = self._flushes = False
+        self._file = file
+        self._seeking = threading.Lock()
+        self.direct = False
+        self._flushes = False
         self._dirty_bytes = 0
 
     def set_direct(self, direct: bool) -> bool:
-        """Returns whether it now is."""
-        if system.LINUX:
+        """Asks for transfers that bypass the cache, or not. Returns whether they now do."""
+        if platforms.LINUX:
             import fcntl
 
             with contextlib.suppress(OSError):
@@ -51,7 +75,7 @@ class LargeFile:
 
     def reserve(self, offset: int, nbytes: int) -> None:
         """Claims space ahead of the writes, which lets them run side by side. Elsewhere they claim it themselves."""
-        if system.LINUX:
+        if platforms.LINUX:
             try:
                 os.posix_fallocate(self._file.fileno(), offset, nbytes)
             except OSError as error:
@@ -59,7 +83,7 @@ class LargeFile:
                     raise
 
     def read(self, into: memoryview, offset: int) -> int:
-        if not system.LINUX:
+        if not platforms.LINUX:
             with self._seeking:
                 self._file.seek(offset)
                 return self._file.readinto(into) or 0
@@ -68,7 +92,7 @@ class LargeFile:
         return count
 
     def write(self, data: memoryview, offset: int) -> int:
-        if not system.LINUX:
+        if not platforms.LINUX:
             with self._seeking:
                 self._file.seek(offset)
                 return self._file.write(data) or 0
@@ -84,7 +108,7 @@ class LargeFile:
 
     def _leave_cache(self, offset: int, nbytes: int) -> None:
         # Starts the write-back and drops what is clean, so that buffered spills do not crowd out other programs.
-        if system.LINUX and not self.direct:
+        if platforms.LINUX and not self.direct:
             os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
@@ -96,12 +120,12 @@ class ScratchFile(LargeFile):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(tempfile.TemporaryFile(dir=folder, prefix="outgrow-", buffering=0))  # noqa: SIM115
-        self._flushes = not self._try_direct() and system.container_limit_bytes() is not None
+        self._flushes = not self._try_direct() and container_limit_bytes() is not None
 
     def _try_direct(self) -> bool:
         try:
             if self.set_direct(True):  # some file systems accept the flag and refuse the transfer
-                self.write(memoryview(system.map_pages(mmap.PAGESIZE)), 0)
+                self.write(memoryview(map_pages(mmap.PAGESIZE)), 0)
         except OSError:
             self.set_direct(False)
         return self.direct

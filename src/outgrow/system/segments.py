@@ -11,13 +11,13 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from outgrow import system
+from outgrow.system import platforms
 
 
 def host_identity() -> str:
     """Equal for the processes of one host. Each network namespace counts as a host."""
     identity = platform.node()
-    if system.LINUX:
+    if platforms.LINUX:
         with contextlib.suppress(OSError):
             identity = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
     return identity
@@ -37,7 +37,7 @@ class Segment:
 
     @classmethod
     def create(cls, folder: Path, nbytes: int) -> Segment:
-        if not system.LINUX:
+        if not platforms.LINUX:
             raise OSError(errno.ENOSYS, "shared segments need Linux")
         import fcntl
 

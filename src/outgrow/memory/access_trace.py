@@ -19,7 +19,7 @@ _Trace = list[tuple[Hashable, int]]
 T = TypeVar("T", bound=Hashable)
 
 
-class Order:
+class AccessTrace:
     def __init__(self) -> None:
         self.now = 0
         self._phase: Hashable = None
@@ -33,9 +33,13 @@ class Order:
     def begin(self, phase: Hashable) -> None:
         """Ends the running phase, and expects what followed the last time that `phase` began."""
         latest = self._recording if self._phase is not None else []
-        self._traces[self._phase], self._successors[self._phase] = self._recording, phase
-        self._phase, self._recording = phase, []
-        self._times, self.now, time, seen = {}, 0, 0, set()
+        self._traces[self._phase] = self._recording
+        self._successors[self._phase] = phase
+        self._phase = phase
+        self._recording = []
+        self._times = {}
+        self.now = time = 0
+        seen = set()
         for ahead in range(_PHASES_AHEAD):
             for key, nbytes in self._traces.get(phase, latest):
                 self._times.setdefault(key, []).append(time)
@@ -84,10 +88,6 @@ class Queue(Generic[T]):
     def discard(self, item: T) -> None:
         if entry := self._entry_of.pop(item, None):
             del self._entries[bisect.bisect_left(self._entries, entry[:2])]
-
-    def soonest(self) -> tuple[int, T]:
-        time, _, item = self._entries[0]
-        return time, item
 
     def before(self, time: int) -> list[T]:
         return [item for _, _, item in self._entries[: bisect.bisect_left(self._entries, (time,))]]
