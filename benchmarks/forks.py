@@ -30,7 +30,7 @@ _MODULES = """
     outgrow.cli.commands outgrow.cli.progress outgrow.comm.worker outgrow.llm.run.finetune outgrow.checkpoint
     transformers.models.llama.modeling_llama transformers.models.gpt2.modeling_gpt2 peft torch.distributed.run
     transformers.models.auto.tokenization_auto torch._dynamo transformers.conversion_mapping
-    transformers.core_model_loading outgrow.cli.imports pydantic.type_adapter pydantic.types pydantic.fields
+    transformers.core_model_loading outgrow.cli.launch pydantic.type_adapter pydantic.types pydantic.fields
 """
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from outgrow.cli import commands, main
-from outgrow.llm.options import DataOptions, Options
+from outgrow.llm.options import DataOptions, JobOptions
 
 
 @pytest.fixture
@@ -40,8 +40,8 @@ def test_flags_win_and_paths_start_at_the_file(launched, encoding):
     same = {"out": Path("job/../run"), "eval": Path("job/held.csv"), "lr": 1.0, "zero": "3", "memory": "1073741824"}
     same |= {"lora_targets": "q_proj,v_proj", "merge": True, "reading": DataOptions(seq_len=64)}
     assert launched == [
-        Options(model="job/model", data=Path("job/rows.csv"), epochs=2, lora=8, shuffle=False, **same),
-        Options(model="a/b", data=Path("c"), steps=3, lora=4, **same),
+        JobOptions(model="job/model", data=Path("job/rows.csv"), epochs=2, lora=8, shuffle=False, **same),
+        JobOptions(model="a/b", data=Path("c"), steps=3, lora=4, **same),
     ]
 
 

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from outgrow.cli import main
 from outgrow.integrations.causal_loss import CausalLoss
-from outgrow.llm.data.examples import Tokens
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_loss, plain_run, write_rows
 from tests.support import tiny
 
@@ -34,7 +33,7 @@ def test_each_familys_own_gradients_with_logits_held_only_where_it_needs_them(tm
     plain, model, rows = tiny.model(family), tiny.model(family), write_rows(tmp_path / "data.jsonl", [30, 4, 17])
     loss = CausalLoss(model)
     assert loss.chunked == (family != "phi")
-    got, want = loss([Tokens(**row) for row in rows]), plain_loss(plain, rows)
+    got, want = loss([row["input_ids"] for row in rows], [row["labels"] for row in rows]), plain_loss(plain, rows)
     assert_close(got, want)
     gradients = (torch.autograd.grad(each, list(of.parameters())) for each, of in ((got, model), (want, plain)))
     assert_close(*gradients, rtol=1e-4, atol=1e-5)

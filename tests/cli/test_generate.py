@@ -78,6 +78,9 @@ def test_an_adapter_is_put_on_its_base(tmp_path, generate):
     adapted.save_pretrained(tmp_path / "adapter")
     assert generate(tmp_path / "adapter", "Why?").out == plain_reply(adapted, ASKED) != unadapted
     tensors = safetensors.torch.load((file := tmp_path / "adapter" / "adapter_model.safetensors").read_bytes())
+    stray = {"base_model.model.model.layers.9.mlp.up_proj.lora_A.weight": torch.ones(2, 16)}
+    file.write_bytes(safetensors.torch.save(tensors | stray))
+    assert "holds base_model.model.model.layers.9." in generate(tmp_path / "adapter", "Why?", status=2).err
     del tensors[max(tensors)]
     file.write_bytes(safetensors.torch.save(tensors))
     assert "lacks" in generate(tmp_path / "adapter", "Why?", status=2).err

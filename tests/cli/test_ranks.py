@@ -21,7 +21,7 @@ from benchmarks import forks
 from outgrow import system
 from outgrow.errors import InputError
 from outgrow.formats import verify
-from outgrow.llm.options import Options
+from outgrow.llm.options import JobOptions
 from outgrow.llm.run import finetune as training
 from outgrow.llm.stopping import StopRequest
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_loss, plain_run, write_rows
@@ -100,7 +100,7 @@ def _failure(folder, everywhere, on_last=(), broken=None):
     paths = {"data": folder / given["data"], "out": folder / given["out"], "model": str(folder / given["model"])}
     full = mock.patch(broken, side_effect=OSError(errno.ENOSPC, "No space left")) if broken else None
     with full or contextlib.nullcontext(), pytest.raises(og.OutgrowError) as caught:
-        training.finetune(Options(**given | paths), lambda event: None)
+        training.finetune(JobOptions(**given | paths), lambda event: None)
     result = isinstance(caught.value, InputError), str(caught.value)
     del caught
     gc.collect()
@@ -230,7 +230,7 @@ def close(self, step, close=Loop._close):
     try:
         close(self, step)
     except KeyboardInterrupt:
-        time.sleep(0.5 * (self.crew.rank == 0))
+        time.sleep(0.5 * (self._group.index == 0))
         raise
 Loop._close = close
 """

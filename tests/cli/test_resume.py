@@ -1,10 +1,12 @@
 """Stopping and resuming, against the run that was never broken."""
 
 import gc
+import json
 import os
 import re
 import shutil
 import signal
+from pathlib import Path
 from unittest import mock
 
 import filelock
@@ -17,6 +19,7 @@ from torch.testing import assert_close
 from outgrow.cli import main
 from outgrow.errors import DiskError
 from outgrow.llm.run import checkpoints, folder, loop
+from tests.cli.first_release import RUNS
 from tests.cli.runs import arguments, finetune, metrics, write_rows
 from tests.support import tiny
 
@@ -172,6 +175,18 @@ def test_what_the_first_release_saved_of_a_run_is_read_for_ever():
     assert (read.step.step, read.epoch, read.offset, read.precision, read.rows) == (4, 1, 4, "bf16", 2)
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_that_the_first_release_left_midway_ends_as_it_would_have(tmp_path, capsys, name):
+    old = shutil.copytree(Path(__file__).with_name("first-release"), tmp_path / "old")
+    got = numbers(finetune(old, f"{RUNS[name]} --resume", name))
+    output = capsys.readouterr().out
+    assert "Resuming after step 2," in output
+    assert set(re.findall(r"Changed since the checkpoint: (.+?) was", output)) == {"MODEL", "DATA"}  # they have moved
+    want = numbers(map(json.loads, (old / f"{name}-unbroken.jsonl").read_text().splitlines()))
+    assert_close(got, want, rtol=1e-4, atol=0)
+    assert_close(weights(old / name), load_file(old / f"{name}-unbroken.safetensors"), rtol=0, atol=1e-4)
+
+
 def test_with_no_whole_checkpoint_nothing_is_touched(place, stopped, capsys):
     for file in stopped.glob("checkpoints/*/*.json"):
         file.unlink()
@@ -246,7 +261,7 @@ def test_a_finished_run_is_only_ever_made_longer(place, stopped, capsys):
 
 def test_with_no_flag_the_clock_saves_and_a_failure_to_does_not_end_the_run(place, capsys, monkeypatch):
     assert not (place / "unbroken" / "checkpoints").exists()
-    monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(checkpoints, "_MOST_SHARE_OF_TIME", float("inf"))
     real = checkpoints.og.save
 

@@ -1,5 +1,6 @@
 """The library's own errors, as a user of the command reads them."""
 
+import functools
 import re
 from types import SimpleNamespace
 
@@ -8,8 +9,9 @@ import torch
 
 import outgrow as og
 from outgrow.cli import commands, main
+from outgrow.comm import Group
 from outgrow.errors import InputError
-from outgrow.llm.run.crew import Crew
+from outgrow.llm.run.finetune import _explain
 from outgrow.memory import GIB, MIB
 from outgrow.memory.budget import Budget
 from tests.ranks import run
@@ -62,7 +64,8 @@ def test_running_out_of_memory_is_no_bug_and_another_error_is(told):
 
 
 def _agreed_refusal():
-    with pytest.raises(InputError) as caught, Crew(launcher_bytes=GIB).together():
+    group = Group(explain=functools.partial(_explain, launcher_bytes=GIB, local_ranks=2))
+    with pytest.raises(InputError) as caught, group.together():
         outgrow_the_budget()
     return str(caught.value)
 

@@ -10,6 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 import outgrow as og
+from outgrow.integrations import internals
 from tests import ranks
 from tests.support import tiny
 
@@ -254,3 +255,11 @@ def test_refuses_what_would_silently_differ(tmp_path):
     trainer.args.max_grad_norm = 2.0
     with pytest.raises(og.OutgrowError, match="new Trainer"):
         trainer.train()
+
+
+def test_a_transformers_that_lacks_a_private_method_is_refused_by_name(tmp_path, monkeypatch):
+    overridden = {name for name in vars(og.Trainer) if name[0] == "_" != name[1] and hasattr(STOCK, name)}
+    assert overridden == set(internals.TRAINER_METHODS)
+    monkeypatch.delattr(STOCK, "_load_rng_state")
+    with pytest.raises(og.OutgrowError, match=f"_load_rng_state, which transformers {transformers.__version__} lacks"):
+        make(og.Trainer, tmp_path)

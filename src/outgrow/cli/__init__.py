@@ -5,8 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from outgrow.cli.imports import missing_library
-from outgrow.cli.launch import first_on_machine, let_first_rank_speak, show_warning
+from outgrow.cli.launch import first_on_machine, let_first_rank_speak, missing_library, show_warning
 from outgrow.cli.text import say
 from outgrow.errors import InputError
 from outgrow.llm.wording import mendable

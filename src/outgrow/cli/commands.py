@@ -10,8 +10,7 @@ import typer
 
 from outgrow.cli.config import read_config
 from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, data_options, job_options, taking
-from outgrow.cli.imports import import_libraries
-from outgrow.cli.launch import launch
+from outgrow.cli.launch import import_libraries, launch
 from outgrow.cli.text import printable
 from outgrow.llm.options import ExportDtype, Precision
 

@@ -9,19 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from outgrow.llm.options import (
-    LORA_LR,
-    Activations,
-    DataOptions,
-    ExportDtype,
-    Format,
-    Options,
-    Precision,
-    Schedule,
-    Zero,
-)
+from outgrow.llm.options import Activations, DataOptions, ExportDtype, Format, JobOptions, Precision, Schedule, Zero
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)} | {"lr": None}
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(JobOptions)}
 
 
 def _panel(title: str, **flags: tuple[Any, ...]) -> dict[str, inspect.Parameter]:
@@ -70,7 +60,7 @@ FINETUNE = {
         batch_size=(int, "Sequences in one optimizer step, over all ranks."),
         steps=(int | None, "Optimizer steps, in place of --epochs."),
         epochs=(float | None, "Passes over the data.", "1"),
-        lr=(float | None, "The highest learning rate.", f"{Options.lr:g}; {LORA_LR:g} with --lora"),
+        lr=(float | None, "The highest learning rate.", "5e-5; 3e-4 with --lora"),
         schedule=(Schedule, "The rate after warm-up."),
         warmup=(int | None, "Steps of rising rate.", "3% of all"),
         weight_decay=(float, "Spares biases and norm weights."),
@@ -132,14 +122,12 @@ def data_options(flags: Mapping[str, Any]) -> DataOptions:
     return DataOptions(**{name: flags[name] for name in DATA})
 
 
-def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, Any]) -> Options:
+def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, Any]) -> JobOptions:
     values = {name: value for name, value in flags.items() if name in FINETUNE and name not in DATA}
     values["eval"] = _file_or_fraction(flags["eval"])
     # A shell leaves the ~ of --out=~/run alone.
     out = Path(os.path.expanduser(out))
-    if values["lr"] is None:
-        values["lr"] = LORA_LR if flags["lora"] else Options.lr
-    return Options(model=model, data=data, out=out, reading=data_options(flags), **values)
+    return JobOptions(model=model, data=data, out=out, reading=data_options(flags), **values)
 
 
 def _file_or_fraction(flag: str | None) -> Path | float | None:

@@ -8,11 +8,11 @@ import transformers
 
 from outgrow import system as machine
 from outgrow.cli.text import printable, say
+from outgrow.comm import Group
 from outgrow.errors import BudgetError, InputError
 from outgrow.llm.forecast.needs import SAFE_SHARE, Memory
-from outgrow.llm.models.generation import end_ids, greedy, working_bytes
-from outgrow.llm.models.inference import Speaker
-from outgrow.llm.models.trainable import choose_device, make_current
+from outgrow.llm.models.generation import Generator, end_ids, greedy, working_bytes
+from outgrow.llm.models.trainable import use_device
 from outgrow.memory import format_size, parse_size
 
 _MAX_PROMPT_CHARS = 1 << 20
@@ -34,27 +34,26 @@ def print_reply(
     free = machine.resident_bytes() + int(SAFE_SHARE * machine.available_bytes())
     budget = free if memory is None else parse_size(memory, "--memory")
     settings: dict[str, Any] = {"precision": precision, "memory": budget, "disk": disk}
-    settings |= {"device": choose_device(device), "device_memory": device_memory}
-    make_current(settings["device"])
+    settings |= {"device": use_device(device), "device_memory": device_memory}
     if prompt == "-":
         prompt = sys.stdin.buffer.read(4 * _MAX_PROMPT_CHARS + 1).decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
     if len(prompt) > _MAX_PROMPT_CHARS:
         raise InputError(f"The prompt is over the limit of {_MAX_PROMPT_CHARS:,} characters. Cut it.")
-    speaker = Speaker(model)
-    ids = speaker.encode(prompt, system=system, chat=chat)
-    needed = speaker.least_bytes(**settings)
+    generator = Generator(model)
+    ids = generator.encode(prompt, system=system, chat=chat)
+    needed = generator.least_bytes(**settings)
     if settings["device"].type == "cpu":
-        needed += working_bytes(speaker.model.config, len(ids), max_new_tokens)
+        needed += working_bytes(generator.model.config, len(ids), max_new_tokens)
     if (needed := max(needed, machine.peak_resident_bytes())) > budget:
         given = f"--memory {memory}" if memory else f"The free memory, {format_size(budget)},"
         quote = Memory(machine_bytes=budget, launcher_bytes=0, local_ranks=1).quote(needed)
         least = format_size(quote)
         advice = f"Pass --memory {least} or more; a smaller --max-new-tokens needs less."
         raise BudgetError(f"{given} is too small: this needs at least {least}. {advice}", quote)
-    speaker.load(**settings)
-    printer = _Printer(speaker.tokenizer, skip_prompt=True, skip_special_tokens=True)
-    reply = greedy(speaker.model, ids, max_new_tokens, streamer=printer)
-    if reply[-1] not in end_ids(speaker.model):
+    generator.load(**settings)
+    printer = _Printer(generator.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    reply = greedy(generator.model, ids, max_new_tokens, Group.alone(), streamer=printer)
+    if reply[-1] not in end_ids(generator.model):
         cause = "--max-new-tokens" if len(reply) == max_new_tokens else "the model's last position"
         say(f"The reply was cut after {len(reply):,} tokens, at {cause}.")
 

@@ -1,8 +1,10 @@
-"""Runs a job in this process, on ranks that it starts, or as one rank that another launcher started.
+"""Starts a command's work: the slow imports, and a job in this process, on new ranks, or as another launcher's rank.
 
 A launcher's memory counts against `--memory`, so ours never imports PyTorch.
 """
 
+import gc
+import importlib
 import os
 import signal
 import sys
@@ -11,14 +13,15 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from importlib import metadata
 
 import psutil
+from packaging.requirements import Requirement
 
-from outgrow.cli.imports import import_libraries
 from outgrow.cli.text import say
 from outgrow.comm import RankError, Ranks
 from outgrow.errors import InputError, OutgrowError
-from outgrow.llm.options import Options
+from outgrow.llm.options import JobOptions
 from outgrow.llm.stopping import StopRequest, stop_signals
 
 # A launcher grows a little while it waits and reports.
@@ -26,7 +29,7 @@ _LAUNCHER_SLACK_BYTES = 4 << 20
 _FIRST_WORD_SECONDS = 5
 
 
-def launch(options: Options) -> None:
+def launch(options: JobOptions) -> None:
     if os.environ.get("WORLD_SIZE", "").strip() not in ("", "1") or _under_torchrun():
         if options.nproc not in (None, 1):
             raise InputError("--nproc starts ranks, and a launcher has started these. Use torchrun's --nproc-per-node.")
@@ -49,7 +52,7 @@ def show_warning(message: object, *_: object, **__: object) -> None:
 
 
 def let_first_rank_speak() -> None:
-    """A machine's first rank usually has the same to say. When it has said it and exited, torchrun ends this one."""
+    """Waits for the machine's first rank, which usually has the same to say. Once it exits, torchrun ends this one."""
     if _under_torchrun() and not first_on_machine():
         time.sleep(_FIRST_WORD_SECONDS)
 
@@ -62,8 +65,8 @@ def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def _supervise(ranks: Ranks, options: Options) -> None:
-    """These ranks ignore Ctrl-C, and hear of it from here: first by SIGTERM, then by SIGKILL."""
+def _supervise(ranks: Ranks, options: JobOptions) -> None:
+    """Runs the job on `ranks`. They ignore Ctrl-C, and hear of it from here: first by SIGTERM, then by SIGKILL."""
 
     def send(number: int) -> None:
         for process in ranks.processes:
@@ -82,7 +85,7 @@ def _supervise(ranks: Ranks, options: Options) -> None:
                 print("\x1b[?25h", end="", flush=True)
 
 
-def _run(options: Options, launcher_bytes: int = 0, signals: Sequence[int] | None = None) -> None:
+def _run(options: JobOptions, launcher_bytes: int = 0, signals: Sequence[int] | None = None) -> None:
     import_libraries()
     from outgrow.cli.progress import Display
     from outgrow.llm.run import finetune as run
@@ -91,13 +94,13 @@ def _run(options: Options, launcher_bytes: int = 0, signals: Sequence[int] | Non
         run.finetune(options, display, launcher_bytes, signals)
 
 
-def _run_as_own_rank(options: Options) -> None:
+def _run_as_own_rank(options: JobOptions) -> None:
     warnings.showwarning = show_warning
     with _unwinding_on_sigterm():
         _run(options, _parent_bytes(), stop_signals(ctrl_c=False))
 
 
-def _run_as_rank(options: Options) -> None:
+def _run_as_rank(options: JobOptions) -> None:
     if _under_torchrun():
         threading.Thread(target=_die_with, args=(os.getppid(),), name="outgrow-lifeline", daemon=True).start()
     try:
@@ -113,7 +116,7 @@ def _run_as_rank(options: Options) -> None:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """Launchers end ranks by this signal. Before training has begun there is nothing to save."""
+    """Exits in good order on the signal by which launchers end ranks. Before training there is nothing to save."""
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
@@ -123,7 +126,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _die_with(parent: int) -> None:
-    """A torchrun that is killed leaves its ranks running."""
+    """Ends this process with its parent, since a torchrun that is killed leaves its ranks running."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
@@ -142,3 +145,26 @@ def _reported(error: RankError, *, stopping: bool) -> BaseException:
     if isinstance(error.__cause__, SystemExit):
         return RankError(f"rank {error.rank} was stopped by SIGTERM.", error.rank)
     return RuntimeError(str(error)) if "Traceback" in str(error) else error
+
+
+def missing_library() -> str | None:
+    """The first of the [finetune] extra that is not installed, or too old."""
+    for wanted in map(Requirement, metadata.requires("outgrow") or ()):
+        if wanted.marker and wanted.marker.evaluate({"extra": "finetune"}):
+            found = next((each.version for each in metadata.distributions(name=wanted.name)), None)
+            if found is None or not wanted.specifier.contains(found, prereleases=True):
+                return f"{wanted.name}{wanted.specifier}, and finds {found or 'none'}"
+    return None
+
+
+def import_libraries() -> None:
+    """Imports PyTorch and transformers with the collector off, which would walk their objects again and again."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        for name in ("torch", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto"):
+            importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()

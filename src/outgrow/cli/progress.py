@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from outgrow.cli.text import printable
-from outgrow.llm.events import Started, Step
+from outgrow.llm.events import Started, StepMetrics
 from outgrow.llm.wording import in_flags
 from outgrow.memory import format_size
 
@@ -22,9 +22,9 @@ class Display:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._started = Started(steps=0, done=0, memory_bytes=0)
-        self._recent: deque[Step] = deque(maxlen=20)
+        self._recent: deque[StepMetrics] = deque(maxlen=20)
 
-    def __call__(self, event: str | Started | Step) -> None:
+    def __call__(self, event: str | Started | StepMetrics) -> None:
         try:
             self._show(event)
         except OSError:
@@ -32,7 +32,7 @@ class Display:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
-    def _show(self, event: str | Started | Step) -> None:
+    def _show(self, event: str | Started | StepMetrics) -> None:
         match event:
             case str():
                 self._line(in_flags(event))
@@ -43,7 +43,7 @@ class Display:
                     self._bar = Progress(*columns, console=self._console, auto_refresh=False, expand=True)
                     self._bar.add_task("first step...", total=event.steps, completed=event.done)
                     self._bar.start()
-            case Step():
+            case StepMetrics():
                 self._step(event)
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Display:
                 self._bar.stop()
             self._bar = None
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: StepMetrics) -> None:
         self._recent.append(step)
         steps, seconds = self._started.steps, sum(recent.seconds for recent in self._recent)
         speed = sum(recent.input_tokens for recent in self._recent) / seconds

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 import outgrow as og
-from outgrow.llm.data.examples import IGNORED, Tokens
+from outgrow.integrations import internals
+
+_IGNORE_INDEX = -100
 
 
 class CausalLoss:
@@ -28,12 +29,13 @@ class CausalLoss:
         self._model = model
         self.chunked = _only_scales_its_logits(model)
 
-    def __call__(self, rows: Sequence[Tokens]) -> Tensor:
-        lengths = [len(row.input_ids) for row in rows]
+    def __call__(self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]) -> Tensor:
+        """Takes sequences of any lengths, with unshifted labels."""
+        lengths = [len(row) for row in input_ids]
         width = max(lengths)
         inputs = {
-            "input_ids": torch.tensor([row.input_ids + [0] * (width - len(row.input_ids)) for row in rows]),
-            "labels": torch.tensor([row.labels + [IGNORED] * (width - len(row.labels)) for row in rows]),
+            "input_ids": torch.tensor([row + [0] * (width - len(row)) for row in input_ids]),
+            "labels": torch.tensor([row + [_IGNORE_INDEX] * (width - len(row)) for row in labels]),
         }
         # Padding comes last, where causal attention hides it at no cost. Only a router's balance would count it.
         if min(lengths) < width and getattr(self._model.config.get_text_config(), "output_router_logits", False):
@@ -83,8 +85,9 @@ def _chunked_loss(
     **__: Any,
 ) -> Tensor:
     """Takes the arguments of transformers' `ForCausalLMLoss`."""
-    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels
-    hidden, targets = logits.hidden.flatten(0, 1), targets.flatten().to(logits.hidden.device)
+    targets = F.pad(labels[:, 1:], (0, 1), value=_IGNORE_INDEX) if shift_labels is None else shift_labels
+    targets = targets.flatten().to(logits.hidden.device)
+    hidden = logits.hidden.flatten(0, 1)
     if (scale := logits.scale * (logits.cap or 1)) != 1:
         hidden = hidden * scale
     reduction = "mean" if num_items_in_batch is None else "sum"
@@ -93,7 +96,7 @@ def _chunked_loss(
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
     """Shadows a method or attribute on this one object."""
     attributes = vars(owner)
     earlier = {name: attributes[name]} if name in attributes else {}
@@ -108,10 +111,8 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
 @contextmanager
 def _deferred_logits(model: Any, loss_function: Any) -> Iterator[None]:
     head = model.get_output_embeddings()
-    with (
-        _replaced(head, "forward", lambda hidden: _Logits(hidden, head)),
-        _replaced(model, "_loss_function", loss_function),
-    ):
+    deferred = shadowed(head, "forward", lambda hidden: _Logits(hidden, head))
+    with deferred, shadowed(model, internals.LOSS_OVERRIDE, loss_function):
         yield
 
 
@@ -129,7 +130,7 @@ class _BackboneOutput:
 def _only_scales_its_logits(model: Any) -> bool:
     """Runs the code between the backbone and the loss on the stand-in, which allows scaling, a cap and nothing else."""
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or head.bias is not None or model.loss_function is not ForCausalLMLoss:
+    if type(head) is not nn.Linear or head.bias is not None or model.loss_function is not internals.causal_lm_loss():
         return False
     labels = torch.zeros(1, 2, dtype=torch.long, device="meta")
     output = _BackboneOutput(torch.empty(1, 2, head.in_features, device="meta"))
@@ -142,7 +143,7 @@ def _only_scales_its_logits(model: Any) -> bool:
     with ExitStack() as stack:
         stack.enter_context(_deferred_logits(model, note_call))
         for backbone in {model.base_model, model.get_decoder()} - {model}:
-            stack.enter_context(_replaced(backbone, "forward", lambda *_, **__: output))
+            stack.enter_context(shadowed(backbone, "forward", lambda *_, **__: output))
         try:
             model(input_ids=labels, labels=labels, use_cache=False, return_dict=True, output_router_logits=False)
         except Exception:  # However it fails, the model's own loss is still right.

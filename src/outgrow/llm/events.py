@@ -1,7 +1,7 @@
 """What a run tells whoever is watching it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class Started:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class StepMetrics:
     """One line of metrics.jsonl. The evaluation losses are there only on the steps that have them."""
 
     step: int
@@ -43,6 +43,12 @@ class Step:
     peak_disk_bytes: int = 0
     eval_loss: float | None = None
     initial_eval_loss: float | None = None
+    task_metrics: dict[str, float] = field(default_factory=dict)
+    """What the task reports beside its loss. Those of the held-out data start with `eval_`."""
+
+    def by_name(self) -> dict[str, float]:
+        """Every number that this step has."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, int | float)} | self.task_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,5 +61,6 @@ class Sample:
     after: str
 
 
-Watcher = Callable[[str | Started | Step], None]
+Step = StepMetrics  # SHIM
+Watcher = Callable[[str | Started | StepMetrics], None]
 """A string is a remark for the user."""

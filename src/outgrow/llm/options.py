@@ -10,9 +10,10 @@ from typing import Literal
 from outgrow.comm.launch import MAX_LOCAL_RANKS
 from outgrow.errors import InputError
 
+RECORD_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS_FOLDER = "checkpoints"
-LORA_LR = 3e-4
+CHECKPOINT_SECONDS = 1800.0
 
 Format = Literal["text", "json", "csv", "parquet"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -26,6 +27,7 @@ ExportDtype = Literal["fp32", "bf16", "fp16"]
 class DataOptions:
     """How files become token sequences. None leaves a choice to the file or the model."""
 
+    task: Literal["sft", "dpo"] | None = None
     seq_len: int | None = None
     format: Format | None = None
     encoding: str | None = None
@@ -49,7 +51,9 @@ class DataOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class JobOptions:
+    """The flags of `outgrow finetune`, by name. docs/command-line.md says what each means."""
+
     model: str
     data: Path | None
     """None only for a plan."""
@@ -75,7 +79,8 @@ class Options:
     micro_batch_size: int | None = None
     steps: int | None = None
     epochs: float | None = None
-    lr: float = 5e-5
+    lr: float | None = None
+    """None leaves it to the task."""
     schedule: Schedule = "cosine"
     warmup: int | None = None
     weight_decay: float = 0.01
@@ -148,7 +153,7 @@ class Options:
             raise InputError(f"{existing} is not a folder that can be written to. Choose another --out.")
         if existing != out:
             return
-        run = [*out.glob("run.json"), *out.glob(f"{CHECKPOINTS_FOLDER}/*")]
+        run = [*out.glob(RECORD_FILE), *out.glob(f"{CHECKPOINTS_FOLDER}/*")]
         run += [path for path in out.glob(METRICS_FILE) if path.stat().st_size]
         if run and not self.resume:
             raise InputError(
@@ -158,6 +163,9 @@ class Options:
             raise InputError(f"{self.out} already holds {taken[0].name}. Choose another --out, or remove the folder.")
         if os.path.isdir(self.model) and os.path.samefile(self.model, out):
             raise InputError(f"{self.out} is both MODEL and --out. Resume with the MODEL that the run began with.")
+
+
+Options = JobOptions  # SHIM
 
 
 def flag(field: str) -> str:

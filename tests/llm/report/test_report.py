@@ -11,11 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outgrow.errors import InputError
-from outgrow.llm.events import Sample, Step
-from outgrow.llm.report import Board, Report
-from outgrow.llm.report.charts import chart, ticks
-from outgrow.llm.report.history import MOST_POINTS, Series
-from outgrow.llm.run.metrics import Journal
+from outgrow.llm.events import Sample, StepMetrics
+from outgrow.llm.report.charts import MOST_POINTS, Series, chart, ticks
+from outgrow.llm.report.log import MetricsLog, Tracker
+from outgrow.llm.report.page import Report
 
 HOSTILE = '</title></style><script>alert(1)</script><img src=x onerror="y"> {{ 7 * 7 }} &amp; \' \U0001f600'
 
@@ -40,18 +39,16 @@ class Page(HTMLParser):
 def step(number, **changes):
     fields = {"loss": 3 / number, "grad_norm": 1.0, "lr": 1e-3, "tokens": 5, "seconds": 2.0, "input_tokens": 10}
     times = {"forward_seconds": 0.5, "backward_seconds": 1.5}
-    return Step(step=number, peak_memory_bytes=300 << 20, **fields | times | changes)
+    return StepMetrics(step=number, peak_memory_bytes=300 << 20, **fields | times | changes)
 
 
-def journal(folder, remarks, first=0, board=None, **changes):
+def log(folder, remarks, first=0, tracker=None, **changes):
     fields = {"title": "run", "steps": 4, "memory_bytes": 1 << 30, "device_memory_bytes": None, "settings": {}}
-    made = Journal(folder, Report(folder=folder, **fields | changes), board, remarks.append)
-    made.start(first)
-    return made
+    return MetricsLog(Report(folder=folder, **fields | changes), tracker, remarks.append, first)
 
 
 def test_the_page_shows_the_run_and_reloads_until_it_ends(tmp_path, remarks):
-    kept = journal(tmp_path, remarks, device_memory_bytes=2 << 30)
+    kept = log(tmp_path, remarks, device_memory_bytes=2 << 30)
     assert Page(tmp_path).reloads and "step 0 of 4" in Page(tmp_path).text
     kept.add(step(1, initial_eval_loss=3.25))
     assert Page(tmp_path).reloads and "about 6.0 s left" in Page(tmp_path).text
@@ -66,7 +63,7 @@ def test_the_page_shows_the_run_and_reloads_until_it_ends(tmp_path, remarks):
 
 def test_users_text_stays_text_and_nothing_is_fetched(tmp_path, remarks):
     sample = Sample(prompt=HOSTILE, expected=HOSTILE, before=HOSTILE, after=HOSTILE)
-    kept = journal(tmp_path, remarks, title=HOSTILE, settings={"DATA": HOSTILE + "\udcff"}, samples=[sample])
+    kept = log(tmp_path, remarks, title=HOSTILE, settings={"DATA": HOSTILE + "\udcff"}, samples=[sample])
     kept.report.remarks = [HOSTILE]
     kept.add(step(1))
     kept.show("failed", HOSTILE)
@@ -77,21 +74,21 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path, remarks):
 
 def test_a_report_that_cannot_be_written_is_remarked_on_once(tmp_path, remarks):
     (tmp_path / "report.html").mkdir()
-    kept = journal(tmp_path, remarks)
+    kept = log(tmp_path, remarks)
     kept.add(step(1))
     kept.show("finished")
     assert len(remarks) == 1 and remarks[0].startswith("Cannot write the report, and the run goes on")
     assert (tmp_path / "metrics.jsonl").read_text().count("\n") == 1
 
 
-def test_a_resumed_journal_equals_the_unbroken_one(tmp_path, remarks):
+def test_a_resumed_log_equals_the_unbroken_one(tmp_path, remarks):
     steps = [step(1), step(2, grad_norm=math.nan), step(3), step(4)]
     (unbroken := tmp_path / "unbroken").mkdir()
-    whole, broken = journal(unbroken, remarks), journal(tmp_path, remarks)
+    whole, broken = log(unbroken, remarks), log(tmp_path, remarks)
     for each in steps:
         whole.add(each)
         broken.add(dataclasses.replace(each, loss=99.0) if each.step > 2 else each)
-    resumed = journal(tmp_path, remarks, first=3)
+    resumed = log(tmp_path, remarks, first=3)
     for each in steps[2:]:
         resumed.add(each)
     assert (tmp_path / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
@@ -119,7 +116,7 @@ def test_ticks_enclose_any_range(ends):
 def test_tensorboard_reads_a_resumed_run_once(tmp_path, remarks, monkeypatch):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     for first, steps in ((0, [step(1, initial_eval_loss=4.0), step(2, loss=99.0)]), (2, [step(2), step(3)])):
-        kept = journal(tmp_path, remarks, first, Board(tmp_path / "logs"))
+        kept = log(tmp_path, remarks, first, Tracker(tmp_path / "logs"))
         for each in steps:
             kept.add(each)
     logs = reader.EventAccumulator(str(tmp_path / "logs")).Reload()
@@ -127,4 +124,4 @@ def test_tensorboard_reads_a_resumed_run_once(tmp_path, remarks, monkeypatch):
     assert [(event.step, event.value) for event in logs.Scalars("training/eval_loss")] == [(0, 4)] and not remarks
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(InputError, match="needs the tensorboard package"):
-        Board(tmp_path)
+        Tracker(tmp_path)

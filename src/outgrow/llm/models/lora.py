@@ -12,12 +12,12 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from outgrow.errors import InputError
-from outgrow.llm.options import Options
+from outgrow.llm.options import JobOptions
 from outgrow.memory import format_size
 
 
-def with_new_adapter(model: Any, options: Options, free_bytes: float) -> Any:
-    """Its first values are those that peft draws after `torch.manual_seed(options.seed)`."""
+def with_new_adapter(model: Any, options: JobOptions, free_bytes: float) -> Any:
+    """`model` with an adapter, whose values are those that peft draws after seeding with `options.seed`."""
     import peft
 
     assert options.lora is not None
@@ -78,6 +78,8 @@ def with_saved_adapter(model: Any, config: Any, file: Path) -> Any:
         raise InputError(f"{file} does not fit its base model: {cause}. Check adapter_config.json.") from None
     if missing := set(own) & set(loaded.missing_keys):
         raise InputError(f"{file} lacks {min(missing)}. Export the adapter again.")
+    if extra := loaded.unexpected_keys:
+        raise InputError(f"{file} holds {min(extra)}, for which adapter_config.json has no place. Check its targets.")
     return adapted
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 import outgrow as og
+from outgrow import devices
 from outgrow.errors import InputError
 from outgrow.integrations.causal_loss import CausalLoss
 from outgrow.llm.models.lora import with_new_adapter
 from outgrow.llm.models.pretrained import empty_model
-from outgrow.llm.options import Options
+from outgrow.llm.options import JobOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +21,12 @@ class TrainableModel:
     """With --lora, peft's wrapper."""
     loss: CausalLoss
     optimizer: Any
+    """The run sets its rate before every step."""
     settings: dict[str, Any]
     """For `og.prepare`: those that follow from the flags alone."""
 
 
-def empty_trainable_model(options: Options, config: Any, free_bytes: float = math.inf) -> TrainableModel:
+def empty_trainable_model(options: JobOptions, config: Any, free_bytes: float = math.inf) -> TrainableModel:
     body = empty_model(options.model, config)
     if options.tp > 1 and not config.get_text_config().base_model_tp_plan:
         raise InputError(f"--tp needs the model's own plan, and {type(body).__name__} has none. Use --nproc alone.")
@@ -33,7 +35,7 @@ def empty_trainable_model(options: Options, config: Any, free_bytes: float = mat
     return TrainableModel(
         model=model,
         loss=CausalLoss(body),  # Adapters are put into the body itself.
-        optimizer=og.optim.AdamW(groups, lr=options.lr, state_bits=options.state_bits),
+        optimizer=og.optim.AdamW(groups, state_bits=options.state_bits),
         settings={
             "precision": options.precision,
             "activations": options.activations,
@@ -45,27 +47,29 @@ def empty_trainable_model(options: Options, config: Any, free_bytes: float = mat
 
 
 def choose_device(name: str | None, local_ranks: int = 1) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    name = name or ("cuda" if gpus >= local_ranks else "cpu")
+    """The device that --device names, or by default a GPU if the machine has one for each rank."""
+    gpus = len(devices.gpus())
+    name = name or (devices.GPU_TYPE if gpus >= local_ranks else "cpu")
     try:
         device = torch.device(name)
     except RuntimeError:
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
+    if device is None or device.type not in ("cpu", devices.GPU_TYPE):
         raise InputError(f"--device is {name!r}. Pass cpu, cuda or cuda:N.")
-    if device.type == "cuda" and (device.index or 0) >= gpus:
+    if device.type == devices.GPU_TYPE and (device.index or 0) >= gpus:
         raise InputError(f"--device is {name}, and PyTorch finds {gpus} GPUs. Pass --device cpu.")
-    if name != "cuda" or og.world_size() == 1:
+    if name != devices.GPU_TYPE or og.world_size() == 1:
         return device
     if gpus < local_ranks:
         raise InputError(f"--device cuda needs a GPU for each of {local_ranks} ranks, and PyTorch finds {gpus}.")
     return og.device()
 
 
-def make_current(device: torch.device) -> None:
-    """Whatever names no GPU, such as a wait or the random state, would otherwise go to the first."""
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
+def use_device(name: str | None, local_ranks: int = 1) -> torch.device:
+    """Chooses the device and makes it current: a wait or the random state would otherwise go to the first GPU."""
+    device = choose_device(name, local_ranks)
+    devices.interface_for(device).make_current()
+    return device
 
 
 def _parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[str, Any]]:

@@ -14,8 +14,7 @@ from typing import Literal
 import jinja2
 
 from outgrow.llm.events import Sample
-from outgrow.llm.report.charts import chart, number
-from outgrow.llm.report.history import PARTS, History
+from outgrow.llm.report.charts import PARTS, History, chart, number
 from outgrow.llm.wording import in_flags
 from outgrow.memory import format_size
 
@@ -44,7 +43,7 @@ class Report:
             self.write("running")
 
     def write(self, status: Status, message: str = "") -> None:
-        """A browser sees the earlier page or this one, never a part."""
+        """Replaces the page. A browser sees the earlier page or this one, never a part."""
         self._due = time.monotonic() + _REFRESH_SECONDS
         partial = self.folder / f".{REPORT_FILE}.partial"
         try:
@@ -56,8 +55,9 @@ class Report:
                 partial.unlink()
 
     def _render(self, status: Status, message: str) -> str:
-        history, recent = self.history, self.history.recent
-        done, elapsed = recent[-1].step if recent else 0, sum(history.seconds.values())
+        history = self.history
+        recent = history.recent
+        done = recent[-1].step if recent else 0
         seconds = sum(step.seconds for step in recent)
         between = (history.seconds["eval_seconds"] + history.seconds["save_seconds"]) / max(history.steps, 1)
         steps = max(self.steps, done)
@@ -72,7 +72,7 @@ class Report:
             history=history,
             last=recent[-1] if recent else None,
             speed=sum(step.input_tokens for step in recent) / seconds if seconds else 0,
-            elapsed=elapsed,
+            elapsed=sum(history.seconds.values()),
             left=(steps - done) * (seconds / max(len(recent), 1) + between),
             parts=[(label, history.seconds[part]) for part, label in PARTS.items()],
             loss=chart({"Training": history.loss, "Held out": history.eval_loss}, steps, from_zero=False),
@@ -80,6 +80,7 @@ class Report:
                 "Learning rate": chart({"": history.lr}, steps),
                 "Tokens a second": chart({"": history.speed}, steps),
                 "Gradient norm": chart({"": history.grad_norm}, steps),
+                **{name: chart({"": each}, steps, from_zero=False) for name, each in history.task_metrics.items()},
             },
         )
 

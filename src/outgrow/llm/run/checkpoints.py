@@ -12,89 +12,122 @@ from typing import Any
 import torch
 
 import outgrow as og
+from outgrow.comm import Group
 from outgrow.errors import InputError
 from outgrow.formats import DamagedCheckpointError, is_checkpoint, read_extra, remove_checkpoint
-from outgrow.llm.events import Step, Watcher
-from outgrow.llm.options import CHECKPOINTS_FOLDER, Options
-from outgrow.llm.run.crew import Crew
-from outgrow.llm.run.identity import Identity
-from outgrow.llm.run.job import Job
+from outgrow.llm.data.files import Notify
+from outgrow.llm.events import StepMetrics
+from outgrow.llm.options import CHECKPOINT_SECONDS, CHECKPOINTS_FOLDER, JobOptions
+from outgrow.llm.run.folder import Identity, seen_by_all
+from outgrow.llm.run.job import Choices, Job
+from outgrow.llm.run.steps import compute_reference
 
-INTERVAL_SECONDS = 1800.0
+INTERVAL_SECONDS = CHECKPOINT_SECONDS  # SHIM
 _MOST_SHARE_OF_TIME = 0.05
 _NAME = re.compile(r"step-([0-9]{1,18})")
 _KEY = "outgrow.run"
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
+Reference = dict[str, torch.Tensor]
+"""What the task computed before training, for the "training" rows and the "held_out" ones."""
+
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class Progress(Choices):
     """What a checkpoint holds beside model, optimizer and random state. The rate follows from the step."""
 
-    step: Step
+    step: StepMetrics
     """The last that was taken. Its evaluation may be yet to come."""
     epoch: int
     offset: int
     """The sequences of this epoch that are done."""
-    precision: str
-    rows: int
     identity: Identity
+    reference: Reference | None = None
 
 
 class Checkpoints:
-    """Every rank calls each method."""
+    """The checkpoints in --out. Every rank calls each method."""
 
-    def __init__(self, options: Options, crew: Crew, watch: Watcher) -> None:
-        self._options, self._crew, self._watch = options, crew, watch
+    def __init__(self, options: JobOptions, group: Group, notify: Notify) -> None:
+        self._options = options
+        self._group = group
+        self._notify = notify
         self._folder = options.out / CHECKPOINTS_FOLDER
         self._damaged: dict[Path, str] = {}
-        self._due = time.monotonic() + INTERVAL_SECONDS
-        with crew.together():
-            names = _list(self._folder) if crew.rank == 0 else []
-        self.paths: list[Path] = [self._folder / name for name in crew.gather(names)[0]]
-        """Oldest first, without those found to be damaged."""
+        self._due = time.monotonic() + CHECKPOINT_SECONDS
+        with group.together():
+            names = _list(self._folder) if group.index == 0 else []
+        self._paths = [self._folder / name for name in group.gather(names)[0]]  # oldest first, none known as damaged
+        self.possible = seen_by_all(options.out, group)
+        if not self.possible:
+            cause = "Checkpoints need an --out that every machine shares, and these machines do not share it."
+            with group.together():
+                if options.save_every or self._paths:
+                    raise InputError(f"{cause} Put it on a network file system.")
+            notify(f"{cause} This run saves none.")
 
     def peek(self) -> Progress | None:
-        """The newest that says where it stands. Only `load` finds out whether all of it is whole."""
-        while self.paths:
+        """Where the newest checkpoint says that the run stands. Only `resume` finds out whether it is whole."""
+        while self._paths:
             cause = None
-            with self._crew.together():
+            with self._group.together():
                 try:
-                    if not is_checkpoint(self.paths[-1]):
-                        raise DamagedCheckpointError(f"{self.paths[-1]} holds none of its files.")
-                    progress = _progress(read_extra(self.paths[-1]), self.paths[-1])
+                    if not is_checkpoint(self._paths[-1]):
+                        raise DamagedCheckpointError(f"{self._paths[-1]} holds none of its files.")
+                    progress = _progress(read_extra(self._paths[-1]), self._paths[-1])
                 except DamagedCheckpointError as error:
                     cause = str(error)
-            if not (causes := list(filter(None, self._crew.gather(cause)))):
+            if not (causes := list(filter(None, self._group.gather(cause)))):
                 return progress
             self._pass_over(causes[0])
         return None
 
-    def load(self, job: Job) -> Progress | None:
-        while self.paths:
+    def resume(self, job: Job, identity: Identity, notify: Notify) -> Progress | None:
+        """Loads the newest whole checkpoint, if there is one, and says what has changed since."""
+        while self._paths:
             decays = [group["weight_decay"] for group in job.optimizer.param_groups]
             try:
-                extra = og.load(self.paths[-1], job.model, job.optimizer)
+                extra = og.load(self._paths[-1], job.model, job.optimizer)
             except DamagedCheckpointError as error:
                 self._pass_over(str(error))
                 self.peek()
                 continue
             for group, decay in zip(job.optimizer.param_groups, decays, strict=True):
                 group["weight_decay"] = decay
-            with self._crew.together():
-                if self._crew.rank == 0:
+            with self._group.together():
+                if self._group.index == 0:
                     self._set_damaged_aside()
-            return _progress(extra, self.paths[-1])
+            progress = _progress(extra, self._paths[-1])
+            notify(f"Resuming after step {progress.step.step}, from {self._paths[-1]}.")
+            for change in identity.changes_since(progress.identity).values():
+                notify(f"Changed since the checkpoint: {change}.")
+            if progress.rows != job.micro_batching.rows:
+                notify(f"Micro-batches had {progress.rows} sequences, and now have {job.micro_batching.rows}.")
+            return progress
+        if self._options.resume:
+            notify(f"{self._options.out} holds no checkpoint yet, so the run starts at its first step.")
         return None
 
     def is_due(self, step: int, steps: int) -> bool:
-        """A run that has saved before saves its last step too, from which it can be made longer."""
+        """Whether to save after `step`. A run that has saved saves its last step too, and so can be made longer."""
         if (every := self._options.save_every) is not None:
             return every > 0 and (step % every == 0 or step == steps)
-        return bool(self._crew.gather(time.monotonic() >= self._due or (step == steps and bool(self.paths)))[0])
+        return bool(self._group.gather(time.monotonic() >= self._due or (step == steps and bool(self._paths)))[0])
 
-    def save(self, job: Job, progress: Progress) -> Path:
-        path, began = self._folder / f"step-{progress.step.step:06d}", time.monotonic()
+    def save(self, job: Job, step: StepMetrics, taken: int, identity: Identity, reference: Reference) -> Path:
+        """Saves the run as it is after `step` and `taken` rows, and removes the checkpoints that are too old."""
+        began = time.monotonic()
+        path = self._folder / f"step-{step.step:06d}"
+        epoch, offset = divmod(taken, len(job.corpus.training))
+        progress = Progress(
+            step=step,
+            epoch=epoch,
+            offset=offset,
+            precision=job.optimizer.plan.precision,
+            rows=job.micro_batching.rows,
+            identity=identity,
+            reference=reference if job.task.reference_size else None,
+        )
         export = {
             "files": job.tokenizer_files,
             "dtype": _DTYPE_NAMES.get(job.export_dtype),
@@ -102,41 +135,49 @@ class Checkpoints:
         }
         extra = {_KEY: dataclasses.asdict(progress), "outgrow.export": export}
         try:
-            with self._crew.together():
+            with self._group.together():
                 og.save(path, job.model, job.optimizer, extra)
         finally:
             now = time.monotonic()
-            self._due = now + max(INTERVAL_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
-        self.paths.append(path)
+            self._due = now + max(CHECKPOINT_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
+        self._paths.append(path)
         keep = self._options.keep_checkpoints
-        old, self.paths = self.paths[:-keep], self.paths[-keep:]
-        for each in old if self._crew.rank == 0 else ():
+        old = self._paths[:-keep]
+        del self._paths[:-keep]
+        for each in old if self._group.index == 0 else ():
             try:
                 if os.path.lexists(each):
                     remove_checkpoint(each)
             except (OSError, InputError) as error:
-                self._watch(f"Cannot remove the old checkpoint {each}: {error}")
+                self._notify(f"Cannot remove the old checkpoint {each}: {error}")
         return path
 
     def _pass_over(self, cause: str) -> None:
-        path = self.paths.pop()
+        path = self._paths.pop()
         self._damaged[path] = cause
-        with self._crew.together():
-            if not self.paths:
+        with self._group.together():
+            if not self._paths:
                 raise InputError(
                     f"Every checkpoint in {self._folder} is damaged. {next(iter(self._damaged.values()))} "
                     "To start again from the first step, move that folder away and pass --resume."
                 )
-        self._watch(f"Passing over the damaged checkpoint {path}. {cause}")
+        self._notify(f"Passing over the damaged checkpoint {path}. {cause}")
 
     def _set_damaged_aside(self) -> None:
-        """They must not count among those that are kept. Nor are they deleted: the fault may be the disk's."""
+        """Renames them, so that they do not count among those kept. They stay, since the fault may be the disk's."""
         for path in self._damaged:
             aside = path.with_name(f"{path.name}.damaged")
             while os.path.lexists(aside):
                 aside = aside.with_name(f"{aside.name}+")
             with suppress(FileNotFoundError):
                 path.rename(aside)
+
+
+def reference_for(job: Job, identity: Identity, saved: Progress | None) -> Reference:
+    """The saved reference if the data is the same. Otherwise a new one, so call this before a checkpoint is loaded."""
+    if saved and saved.reference and identity.has_data_of(saved.identity):
+        return saved.reference
+    return {name: compute_reference(job, getattr(job.corpus, name)) for name in ("training", "held_out")}
 
 
 def _list(folder: Path) -> list[str]:
@@ -147,7 +188,7 @@ def _list(folder: Path) -> list[str]:
 def _progress(extra: Any, path: Path) -> Progress:
     try:
         stored = extra[_KEY]
-        return Progress(**stored | {"step": Step(**stored["step"]), "identity": Identity(**stored["identity"])})
+        return Progress(**stored | {"step": StepMetrics(**stored["step"]), "identity": Identity(**stored["identity"])})
     except (KeyError, TypeError):
         raise InputError(
             f"{path} was not saved by this command, or by a newer version of it. Choose another --out."

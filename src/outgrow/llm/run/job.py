@@ -1,11 +1,8 @@
 """Everything before the first step. Whatever can be refused is refused here, before a weight is read."""
 
-import math
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,184 +10,200 @@ import torch
 
 import outgrow as og
 from outgrow import system
+from outgrow.comm import Group
 from outgrow.errors import DiskError
 from outgrow.formats import open_weights
-from outgrow.integrations.causal_loss import CausalLoss
+from outgrow.formats.staging import staged
 from outgrow.kernels.library import isa
 from outgrow.llm.data.batches import MicroBatching
-from outgrow.llm.data.cache import TokenCache
-from outgrow.llm.data.corpus import tokenise
+from outgrow.llm.data.corpus import Corpus, load_corpus
 from outgrow.llm.data.files import Notify
 from outgrow.llm.export.merging import export_merged
 from outgrow.llm.forecast import agreement, needs
-from outgrow.llm.models.generation import end_ids, greedy, working_bytes
+from outgrow.llm.forecast.choice import JobPlan
+from outgrow.llm.forecast.workload import Lengths
+from outgrow.llm.models.generation import end_ids
 from outgrow.llm.models.hub import weights_folder
 from outgrow.llm.models.pretrained import load_config, load_encoder
-from outgrow.llm.models.trainable import choose_device, empty_trainable_model, make_current
-from outgrow.llm.options import Options, flag
-from outgrow.llm.run.crew import Crew
+from outgrow.llm.models.trainable import TrainableModel, empty_trainable_model, use_device
+from outgrow.llm.options import JobOptions, Precision, flag
+from outgrow.llm.tasks import TASKS, Task
 from outgrow.memory import format_size, spill_folder
 
 # Where things are and how much there is may differ between machines.
 _OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "device_memory", "timeout")
+_SAME_EVERYWHERE = "Give every machine the same flags, data and model."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Inputs:
+    """The data in tokens and the model without weights: enough to tell which run this is, and to plan it."""
+
+    options: JobOptions
+    """With the task's defaults filled in."""
+    task: Task
+    corpus: Corpus
+    tokenizer: Any
+    trainable: TrainableModel
+    weights: Path
+    device: torch.device
+    group: Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What a run chose for itself and its numbers depend on, so that a resumed run chooses the same."""
+
+    precision: Precision
+    rows: int
+    """Of a micro-batch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Inputs):
+    """The inputs with the model prepared, and all that its steps need. Every rank has one."""
+
+    tokenizer_files: dict[str, bytes]
+    """On the first rank only."""
     model: Any
     optimizer: Any
-    loss: CausalLoss
-    training: TokenCache
-    held_out: TokenCache
     micro_batching: MicroBatching
     mesh: og.Mesh
-    memory_bytes: int
-    """For all of the job's processes on this machine."""
-    precision: str
-    export_dtype: torch.dtype
-    tokenizer_files: dict[str, bytes]
-    """On rank 0 only."""
-    merge_into: str | None
-    """The base model, if the export is to be a whole model in place of an adapter."""
-    tokenizer: Any
-    crew: Crew
+    memory: needs.Memory
     spare_bytes: int
-    """What the budget leaves this rank beyond the least that the model needs."""
+    """What the budget leaves a rank beyond the least that the model needs."""
+    tracer: og.MemoryTracer
+    export_dtype: torch.dtype
 
-    def sample(self, prompt: list[int], max_new_tokens: int, deadline: float = math.inf) -> list[int]:
-        """The model's greedy reply, cut at the first rank's `time.monotonic()` deadline. Every rank calls this."""
-        return greedy(
-            self.model,
-            prompt,
-            max_new_tokens,
-            use_cache=working_bytes(self.model.config, len(prompt), max_new_tokens) <= self.spare_bytes,
-            agree=lambda token: self.crew.gather(token)[0],
-            enough=lambda: self.crew.gather(time.monotonic() > deadline)[0],
-        )
-
-    def export(self, path: Path) -> None:
-        """Every rank calls this. The model stays as it is."""
-        if self.merge_into is None:
-            og.export(self.model, path, self.export_dtype)
+    def export(self) -> None:
+        """Writes the result to --out. Every rank calls this. The model stays as it is."""
+        if self.options.merge:
+            export_merged(self.model, self.options.model, self.options.out, self.export_dtype)
         else:
-            export_merged(self.model, self.merge_into, path, self.export_dtype)
+            og.export(self.model, self.options.out, self.export_dtype)
+
+
+def check_same_flags(options: JobOptions, group: Group) -> None:
+    shared = (field.name for field in fields(options) if field.name not in _OWN_OPTIONS)
+    group.check_same({flag(name): str(getattr(options, name)) for name in shared}, _SAME_EVERYWHERE)
 
 
 @contextmanager
-def prepared_job(
-    options: Options,
-    crew: Crew,
-    notify: Notify,
-    *,
-    rows: int | None = None,
-    admit: Callable[[Any, TokenCache, TokenCache], None] = lambda *_: None,
-) -> Iterator[Job]:
-    """`rows` is the micro-batch to prefer. `admit` sees the empty model and the data, and may refuse them."""
-    shared = (field.name for field in fields(options) if field.name not in _OWN_OPTIONS)
-    crew.check_same({flag(name): str(getattr(options, name)) for name in shared})
-    memory = agreement.share_memory(options, crew)
+def read_inputs(options: JobOptions, group: Group, notify: Notify) -> Iterator[Inputs]:
+    """Tokenises the data, which stays on disk until the end of the block, and builds the empty model."""
     with ExitStack() as resources:
-        with crew.together():
-            options.check_paths(writes=crew.rank == 0)
-            mesh, disk = _mesh(options, crew), spill_folder(options.disk)
-            device = choose_device(options.device, crew.local_size)
-            make_current(device)
+        with group.together():
+            options.check_ranks(group.size)
+            disk = spill_folder(options.disk)
+            device = use_device(options.device, group.local_size)
             config = load_config(options.model)
-            training, held_out = (resources.enter_context(closing(TokenCache(disk))) for _ in range(2))
             encoder = load_encoder(options.model, config, options.reading)
-            lengths = tokenise(options, encoder, training, held_out, notify)
-
-            trainee = empty_trainable_model(options, config, system.available_bytes() // crew.local_size)
-            model, loss, optimizer = trainee.model, trainee.loss, trainee.optimizer
-            if (end := encoder.reply_end_id()) is not None and end not in end_ids(model):
-                # Otherwise the model would learn to end its replies with a token that does not stop `generate`.
-                model.generation_config.eos_token_id = [*end_ids(model), end]
-            settings: dict[str, Any] = trainee.settings | {
-                "device": device,
-                "memory": memory.rank_bytes,
-                "device_memory": needs.device_memory(options, device),
-                "disk": disk,
-                "mesh": mesh,
-                "weights": weights_folder(options.model),
-            }
-        crew.check_same({"the training data": training.summary, "the held-out data": held_out.summary})
-        admit(model, training, held_out)
-
-        chosen = agreement.plan_job(options, crew, memory, trainee, settings, lengths, rows)
-        plan, rows, width = chosen.model, chosen.passes.rows, lengths.longest
-        settings |= {"precision": plan.precision, "zero": plan.zero, "activations": chosen.passes.activations}
-        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
-        with crew.together(), open_weights(settings["weights"]) as weights:
-            weights.bind(model)
-            export_dtype = needs.export_dtype(options, weights.dtype)
-        output = needs.output_of(options, model, plan, export_dtype)
-        spill_bytes = agreement.check_disks(chosen, crew, disk, output, len(training))
-        what = f"{trained:,} parameters" + (f" of adapters, beside {frozen:,} frozen," if options.lora else "")
-        notify(
-            f"Training {what} in {plan.precision} on {device}, with {isa()} kernels and "
-            f"micro-batches of {rows} x {width} tokens."
-        )
-        if chosen.activations == "recompute":
-            notify("Activations are computed again in the backward pass.")
-        if crew.size > 1:
-            notify(_describe_ranks(crew, mesh, plan.zero))
-        if spill_bytes:
-            budget = format_size(memory.machine_bytes)
-            notify(f"What does not fit in {budget} goes to {disk}: up to {format_size(spill_bytes)}.")
-        if not loss.chunked:
-            notify("This model does more to its logits than scale or cap them, so they are held whole.")
-
-        with crew.together():
-            files = _start_output(options, encoder.tokenizer, model) if crew.rank == 0 else {}
-        torch.manual_seed(options.seed)
-        with crew.together():
-            model, optimizer = og.prepare(model, optimizer, **settings)
-        yield Job(
-            model=model,
-            optimizer=optimizer,
-            loss=loss,
-            training=training,
-            held_out=held_out,
-            micro_batching=MicroBatching(rows=rows, width=width, exact=options.micro_batch_size is not None),
-            mesh=mesh,
-            memory_bytes=memory.machine_bytes,
-            precision=plan.precision,
-            export_dtype=export_dtype,
-            tokenizer_files=files,
-            merge_into=options.model if options.merge else None,
+            corpus = resources.enter_context(closing(load_corpus(options, encoder, disk, notify)))
+            task = TASKS["sft"]
+            if options.lr is None:
+                options = replace(options, lr=task.lora_lr if options.lora else task.lr)
+            trainable = empty_trainable_model(options, config, system.available_bytes() // group.local_size)
+            _stop_generating_at(corpus.reply_end_id, trainable.model)
+            weights = weights_folder(options.model)
+        data = {"the training data": corpus.training.summary, "the held-out data": corpus.held_out.summary}
+        group.check_same(data, _SAME_EVERYWHERE)
+        yield Inputs(
+            options=options,
+            task=task,
+            corpus=corpus,
             tokenizer=encoder.tokenizer,
-            crew=crew,
-            spare_bytes=min(crew.gather(memory.rank_bytes - plan.min_memory_bytes)),
+            trainable=trainable,
+            weights=weights,
+            device=device,
+            group=group,
         )
 
 
-def _mesh(options: Options, crew: Crew) -> og.Mesh:
-    options.check_ranks(crew.size)
-    return og.Mesh({"dp": crew.size // options.tp, "tp": options.tp})
+def prepare_job(
+    inputs: Inputs, memory: needs.Memory, tracer: og.MemoryTracer, notify: Notify, earlier: Choices | None
+) -> Job:
+    """Plans the job as `outgrow plan` does, and loads the weights by that plan. A resumed run passes `earlier`."""
+    options, group, trainable = inputs.options, inputs.group, inputs.trainable
+    chosen = _plan(inputs, memory, earlier)
+    with group.together(), open_weights(inputs.weights) as weights:
+        weights.bind(trainable.model)
+        export_dtype = needs.export_dtype(options, weights.dtype)
+    output = needs.output_of(options, trainable.model, chosen.plan, export_dtype)
+    spill_bytes = agreement.check_disks(chosen, group, spill_folder(options.disk), output, len(inputs.corpus.training))
+    for remark in (*needs.memory_remarks(options), *_describe(inputs, chosen, memory, spill_bytes)):
+        notify(remark)
+
+    with group.together():
+        files = _start_output(options, inputs.tokenizer, trainable.model) if group.index == 0 else {}
+    torch.manual_seed(options.seed)
+    with group.together():
+        model, optimizer = og.prepare(trainable.model, trainable.optimizer, **vars(chosen.plan.options))  # SHIM
+    assert chosen.plan.options.mesh is not None
+    exact = options.micro_batch_size is not None
+    return Job(
+        **vars(inputs),
+        tokenizer_files=files,
+        model=model,
+        optimizer=optimizer,
+        micro_batching=MicroBatching(rows=chosen.passes.rows, width=inputs.corpus.longest, exact=exact),
+        mesh=chosen.plan.options.mesh,
+        memory=memory,
+        spare_bytes=min(group.gather(memory.rank_bytes - chosen.plan.min_memory_bytes)),
+        tracer=tracer,
+        export_dtype=export_dtype,
+    )
 
 
-def _describe_ranks(crew: Crew, mesh: og.Mesh, zero: int) -> str:
-    ways = [f"{mesh.size('dp')} data-parallel at ZeRO stage {zero}"] * (mesh.size("dp") > 1)
-    ways += [f"{mesh.size('tp')} tensor-parallel"] * (mesh.size("tp") > 1)
-    here = f"{crew.local_size} on this machine, " if crew.local_size < crew.size else ""
-    return f"{crew.size} ranks, {' x '.join(ways)}; {here}threads on each: {torch.get_num_threads()}."
+def _plan(inputs: Inputs, memory: needs.Memory, earlier: Choices | None) -> JobPlan:
+    options, trainable = inputs.options, inputs.trainable
+    if earlier and options.precision == "auto":
+        options = replace(options, precision=earlier.precision)
+        trainable = replace(trainable, settings=trainable.settings | {"precision": earlier.precision})
+    lengths = Lengths(longest=inputs.corpus.longest, mean=inputs.corpus.mean_length)
+    rows = earlier.rows if earlier else None
+    return agreement.agreed_plan(
+        options, inputs.group, memory, trainable, lengths, device=inputs.device, weights=inputs.weights, rows=rows
+    )
 
 
-def _start_output(options: Options, tokenizer: Any, model: Any) -> dict[str, bytes]:
+def _stop_generating_at(end_id: int | None, model: Any) -> None:
+    """Otherwise the model would learn to end its replies with a token that does not stop `generate`."""
+    if end_id is not None and end_id not in end_ids(model):
+        model.generation_config.eos_token_id = [*end_ids(model), end_id]
+
+
+def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes: int) -> Iterator[str]:
+    """What the user should know of the plan."""
+    options, group = inputs.options, inputs.group
+    plan = chosen.plan
+    parameters = list(inputs.trainable.model.parameters())
+    what = f"{sum(p.numel() for p in parameters if p.requires_grad):,} parameters"
+    if options.lora:
+        what += f" of adapters, beside {sum(p.numel() for p in parameters if not p.requires_grad):,} frozen,"
+    batches = f"micro-batches of {chosen.passes.rows} x {inputs.corpus.longest} tokens"
+    yield f"Training {what} in {plan.precision} on {inputs.device}, with {isa()} kernels and {batches}."
+    if chosen.activations == "recompute":
+        yield "Activations are computed again in the backward pass."
+    if group.size > 1:
+        ways = [f"{plan.dp_size} data-parallel at ZeRO stage {plan.zero}"] * (plan.dp_size > 1)
+        ways += [f"{options.tp} tensor-parallel"] * (options.tp > 1)
+        here = f"{group.local_size} on this machine, " if group.local_size < group.size else ""
+        yield f"{group.size} ranks, {' x '.join(ways)}; {here}threads on each: {torch.get_num_threads()}."
+    if spill_bytes:
+        budget = format_size(memory.machine_bytes)
+        yield f"What does not fit in {budget} goes to {plan.disk}: up to {format_size(spill_bytes)}."
+    if not inputs.trainable.loss.chunked:
+        yield "This model does more to its logits than scale or cap them, so they are held whole."
+
+
+def _start_output(options: JobOptions, tokenizer: Any, model: Any) -> dict[str, bytes]:
     """Writes the files that go with the weights, and returns them."""
-    out = options.out
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".outgrow-partial-") as folder:
+    with staged(options.out, 0) as stage:
+        try:
             if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
+                tokenizer.save_pretrained(stage)
             if options.lora:  # An adapter's export has none of its own.
-                model.generation_config.to_json_file(Path(folder, "generation_config.json"))
-            paths = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*") if path.is_file()}
-            for name, path in paths.items():
-                (out / name).parent.mkdir(exist_ok=True)
-                path.replace(out / name)
-        return {name: (out / name).read_bytes() for name in paths}
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise DiskError(f"Cannot write the tokenizer to {out}: {error}. Choose another --out.") from error
+                model.generation_config.to_json_file(stage / "generation_config.json")
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise DiskError(f"Cannot write the tokenizer to {options.out}: {error}. Choose another --out.") from error
+        return {path.relative_to(stage).as_posix(): path.read_bytes() for path in stage.rglob("*") if path.is_file()}

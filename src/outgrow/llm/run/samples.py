@@ -5,17 +5,17 @@ A generated token reads every weight, so a short run gets few of them.
 
 import dataclasses
 import gc
+import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import outgrow as og
+from outgrow.comm import Group
 from outgrow.llm.data.examples import IGNORED, Tokens
 from outgrow.llm.events import Sample
 from outgrow.llm.models.generation import greedy, working_bytes
 from outgrow.llm.models.hub import weights_folder
 from outgrow.llm.models.pretrained import empty_model, load_config
-from outgrow.llm.options import Options
 from outgrow.llm.run.job import Job
 
 _MOST_SAMPLES = 3
@@ -28,11 +28,15 @@ _SHOWN_CHARACTERS = 400
 
 
 class Comparison:
-    """Every rank makes one, from the trained model. It keeps no hold on that, whose room the source model needs."""
+    """Replies from before and after training. It keeps no hold on the trained model, whose room the source needs."""
 
-    def __init__(self, job: Job, options: Options, steps: int, trained_seconds: float) -> None:
-        self._source, self._tokenizer, self._spare_bytes = options.model, job.tokenizer, job.spare_bytes
-        self._chosen, plan = _choose(job, steps), job.optimizer.plan
+    def __init__(self, job: Job, steps: int, trained_seconds: float) -> None:
+        """Asks the trained model. Every rank calls this."""
+        plan = job.optimizer.plan
+        self._source = job.options.model
+        self._tokenizer = job.tokenizer
+        self._spare_bytes = job.spare_bytes
+        self._chosen = _choose(job, steps)
         self._settings: dict[str, Any] = {
             "precision": plan.precision,
             "device": plan.device,
@@ -41,15 +45,16 @@ class Comparison:
             "disk": plan.disk,
         }
         self._seconds = max(_LEAST_SECONDS, _SHARE_OF_TIME * trained_seconds)
-        deadline, self.samples = time.monotonic() + self._seconds, list[Sample]()
+        self.samples: list[Sample] = []
+        deadline = time.monotonic() + self._seconds
         for prompt, reply, tokens in self._chosen:
-            after = self._text(job.sample(prompt, tokens, deadline))
+            after = self._reply(job.model, job.group, prompt, tokens, deadline)
             self.samples.append(Sample(prompt=self._shown(prompt), expected=self._text(reply), after=after))
-            if job.crew.gather(time.monotonic() > deadline)[0]:
+            if job.group.gather(time.monotonic() > deadline)[0]:
                 break
-        if options.lora:
+        if job.options.lora:
             with job.model.disable_adapter():
-                self._add_before(job.sample)
+                self._add_before(job.model, job.group)
 
     def ask_source_model(self) -> None:
         """One rank calls this, by itself."""
@@ -59,17 +64,16 @@ class Comparison:
         model = empty_model(self._source, load_config(self._source))
         alone = og.Mesh({"dp": 1}, ranks=[og.rank()])
         og.prepare(model, None, weights=weights_folder(self._source), mesh=alone, **self._settings)
+        self._add_before(model, Group.alone())
 
-        def reply(prompt: list[int], tokens: int, deadline: float) -> list[int]:
-            cached = working_bytes(model.config, len(prompt), tokens) <= self._spare_bytes
-            return greedy(model, prompt, tokens, use_cache=cached, enough=lambda: time.monotonic() > deadline)
-
-        self._add_before(reply)
-
-    def _add_before(self, reply: Callable[[list[int], int, float], list[int]]) -> None:
+    def _add_before(self, model: Any, group: Group) -> None:
         for index, (prompt, _, tokens) in enumerate(self._chosen[: len(self.samples)]):
-            before = self._text(reply(prompt, tokens, time.monotonic() + self._seconds / len(self.samples)))
+            before = self._reply(model, group, prompt, tokens, time.monotonic() + self._seconds / len(self.samples))
             self.samples[index] = dataclasses.replace(self.samples[index], before=before)
+
+    def _reply(self, model: Any, group: Group, prompt: list[int], tokens: int, deadline: float) -> str:
+        use_cache = working_bytes(model.config, len(prompt), tokens) <= self._spare_bytes
+        return self._text(greedy(model, prompt, tokens, group, use_cache=use_cache, deadline=deadline))
 
     def _text(self, ids: list[int]) -> str:
         return " ".join(map(str, ids)) if self._tokenizer is None else str(self._tokenizer.decode(ids))
@@ -81,16 +85,17 @@ class Comparison:
 
 def _choose(job: Job, steps: int) -> list[tuple[list[int], list[int], int]]:
     """Prompts, their replies in the data, and how many tokens to generate: about one for each step, in all."""
-    data = job.held_out or job.training
-    spread = range(0, len(data), -(-len(data) // _CANDIDATES))
-    pairs = sorted((_split(data[index]) for index in spread), key=lambda pair: len(pair[0]) > _LONG_PROMPT_TOKENS)
+    data = job.corpus.held_out or job.corpus.training
+    spread = range(0, len(data), math.ceil(len(data) / _CANDIDATES))
+    pairs = [_split(job.task.sequences(data[index])[0]) for index in spread]
+    pairs.sort(key=lambda pair: len(pair[0]) > _LONG_PROMPT_TOKENS)
     count = min(max(steps // _USEFUL_TOKENS, 1), _MOST_SAMPLES)
     tokens = min(max(steps // count, _LEAST_TOKENS), _MOST_TOKENS)
     return [(prompt, reply[:tokens], tokens) for prompt, reply in pairs[:count]]
 
 
 def _split(row: Tokens) -> tuple[list[int], list[int]]:
-    """At the first reply. Plain text has none, and its start is the prompt."""
+    """A prompt and the first reply. Plain text has none, and its start is the prompt."""
     counts = [label != IGNORED for label in row.labels]
     start = counts.index(True, 1) if True in counts[1:] else 1
     if start == 1:

@@ -1,107 +1,172 @@
-"""One step of training, and one evaluation."""
+"""The passes over the data: one step of training, one evaluation, and the task's pass before training."""
 
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-import outgrow as og
-from outgrow import system
+from outgrow import devices, system
 from outgrow.errors import OutgrowError
-from outgrow.llm.data.examples import Tokens
-from outgrow.llm.events import Step
-from outgrow.llm.run.crew import Crew
+from outgrow.llm.data.corpus import TokenCache
+from outgrow.llm.events import StepMetrics
+from outgrow.llm.options import JobOptions
 from outgrow.llm.run.job import Job
 
-_EVAL_WINDOW = 256  # sequences that are grouped by length at a time
-# What a rank runs, with no weight, to keep in step when it has no rows.
-_FILLER = (Tokens([0, 0], [0, 0]),)
+_DEFAULT_WARMUP_SHARE = 0.03
+_WINDOW_ROWS = 256  # Outside training, so many rows are grouped by length at a time.
 
 
-def train(job: Job, crew: Crew, tracer: og.MemoryTracer, sequences: Sequence[int], step: int, lr: float) -> Step:
-    began, seconds = time.perf_counter(), defaultdict[str, float](float)
+class _Example(NamedTuple):
+    """A row with its number in its data set, as micro-batching deals it out."""
+
+    number: int
+    row: Any
+    length: int
+
+
+def learning_rate(options: JobOptions, step: int, steps: int) -> float:
+    """The rate at `step`, from 0. It is never zero: warm-up starts, and decay ends, one step away from that."""
+    assert options.lr is not None
+    warmup = int(_DEFAULT_WARMUP_SHARE * steps) if options.warmup is None else options.warmup
+    if step < warmup:
+        return options.lr * (step + 1) / warmup
+    done = (step - warmup) / (steps - warmup)
+    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return options.lr * shares[options.schedule]
+
+
+def train(job: Job, reference: Tensor, numbers: Sequence[int], step: int, lr: float) -> StepMetrics:
+    """One optimizer step on the training rows with these numbers."""
+    began = time.perf_counter()
+    tracer, optimizer = job.tracer, job.optimizer
+    seconds = defaultdict[str, float](float)
 
     @contextmanager
     def timed(part: str) -> Iterator[None]:
-        start, waited = time.perf_counter(), tracer.disk_wait_seconds
+        start = time.perf_counter()
+        waited = tracer.disk_wait_seconds
         yield
         elapsed = time.perf_counter() - start
         waited = min(tracer.disk_wait_seconds - waited, elapsed)
-        seconds[part] += elapsed - waited
-        seconds["disk"] += waited
+        seconds[f"{part}_seconds"] += elapsed - waited
+        seconds["disk_seconds"] += waited
 
     with timed("data"):
-        batch = [job.training[sequence] for sequence in sequences]
+        batch = _read(job.corpus.training, numbers)
         micro_batches = _own_micro_batches(job, batch)
         job.model.train()
-    total = 0.0
-    for rows in micro_batches:
-        targets = _targets(rows)
+    means = _Means(job, reference)
+    for examples in micro_batches:
         with timed("forward"):
-            loss = job.loss(rows or _FILLER)
-            total += loss.item() * targets if targets else 0
+            loss = means.loss_of(examples)
         with timed("backward"):
-            job.optimizer.backward(loss, weight=targets)
+            optimizer.backward(loss, weight=means.weight_of(examples))
             del loss
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-    with timed("optimizer"):
-        for group in job.optimizer.param_groups:
-            group["lr"] = lr
-        job.optimizer.step()
-        job.optimizer.zero_grad()
-        grad_norm = float(job.optimizer.grad_norm)
-    with crew.together():
-        if not math.isfinite(total):
+            devices.interface_for(job.device).synchronize()
+    with job.group.together():
+        if not math.isfinite(total := means.sums["loss"]):
             raise OutgrowError(f"The loss is {total} at step {step}. Try a lower --lr, or --precision fp32.")
+    with timed("optimizer"):
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+
     own = [system.peak_resident_bytes(), tracer.peak("host"), tracer.peak("device"), tracer.peak("disk")]
-    resident, host, device, disk = zip(*crew.gather_on_machine(own), strict=True)
-    return Step(
+    resident, host, device, disk = zip(*job.group.gather_on_machine(own), strict=True)
+    sequences = [sequence for example in batch for sequence in job.task.sequences(example.row)]
+    metrics = means.over_replicas()
+    return StepMetrics(
         step=step,
-        loss=_sum_over_replicas(job, crew, total) / _targets(batch),
-        grad_norm=grad_norm,
+        loss=metrics.pop("loss"),
+        task_metrics=metrics,
+        grad_norm=float(optimizer.grad_norm),
         lr=lr,
-        tokens=_targets(batch),
-        seconds=time.perf_counter() - began,
-        data_seconds=seconds["data"],
-        forward_seconds=seconds["forward"],
-        backward_seconds=seconds["backward"],
-        optimizer_seconds=seconds["optimizer"],
-        disk_seconds=seconds["disk"],
-        input_tokens=sum(len(row.input_ids) for row in batch),
-        peak_memory_bytes=crew.launcher_bytes + sum(resident),
+        tokens=sum(sequence.targets for sequence in sequences),
+        input_tokens=sum(sequence.length for sequence in sequences),
+        peak_memory_bytes=job.memory.launcher_bytes + sum(resident),
         peak_host_bytes=sum(host),
         peak_device_bytes=max(device),
         peak_disk_bytes=sum(disk),
+        seconds=time.perf_counter() - began,
+        **seconds,
     )
 
 
 @torch.no_grad()
-def evaluate(job: Job, crew: Crew, give_up: Callable[[], bool] = lambda: False) -> float | None:
-    """The mean loss over all held-out targets. None if there are none, or once `give_up` says so on all ranks."""
+def evaluate(job: Job, reference: Tensor, give_up: Callable[[], bool] = lambda: False) -> dict[str, float]:
+    """The held-out loss and the task's metrics. Empty if nothing is held out, or once `give_up` says so everywhere."""
+    means = _Means(job, reference)
+    for examples in _sweep(job, job.corpus.held_out):
+        if give_up():
+            return {}
+        means.loss_of(examples)
+    return {f"eval_{name}": value for name, value in means.over_replicas().items()}
+
+
+@torch.no_grad()
+def compute_reference(job: Job, data: TokenCache) -> Tensor:
+    """The task's reference numbers for each row of `data`, from the model as it is now. Alike on every rank."""
+    reference = torch.zeros(len(data), job.task.reference_size)
+    if reference.numel():
+        for examples in _sweep(job, data):
+            values = job.task.reference(job.trainable.loss, _rows(job, examples))
+            if examples and job.mesh.rank("tp") == 0:
+                reference[[example.number for example in examples]] = values.float().cpu()
+        job.group.communicator.all_reduce(reference, tag="the task's reference")
+    return reference
+
+
+class _Means:
+    """Runs micro-batches through the task, and keeps the weighted sums of what it reports."""
+
+    def __init__(self, job: Job, reference: Tensor) -> None:
+        self._job = job
+        self._reference = reference
+        self._weight = 0
+        self.sums = defaultdict[str, float](float)
+
+    def weight_of(self, examples: Sequence[_Example]) -> int:
+        return self._job.task.weight([example.row for example in examples])
+
+    def loss_of(self, examples: Sequence[_Example]) -> Tensor:
+        job = self._job
+        reference = self._reference[[example.number for example in examples] or [0]]
+        loss, metrics = job.task.loss(job.trainable.loss, _rows(job, examples), reference)
+        if weight := self.weight_of(examples):
+            self._weight += weight
+            for name, value in {"loss": loss.item(), **metrics}.items():
+                self.sums[name] += weight * value
+        return loss
+
+    def over_replicas(self) -> dict[str, float]:
+        """The means over all ranks. Tensor-parallel ranks have run the same rows, which count once."""
+        own = (self._weight, self.sums) if self._job.mesh.rank("tp") == 0 else (0, {})
+        weights, sums = zip(*self._job.group.gather(own), strict=True)
+        names = dict.fromkeys(name for each in sums for name in each)
+        return {name: sum(each.get(name, 0) for each in sums) / sum(weights) for name in names}
+
+
+def _sweep(job: Job, data: TokenCache) -> Iterator[list[_Example]]:
+    """This rank's micro-batches of all of `data`, with dropout off."""
     job.model.eval()
-    total, count = 0.0, len(job.held_out)
-    for start in range(0, count, _EVAL_WINDOW):
-        window = [job.held_out[index] for index in range(start, min(start + _EVAL_WINDOW, count))]
-        for rows in _own_micro_batches(job, window):
-            if give_up():
-                return None
-            loss = job.loss(rows or _FILLER)
-            total += loss.item() * targets if (targets := _targets(rows)) else 0
-    return _sum_over_replicas(job, crew, total) / job.held_out.targets if count else None
+    for start in range(0, len(data), _WINDOW_ROWS):
+        yield from _own_micro_batches(job, _read(data, range(len(data))[start : start + _WINDOW_ROWS]))
 
 
-def _own_micro_batches(job: Job, batch: Sequence[Tokens]) -> list[list[Tokens]]:
-    return job.micro_batching.deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")]
+def _read(data: TokenCache, numbers: Sequence[int]) -> list[_Example]:
+    return [_Example(number, row := data[number], row.length) for number in numbers]
 
 
-def _sum_over_replicas(job: Job, crew: Crew, value: float) -> float:
-    """Tensor-parallel ranks have run the same rows, which count once."""
-    return float(sum(crew.gather(value if job.mesh.rank("tp") == 0 else 0)))
+def _own_micro_batches(job: Job, batch: Sequence[_Example]) -> list[list[_Example]]:
+    deal: Any = job.micro_batching.deal  # SHIM
+    return list(deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")])
 
 
-def _targets(rows: Sequence[Tokens]) -> int:
-    return sum(row.targets for row in rows)
+def _rows(job: Job, examples: Sequence[_Example]) -> list[Any]:
+    return [example.row for example in examples] or [job.task.filler]
