@@ -127,10 +127,10 @@ def test_collectives_of_any_group_size_dtype_and_stride(transport):
 
 def _by_the_gpu_route():
     """The code for NCCL, with gloo under it and host tensors."""
-    links = comm.world.world().links
-    make_group, move, reduce = links._group, Route.move, Route.reduce
+    transports = comm.world.world().transports
+    make_group, move, reduce = transports._group, Route.move, Route.reduce
     with (
-        mock.patch.object(links, "_group", lambda ranks, backend: make_group(ranks, backend and "gloo")),
+        mock.patch.object(transports, "_group", lambda ranks, backend: make_group(ranks, backend and "gloo")),
         mock.patch.object(Route, "move", lambda *args: move(*args[:-1], len(args[0]._ranks) > 1)),
         mock.patch.object(Route, "reduce", lambda *args: reduce(*args[:-1], len(args[0]._ranks) > 1)),
     ):
@@ -145,7 +145,9 @@ def test_the_gpu_route_on_a_stand_in():
 def _diverge_before_nccl():
     group, reduce = comm.communicator(), Route.reduce
     with (
-        mock.patch.object(comm.world.world().links, "nccl", side_effect=AssertionError("it would wait for rank 0")),
+        mock.patch.object(
+            comm.world.world().transports, "nccl", side_effect=AssertionError("it would wait for rank 0")
+        ),
         mock.patch.object(Route, "reduce", lambda *args: reduce(*args[:-1], True)),
         pytest.raises(og.RankError, match="different collectives"),
     ):
@@ -284,7 +286,7 @@ def _largest_temporary():
     group, numel = comm.communicator(), 1 << 16
     pieces, out = [[torch.ones(numel), torch.ones(3)] for _ in group.ranks], torch.ones(numel + 3)
     # A mode sees only its own thread.
-    comm.world.world().links.lane.run = lambda job, **_: job() or comm.Pending()
+    comm.world.world().transports.thread.run = lambda job, **_: job() or comm.Work()
     with Storages() as storages:
         group.all_gather(pieces, out)
         group.reduce_scatter(pieces, out)
@@ -322,7 +324,8 @@ def _segments():
         if os.path.exists(path) and os.readlink(path).startswith("/dev/shm/"):
             found[os.stat(path).st_ino] = os.stat(path)
     assert found and all((s.st_nlink, s.st_mode & 0o777) == (0, 0o600) for s in found.values())
-    assert max(s.st_size for s in found.values()) * og.world_size() == comm.shared_memory_bytes() < 4 << 20
+    mapped = comm.world.world().transports.shared._endpoint.segment_bytes * comm.local_world_size()
+    assert max(s.st_size for s in found.values()) * og.world_size() == mapped < 4 << 20
 
 
 @needs_shared_memory
@@ -345,7 +348,7 @@ def test_a_rank_with_no_mount_is_reached_by_gloo(tmp_path):
 
 
 def test_other_systems_have_no_segments(monkeypatch, tmp_path):
-    monkeypatch.setattr(system, "LINUX", False)
+    monkeypatch.setattr(system.platforms, "LINUX", False)
     with pytest.raises(OSError, match="need Linux"):
         system.Segment.create(tmp_path, 4096)
     assert system.host_identity() and system.usable_cores() >= 1

@@ -32,7 +32,7 @@ def wait_until(condition):
 
 
 def wait_for_first_call_of(peer):
-    wait_until(lambda: comm.world.world().links.shared._endpoint.posted(peer, og.rank()))
+    wait_until(lambda: comm.world.world().transports.shared._endpoint.posted(peer, og.rank()))
 
 
 def _diverge():
@@ -86,7 +86,7 @@ def _stall():
     with fresh_world() as world:
         if og.rank() == 0:
             wait_for_first_call_of(1)
-            world.links.timeout = 0.3
+            world.transports.timeout = 0.3
         if og.rank() == 2:
             dist.recv(torch.empty(1), 0)
         error = failure_of(comm.communicator().all_reduce, torch.ones(1), tag="loss")
@@ -101,9 +101,9 @@ def test_a_timeout_names_the_late_rank_which_then_learns_of_it():
         assert culprit == 2 and "timed out after 0.3 s of waiting for rank 2 in loss: all_reduce" in message
 
 
-def _leave(error):
+def _leave(error, lives_on):
     if og.rank() == 0:
-        comm.world.world().links.close(error)
+        comm.abort(error) if lives_on else comm.world.world().transports.close(error)
         return None
     # Rank 2 never waits for rank 0 itself.
     error = failure_of(comm.communicator((og.rank() - 1, og.rank())).barrier)
@@ -112,10 +112,16 @@ def _leave(error):
 
 @needs_shared_memory
 @pytest.mark.parametrize(
-    ("error", "message"), [(None, "rank 0 left the job"), (KeyError("labels"), "rank 0 raised KeyError: 'labels'")]
+    ("error", "lives_on", "message"),
+    [
+        (None, False, "rank 0 left the job"),
+        (KeyError("labels"), False, "rank 0 raised KeyError: 'labels'"),
+        (KeyError("labels"), True, "rank 0 raised KeyError: 'labels'"),
+    ],
 )
-def test_the_first_cause_is_passed_along(error, message):
-    assert all(rank == 0 and message in text for rank, text in run_over("shared memory", 3, _leave, error)[1:])
+def test_the_first_cause_is_passed_along(error, lives_on, message):
+    seen = run_over("shared memory", 3, _leave, error, lives_on)
+    assert all(rank == 0 and message in text for rank, text in seen[1:])
 
 
 def _barrier_in_handler(*_):

@@ -1,4 +1,4 @@
-"""Gives the shared workers a fresh set of links for one test, so that it can pick a transport or break them."""
+"""Gives the shared workers a fresh set of transports for one test, so that it can pick a transport or break them."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import outgrow as og
 from outgrow import system
-from outgrow.comm import route, shared, wire
+from outgrow.comm import route, shared, transports
 from outgrow.comm import world as world_module
 from outgrow.kernels.library import library
 from tests.ranks import run
@@ -27,16 +27,16 @@ def fresh_world(transport="shared memory", timeout=60, env=None):
             mock.patch.dict(os.environ, ({"OUTGROW_SHM": "off"} if transport == "gloo" else {}) | (env or {})),
             mock.patch.object(system, "host_identity", lambda: "away" if away else "home"),
             mock.patch.object(shared, "SLOT_BYTES", 4096),
-            mock.patch.object(wire, "GREETING_BYTES", 2048),
+            mock.patch.object(transports, "HANDSHAKE_BYTES", 2048),
             mock.patch.object(route, "STAGE_BYTES", 32768),
             mock.patch.object(route, "GPU_STAGE_BYTES", 32768),
         ):
             stack.enter_context(patch)
         world = stack.enter_context(mock.patch.object(world_module, "_world", world_module.World(timeout)))
-        world.links.meet(range(world.size))
+        world.transports.meet(range(world.size))
         dist.barrier()  # or a rank that the test makes fail may do so while two others are still meeting
         yield world
-        world.links.lane.close()
+        world.transports.thread.close()
         dist.barrier()
 
 

@@ -45,6 +45,21 @@ def test_boxes_intersect():
     assert Box((0,), (2,)).intersect(Box((3,), (2,))).numel == 0
 
 
+def test_a_box_of_a_piece_is_a_box_of_the_whole():
+    whole, outer, inner = torch.randn(6, 7), Box((1, 2), (4, 5)), Box((2, 1), (2, 3))
+    assert whole[inner.inside(outer).slices()].equal(whole[outer.slices()][inner.slices()])
+
+
+@given(st.randoms(use_true_random=True), st.integers(1, 6))
+def test_no_two_pieces_share_a_block_where_the_cuts_lie_between_blocks(rng, block_numel):
+    shape, layout, _ = draw_case(rng, 9)
+    places = torch.arange(torch.Size(shape).numel()).view(shape)
+    pieces = [places[layout.box(shape, rank).slices()].flatten().tolist() for rank in layout.mesh.ranks]
+    aligned = all(piece[0] % block_numel == 0 and piece[-1] - piece[0] < len(piece) for piece in pieces if piece)
+    by_rows = all(dim == 0 or layout.mesh.size(axes) == 1 for dim, axes in layout.resolved(len(shape)).shard.items())
+    assert layout.cuts_between_blocks(shape, block_numel) == (aligned and by_rows)
+
+
 def test_layouts_are_values():
     layout = Layout(MESH, {1: "tp", 0: ["dp"], 2: ()})
     same = Layout(Grid({"dp": 2, "tp": 3}), {0: ("dp",), 1: ("tp",)})

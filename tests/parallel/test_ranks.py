@@ -14,8 +14,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
+from outgrow import comm
 from outgrow.formats import stored as stored_files
-from outgrow.parallel import replicas, rounds
+from outgrow.parallel import reducer, replicas
 from outgrow.parallel.partition import ZeroPartition
 from outgrow.params import Geometry
 from outgrow.planning import inputs as planning
@@ -32,7 +33,7 @@ STAGES = (0, 1, 2, 3)
 def _in_small_pieces(fn, args):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(planner, "SLAB_NUMEL", 512))
-        for module in (replicas, rounds):
+        for module in (replicas, reducer):
             stack.enter_context(mock.patch.object(module, "BUCKET_BYTES", 3000))
         stack.callback(planning.stores.clear)
         return fn(*args)
@@ -40,6 +41,10 @@ def _in_small_pieces(fn, args):
 
 def on(world, fn, *args):
     return run(world, _in_small_pieces, fn, args)
+
+
+def parallel_state(team):
+    return team.optimizer._team
 
 
 class Team(Twins):
@@ -132,12 +137,12 @@ def test_unusual_models(zero):
 def _over(transport, zero):
     with fresh_world(transport):
         team = Team(zoo.Tied, adamw, zero=zero, host_cache="24KiB")
-        assert team.optimizer._team.replicas.overlaps
+        assert parallel_state(team).replicas.overlaps
         team.train(zoo.token_loss, steps=4, weights=[[1, 2]] * 3)
         with torch.no_grad():
             team.both(lambda model: model.mix.weight.mul_(0.5))
         team.train(zoo.token_loss, steps=2)
-        team.optimizer._team.replicas.drop_prefetched()
+        parallel_state(team).replicas.drop_prefetched()
 
 
 @pytest.mark.parametrize("zero", STAGES)
@@ -279,6 +284,33 @@ def _discards(zero):
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_a_pass_that_raises_and_a_batch_that_one_rank_discards(zero):
     on(2, _discards, zero)
+
+
+def _gives_up_a_step(zero):
+    with fresh_world("gloo"):  # where transfers run behind compute, so that some are under way
+        team, group = Team(zoo.mlp, zero=zero), comm.Group()
+        team.train(zoo.vector_loss, steps=2)
+        with (
+            team.model[0].weight.register_hook(lambda _: 1 / team.rank and None),
+            contextlib.suppress(ZeroDivisionError, og.RankError),
+        ):
+            team.optimizer.backward(zoo.vector_loss(team.model, 7))
+            team.optimizer.step()
+        while True:  # until the other rank has left the collectives that it had begun
+            with contextlib.suppress(og.RankError):
+                group.gather(None, "giving up")
+                break
+        parallel_state(team).reducer.abandon()
+        team.optimizer.zero_grad()
+        team.train(zoo.vector_loss, steps=2)
+        parallel_state(team).close()
+        hooks = [hook for p in team.model.parameters() for hook in p._post_accumulate_grad_hooks.values()]
+        assert not any(isinstance(getattr(hook, "__self__", None), reducer.Reducer) for hook in hooks)
+
+
+@pytest.mark.parametrize("zero", STAGES)
+def test_training_goes_on_after_all_give_up_a_step_that_failed_on_one(zero):
+    on(2, _gives_up_a_step, zero)
 
 
 def _start_and_randomness(zero):

@@ -143,7 +143,7 @@ def test_a_free_reshape_leaves_every_element_on_its_rank(case):
         def elements(cut, rank=rank):
             return [i for start, n in cuts.runs(tuple(cut), mesh, rank) for i in range(start, start + n)]
 
-        spans = [cuts.span(*factor, mesh, rank) for factor in factors]
+        spans = [mesh.chunk(*factor, rank) for factor in factors]
         everything = torch.arange(math.prod(target)).view([n for n, _ in factors])
         want = everything[tuple(slice(start, start + n) for start, n in spans)].flatten().tolist()
         assert elements(merged) == want

@@ -13,25 +13,26 @@ if TYPE_CHECKING:
     from outgrow.comm.collectives import communicator as communicator
     from outgrow.comm.failure import RankError as RankError
     from outgrow.comm.group import Group as Group
-    from outgrow.comm.lane import Pending as Pending
     from outgrow.comm.launch import Ranks as Ranks
     from outgrow.comm.launch import spawn as spawn
     from outgrow.comm.mesh import Mesh as Mesh
+    from outgrow.comm.thread import Work as Work
+    from outgrow.comm.world import abort as abort
     from outgrow.comm.world import device as device
     from outgrow.comm.world import init as init
     from outgrow.comm.world import local_world_size as local_world_size
     from outgrow.comm.world import rank as rank
-    from outgrow.comm.world import shared_memory_bytes as shared_memory_bytes
+    from outgrow.comm.world import timeout as timeout
     from outgrow.comm.world import world_size as world_size
 
 _NAMES = {
     "collectives": "Communicator bytes_sent communicator",
     "failure": "RankError",
     "group": "Group",
-    "lane": "Pending",
+    "thread": "Work",
     "launch": "Ranks spawn",
     "mesh": "Mesh",
-    "world": "device init local_world_size rank shared_memory_bytes world_size",
+    "world": "abort device init local_world_size rank timeout world_size",
 }
 
 if not TYPE_CHECKING:

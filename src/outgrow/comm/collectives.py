@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from outgrow.comm.failure import Diverged, RankError, encode_call, group_key
-from outgrow.comm.lane import Pending
-from outgrow.comm.links import CPU
 from outgrow.comm.route import Route
-from outgrow.comm.streams import COMBINE, Op, Stream, Tensors, count_bytes
+from outgrow.comm.streams import COMBINE, ByteStream, Op, Tensors, count_bytes
+from outgrow.comm.thread import Work
+from outgrow.comm.transports import CPU
 from outgrow.comm.world import World, world
 from outgrow.errors import InputError
 from outgrow.layout import chunk
@@ -32,7 +32,7 @@ class Communicator:
     first rank to the last, in fp32 for 16-bit values, and give the same bits on every rank and by every transport.
 
     The ranks compare each call, with its `tag`, before they use any payload, and all raise `RankError` if they differ.
-    With `wait=False` a call may return early; wait on its `Pending` before touching the tensors.
+    With `wait=False` a call may return early; wait on its `Work` before touching the tensors.
     """
 
     def __init__(self, home: World, ranks: tuple[int, ...]) -> None:
@@ -41,41 +41,41 @@ class Communicator:
                 f"communicator(): got {ranks} on rank {home.rank} of {home.size}. "
                 "Pass different ranks of the world, this one among them."
             )
-        self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(home.rank)
-        self._world, self._links, self._key = home, home.links, group_key(ranks)
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.index = ranks.index(home.rank)
+        self._world = home
+        self._transports = home.transports
+        self._key = group_key(ranks)
         self._among = "" if ranks == tuple(range(home.size)) else f" among ranks {ranks}"
 
     @cached_property
     def _route(self) -> Route:
-        return Route(self._links, self.ranks)
+        return Route(self._transports, self.ranks)
 
     @property
     def transports(self) -> tuple[str, ...]:
         """What carries host tensors from this rank: "shared memory", "gloo", both or (alone) neither."""
         return self._route.transports
 
-    @property
-    def hosts(self) -> list[object]:
-        """For each rank, a value that tells its machine from the others."""
-        return [self._links.host_of(rank) for rank in self.ranks]
-
     def all_to_all(
         self, sends: Sequence[Bucket], receives: Sequence[Bucket], *, tag: str = "", wait: bool = True
-    ) -> Pending:
+    ) -> Work:
         """Send `sends[i]` to the rank at position `i`, and fill `receives[i]` from it."""
-        outgoing, incoming = self._per_rank("all_to_all", sends), self._per_rank("all_to_all", receives)
+        outgoing = self._per_rank("all_to_all", sends)
+        incoming = self._per_rank("all_to_all", receives)
         return self._move("all_to_all", outgoing, incoming, tag, wait)
 
     def all_gather(
         self, pieces: Sequence[Bucket], mine: Bucket | None = None, *, tag: str = "", wait: bool = True
-    ) -> Pending:
+    ) -> Work:
         """Fill `pieces[i]` from the rank at position `i`. This rank gives `mine`, or else its own entry in place."""
         incoming = self._per_rank("all_gather", pieces)
         own = incoming[self.index] if mine is None else _bucket("all_gather", mine)
         what = f"all_gather of {[*map(count_bytes, incoming)]} bytes{_of(incoming)}"
         return self._move(what, [own] * self.size, incoming, tag, wait)
 
-    def broadcast(self, bucket: Bucket, src: int, *, tag: str = "", wait: bool = True) -> Pending:
+    def broadcast(self, bucket: Bucket, src: int, *, tag: str = "", wait: bool = True) -> Work:
         """Give every rank the values of rank `src`, which is a rank of the world, not a position."""
         if src not in self.ranks:
             raise InputError(f"broadcast(): got src={src!r}. Pass one of the ranks {self.ranks}.")
@@ -93,13 +93,14 @@ class Communicator:
         accumulate: bool = False,
         tag: str = "",
         wait: bool = True,
-    ) -> Pending:
+    ) -> Work:
         """Reduce every rank's `terms[i]` into the `out` of the rank at position `i`.
 
         `out` may be this rank's own entry of `terms`, or fp32 where they have 16 bits. With `accumulate`, the result
         is combined with what `out` holds.
         """
-        buckets, result = self._per_rank("reduce_scatter", terms), _bucket("reduce_scatter", out)
+        buckets = self._per_rank("reduce_scatter", terms)
+        result = _bucket("reduce_scatter", out)
         dtype = _reducible("reduce_scatter", buckets, op)
         numels = [count_bytes(tensors) // dtype.itemsize for tensors in buckets]
         allowed = (dtype, torch.float32) if dtype in (torch.float16, torch.bfloat16) else (dtype,)
@@ -117,9 +118,10 @@ class Communicator:
         sent = (sum(numels) - numels[self.index]) * dtype.itemsize
         return self._start(f"reduce_scatter ({op}) of {numels} values of {dtype}", job, buckets, sent, tag, wait)
 
-    def all_reduce(self, bucket: Bucket, op: Op = "sum", *, tag: str = "", wait: bool = True) -> Pending:
+    def all_reduce(self, bucket: Bucket, op: Op = "sum", *, tag: str = "", wait: bool = True) -> Work:
         """Reduce over all ranks, in place."""
-        tensors, count = _bucket("all_reduce", bucket), self.size
+        tensors = _bucket("all_reduce", bucket)
+        count = self.size
         dtype = _reducible("all_reduce", [tensors], op)
         nbytes = count_bytes(tensors)
         spans = [chunk(nbytes // dtype.itemsize, count, i) for i in range(count)]
@@ -127,8 +129,8 @@ class Communicator:
         def job(call: bytes, nccl: bool) -> None:
             if count == 2:  # the same traffic in one pass
                 self._route.reduce(call, [tensors] * count, tensors, op, dtype, False, nccl)
-            elif count > 2:
-                stream = Stream(tensors, tensors[0].device if tensors else CPU)
+            elif count > 2:  # a reduce-scatter, then an all-gather
+                stream = ByteStream(tensors, tensors[0].device if tensors else CPU)
                 windows = (stream.window(start * dtype.itemsize, length * dtype.itemsize) for start, length in spans)
                 parts = [[view.view(dtype) for view in window] for window in windows]
                 self._route.reduce(call, parts, parts[self.index], op, dtype, False, nccl)
@@ -165,7 +167,7 @@ class Communicator:
 
     def _move(
         self, what: str, sends: list[Tensors], receives: list[Tensors], tag: str, wait: bool, counted: bool = True
-    ) -> Pending:
+    ) -> Work:
         sizes = [*map(count_bytes, sends)]
         if sizes[self.index] != (room := count_bytes(receives[self.index])):
             raise InputError(f"{what}: this rank gives itself {sizes[self.index]} bytes, but has room for {room}.")
@@ -177,37 +179,37 @@ class Communicator:
 
     def _start(
         self, what: str, job: Callable[[bytes, bool], None], buckets: list[Tensors], sent: int, tag: str, wait: bool
-    ) -> Pending:
-        links = self._links
-        if os.getpid() != links.pid and self.size > 1:
+    ) -> Work:
+        transports = self._transports
+        if os.getpid() != transports.pid and self.size > 1:
             raise InputError(
-                f"{what}: a forked child of rank {links.rank}, such as a DataLoader worker, is not a rank. "
+                f"{what}: a forked child of rank {transports.rank}, such as a DataLoader worker, is not a rank. "
                 "Give it plain tensors, and leave collectives to the rank itself."
             )
-        gpu = next((tensors[0].device for tensors in buckets if tensors and tensors[0].is_cuda), None)
-        nccl = gpu is not None and self._route.has_nccl
+        device = next((tensors[0].device for tensors in buckets if tensors and not tensors[0].is_cpu), CPU)
+        nccl = device is not CPU and self._route.has_nccl
         text = f"{tag}: {what}" if tag else what
         call = encode_call(self._key, f"{text}{self._among}{' on the GPU' if nccl else ''}")
 
         def guarded() -> None:
-            if links.failure is not None:
-                raise links.fail(links.failure)
+            if transports.failure is not None:
+                raise transports.fail(transports.failure)
             try:
                 job(call, nccl)
             except Diverged as diverged:
                 error = RankError(str(diverged))
-                raise (error if diverged.in_step else links.fail(error)) from None
+                raise (error if diverged.in_step else transports.fail(error)) from None
             except RankError as error:
-                raise links.fail(error) from error.__cause__
+                raise transports.fail(error) from error.__cause__
             except BaseException as error:  # the others are left in mid-collective
-                links.fail(RankError(f"rank {links.rank} raised {error!r} during {text}.", links.rank))
+                transports.fail(RankError(f"rank {transports.rank} raised {error!r} during {text}.", transports.rank))
                 raise
 
         self._world.bytes_sent += sent
-        pending = links.lane.run(guarded, inline=self._route.local and gpu is None, gpu=gpu)
+        work = transports.thread.run(guarded, inline=self._route.local and device is CPU, device=device)
         if wait:
-            pending.wait()
-        return pending
+            work.wait()
+        return work
 
 
 def communicator(ranks: Sequence[int] | None = None) -> Communicator:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -13,7 +13,7 @@ import torch
 
 from outgrow.comm.collectives import communicator
 from outgrow.comm.failure import RankError
-from outgrow.comm.world import rank
+from outgrow.comm.world import is_local, rank
 from outgrow.errors import DiskError, InputError, OutgrowError
 
 # An attribute of an error that `together` has raised: the ranks that know of the failure.
@@ -55,17 +55,12 @@ class Group:
     def gather_on_machine(self, value: object) -> list[Any]:
         """The values of the ranks on this machine. The ranks on other machines call it too."""
         values = self.gather(value)
-        return [values[index] for index in self._on_machine]
+        return [value for member, value in zip(self.ranks, values, strict=True) if is_local(member)]
 
     @property
     def local_size(self) -> int:
         """How many of the ranks are on this machine. Reading it needs no collective."""
-        return len(self._on_machine)
-
-    @functools.cached_property
-    def _on_machine(self) -> list[int]:
-        hosts = self.communicator.hosts
-        return [index for index, host in enumerate(hosts) if host == hosts[self.index]]
+        return sum(map(is_local, self.ranks))
 
     def check_same(self, values: Mapping[str, str], advice: str = "Pass the same on every rank.") -> None:
         """Raise on every rank unless all give the same `values`. Each key names its value in the message."""
@@ -90,6 +85,26 @@ class Group:
             by_device.setdefault(tensor.device, []).append(tensor.data)
         for bucket in by_device.values():
             self.communicator.broadcast(bucket, self.ranks[0], tag=tag or self.name)
+
+    def broadcast_random_states(self, generators: Sequence[torch.Generator]) -> None:
+        states = [generator.get_state() for generator in generators]
+        self.broadcast(states, "the random state")
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    @contextlib.contextmanager
+    def same_random_numbers(self, generators: Sequence[torch.Generator]) -> Iterator[None]:
+        """Inside, all ranks draw the first one's numbers. A generator that was elsewhere returns there afterwards."""
+        before = [generator.get_state() for generator in generators]
+        checksums = self.gather([zlib.crc32(state.numpy().tobytes()) for state in before], "random seeds")
+        if any(theirs != checksums[0] for theirs in checksums):
+            self.broadcast_random_states(generators)
+        try:
+            yield
+        finally:
+            for at, generator in enumerate(generators):
+                if checksums[self.index][at] != checksums[0][at]:
+                    generator.set_state(before[at])
 
     @contextlib.contextmanager
     def together(self, tag: str = "") -> Iterator[None]:

@@ -1,4 +1,8 @@
-"""Starting local ranks and running functions on them."""
+"""Starting local ranks and running functions on them.
+
+Each rank is a new interpreter that runs `worker.serve`. A pipe carries tasks to it and results back. All ranks also
+hold the reading end of the *lifeline*, a pipe that closes when the launcher dies.
+"""
 
 from __future__ import annotations
 
@@ -180,7 +184,8 @@ class Ranks:
                 process.kill()
                 process.wait()
             self._lifeline.close()
-            self._pipes, self._store = [], None
+            self._pipes = []
+            self._store = None
 
     def __enter__(self) -> Self:
         return self

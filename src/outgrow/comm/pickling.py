@@ -47,7 +47,7 @@ def load_task(task: bytes) -> tuple[Callable[..., object], tuple[object, ...], b
     """The function, its arguments, and whether the rank ends after it."""
     files, main, last, payload = pickle.loads(task)
     sys.meta_path[:] = [*(finder for finder in sys.meta_path if not isinstance(finder, _ByPath)), _ByPath(files)]
-    fn, args = _Unpickler(payload, main).load()
+    fn, args = _TaskUnpickler(payload, main).load()
     return fn, args, last
 
 
@@ -66,7 +66,7 @@ class _ByPath:
         return None
 
 
-class _Unpickler(pickle.Unpickler):
+class _TaskUnpickler(pickle.Unpickler):
     """Imports the launcher's script only if the task refers to something in it."""
 
     def __init__(self, payload: bytes, main: dict[str, str]) -> None:

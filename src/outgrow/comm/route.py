@@ -1,4 +1,9 @@
-"""How the bytes of one group's collectives travel."""
+"""How the bytes of one group's collectives travel.
+
+Every collective is one of two things: streams of bytes swapped between pairs (`move`), or such streams reduced in the
+order of the ranks (`reduce`). So the results have the same bits by any transport. Both begin by comparing the ranks'
+descriptions of the *call*. A peer is *near* if it shares memory with this rank, and else *far*.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +13,8 @@ from functools import cached_property
 import torch
 
 from outgrow.comm.failure import Diverged, wrong_size
-from outgrow.comm.links import CPU, Links
-from outgrow.comm.streams import Op, Stream, Tensors, combine, copy_bytes, count_bytes
-from outgrow.comm.wire import Wire, rides_along
+from outgrow.comm.streams import ByteStream, Op, Tensors, combine, copy_bytes, count_bytes, streams_of
+from outgrow.comm.transports import CPU, TorchTransport, Transports, fits_in_handshake
 
 # Outside shared memory, one round takes at most this much from all ranks together, which bounds the temporaries.
 STAGE_BYTES = 8 << 20
@@ -18,15 +22,13 @@ GPU_STAGE_BYTES = 64 << 20
 
 
 class Route:
-    """Shared memory to the ranks on this host and gloo to the rest, or NCCL to all.
+    """Shared memory to the near ranks and gloo to the far ones, or NCCL to all. Lists hold an entry for each rank."""
 
-    Every collective is one of two things: streams of bytes swapped between pairs, or such streams reduced in the order
-    of the ranks. So the results have the same bits by any transport. Lists here hold one entry for each rank.
-    """
-
-    def __init__(self, links: Links, ranks: tuple[int, ...]) -> None:
-        self._links, self._ranks, self._index = links, ranks, ranks.index(links.rank)
-        near = links.meet(ranks)
+    def __init__(self, transports: Transports, ranks: tuple[int, ...]) -> None:
+        self._transports = transports
+        self._ranks = ranks
+        self._index = ranks.index(transports.rank)
+        near = transports.meet(ranks)
         self._near = [i for i, rank in enumerate(ranks) if rank in near]
         self._far = [i for i, rank in enumerate(ranks) if rank not in near and i != self._index]
         self._near_ranks = [ranks[i] for i in self._near]
@@ -38,15 +40,15 @@ class Route:
 
     @cached_property
     def has_nccl(self) -> bool:
-        return len(self._ranks) > 1 and self._links.can_use_nccl(self._ranks)
+        return len(self._ranks) > 1 and self._transports.can_use_nccl(self._ranks)
 
     @cached_property
-    def _gloo(self) -> Wire:
-        return self._links.gloo(self._ranks)
+    def _gloo(self) -> TorchTransport:
+        return self._transports.gloo(self._ranks)
 
     @cached_property
-    def _nccl(self) -> Wire:
-        return self._links.nccl(self._ranks)
+    def _nccl(self) -> TorchTransport:
+        return self._transports.nccl(self._ranks)
 
     def move(self, call: bytes, sends: Sequence[Tensors], receives: Sequence[Tensors], nccl: bool) -> None:
         if nccl or self._far:
@@ -56,25 +58,32 @@ class Route:
     def reduce(
         self, call: bytes, terms: Sequence[Tensors], out: Tensors, op: Op, dtype: torch.dtype, add: bool, nccl: bool
     ) -> None:
-        shared = self._links.shared
+        shared = self._transports.shared
         if shared and self._near and self.local and not nccl and shared.can_reduce(dtype):
-            shared.reduce(call, self._ranks, terms, out, op, dtype, add, self._links.timeout)
+            shared.reduce(call, self._ranks, terms, out, op, dtype, add, self._transports.timeout)
             return
         sizes = [*map(count_bytes, terms)]
-        # Not the wire's device: setting NCCL up waits for every rank, so it comes after the calls are compared.
-        device = self._links.device if nccl else out[0].device if out and len(sizes) == 1 else CPU
-        streams = {id(tensors): Stream(tensors, device) for tensors in {id(t): t for t in terms}.values()}
-        result, out_dtype = Stream(out, device), out[0].dtype if out else dtype
-        size, out_size, numel = dtype.itemsize, out_dtype.itemsize, sizes[self._index] // dtype.itemsize
+        device = out[0].device if out and len(sizes) == 1 else CPU
+        if nccl:
+            # Not `self._nccl.device`: setting NCCL up waits for every rank, so it comes after the calls are compared.
+            device = self._transports.device
+        streams = streams_of(terms, device)
+        result = ByteStream(out, device)
+        out_dtype = out[0].dtype if out else dtype
+        size, out_size = dtype.itemsize, out_dtype.itemsize
+        numel = sizes[self._index] // size
         step = self._message_bytes(nccl) // size
         stage = torch.empty(len(sizes), min(step, numel), dtype=dtype, device=device)
         for start in range(0, max(*sizes, size) // size, step):
             rows = list(stage[:, : max(numel - start, 0)].unbind())
             windows = {key: stream.window(start * size, step * size) for key, stream in streams.items()}
-            sends, receives = [windows[id(tensors)] for tensors in terms], [[row] for row in rows]
+            sends = [windows[id(tensors)] for tensors in terms]
+            receives = [[row] for row in rows]
             if len(own := sends[self._index]) == 1:  # it can be read where it lies
-                rows[self._index], receives[self._index] = own[0].view(dtype), own
-            (self._swap if start else self.move)(call, sends, receives, nccl)
+                rows[self._index] = own[0].view(dtype)
+                receives[self._index] = own
+            transfer = self._swap if start else self.move  # the calls are compared once
+            transfer(call, sends, receives, nccl)
             if views := [view.view(out_dtype) for view in result.window(start * out_size, step * out_size)]:
                 lengths = [len(view) for view in views]
                 for view, *parts in zip(views, *(row.split(lengths) for row in rows), strict=True):
@@ -88,11 +97,12 @@ class Route:
         self, call: bytes, sends: list[Tensors], receives: list[Tensors], nccl: bool
     ) -> tuple[list[Tensors], list[Tensors]]:
         """Compare calls with every rank before any result is written, and return what is still to be moved."""
-        links, calls = self._links, {self._links.rank: call}
-        if links.shared and self._near:
+        transports = self._transports
+        calls = {transports.rank: call}
+        if transports.shared and self._near:
             nothing: list[Tensors] = [()] * len(self._near)
             try:
-                links.shared.swap(call, self._near_ranks, nothing, nothing, links.timeout)
+                transports.shared.swap(call, self._near_ranks, nothing, nothing, transports.timeout)
                 calls.update(dict.fromkeys(self._near_ranks, call))
             except Diverged as diverged:
                 calls.update(diverged.calls)
@@ -101,36 +111,31 @@ class Route:
         # NCCL would hang on sizes that differ, so they are checked with the near ranks too.
         checked = self._far + self._near if nccl and len(set(calls.values())) == 1 else self._far
         plans = {self._ranks[i]: (sends[i], count_bytes(receives[i])) for i in checked}
-        heard = self._gloo.greet(call, plans, not nccl, links.timeout) if plans else {}
-        calls.update({peer: greeting.call for peer, greeting in heard.items()})
+        heard = self._gloo.handshake(call, plans, not nccl, transports.timeout) if plans else {}
+        calls.update({peer: handshake.call for peer, handshake in heard.items()})
         if any(theirs != call for theirs in calls.values()):
             raise Diverged(calls)
-        for i, (peer, greeting) in zip(checked, heard.items(), strict=True):
-            if (greeting.expects, greeting.sends) != (count_bytes(sends[i]), count_bytes(receives[i])):
-                raise wrong_size(links.rank, peer, call)
-            if not nccl and rides_along(greeting.expects):
+        for i, (peer, handshake) in zip(checked, heard.items(), strict=True):
+            if (handshake.expects, handshake.sends) != (count_bytes(sends[i]), count_bytes(receives[i])):
+                raise wrong_size(transports.rank, peer, call)
+            if not nccl and fits_in_handshake(handshake.expects):
                 sends[i] = ()
-            if not nccl and rides_along(greeting.sends):
-                copy_bytes(receives[i], [greeting.payload])
+            if not nccl and fits_in_handshake(handshake.sends):
+                copy_bytes(receives[i], [handshake.payload])
                 receives[i] = ()
         return sends, receives
 
     def _swap(self, call: bytes, sends: Sequence[Tensors], receives: Sequence[Tensors], nccl: bool) -> None:
-        links = self._links
-        if links.shared and self._near and not nccl:
-            near = self._near
-            links.shared.swap(
-                call, self._near_ranks, [sends[i] for i in near], [receives[i] for i in near], links.timeout
-            )
+        transports = self._transports
+        if transports.shared and self._near and not nccl:
+            transports.shared.swap(call, *self._select(self._near, sends, receives), transports.timeout)
         if far := self._far + self._near if nccl else self._far:
-            peers, wire = [self._ranks[i] for i in far], self._nccl if nccl else self._gloo
-            wire.swap(
-                call,
-                peers,
-                [sends[i] for i in far],
-                [receives[i] for i in far],
-                self._message_bytes(nccl),
-                links.timeout,
-            )
+            transport = self._nccl if nccl else self._gloo
+            transport.swap(call, *self._select(far, sends, receives), self._message_bytes(nccl), transports.timeout)
         if sends[self._index] is not receives[self._index]:
             copy_bytes(receives[self._index], sends[self._index])
+
+    def _select(
+        self, positions: list[int], sends: Sequence[Tensors], receives: Sequence[Tensors]
+    ) -> tuple[list[int], list[Tensors], list[Tensors]]:
+        return [self._ranks[i] for i in positions], [sends[i] for i in positions], [receives[i] for i in positions]

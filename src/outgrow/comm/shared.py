@@ -1,4 +1,9 @@
-"""Collectives between the ranks of one host, through a small segment of shared memory that each of them owns."""
+"""The transport between the ranks of one host, through a small segment of shared memory that each of them owns.
+
+The native core moves the bytes, and counts for each pair how many slots a rank has *posted*. It returns to Python
+only when a peer keeps it waiting, and the code here then looks for the reason: a rank that is gone, ranks that wait
+for each other in a circle, or the timeout.
+"""
 
 from __future__ import annotations
 
@@ -55,10 +60,6 @@ class SharedMemory:
         self._endpoint.attach(peer, segment.pages, _CROWDED_SPIN_NS if crowded else _SPIN_NS)
         return True
 
-    @property
-    def segment_bytes(self) -> int:
-        return self._endpoint.segment_bytes
-
     def has_lost(self, peer: int) -> bool:
         return peer in self._segments and not self._segments[peer].owner_lives()
 
@@ -106,9 +107,14 @@ class SharedMemory:
         job.write_back()
 
     def _keep_waiting(self, call: bytes, peers: Sequence[int], timeout: float) -> int:
-        status, progress, deadline, circle = int(Status.WAITING), -1, 0.0, None
+        status = int(Status.WAITING)
+        last_posted = -1
+        last_circle = None
+        deadline = 0.0
         while status == Status.WAITING:
-            if progress != (progress := sum(self._endpoint.posted(self._rank, peer) for peer in peers)):
+            posted = sum(self._endpoint.posted(self._rank, peer) for peer in peers)
+            if posted != last_posted:
+                last_posted = posted
                 deadline = time.monotonic() + timeout
             # Who is gone is read first: a rank that leaves has by then posted all that it ever will.
             gone = {peer: loss for peer in {*peers, self._endpoint.culprit()} if (loss := self._loss(peer, call))}
@@ -118,8 +124,10 @@ class SharedMemory:
             if lost := [gone[peer] for peer in late if peer in gone]:
                 raise lost[0]
             # Counters are read one by one, so a circle counts only once it has stood still.
-            if circle == (circle := self._find_circle()) and circle:
+            circle = self._find_circle()
+            if circle and circle == last_circle:
                 raise Diverged({rank: self._endpoint.latest_call(rank) for rank, _ in circle})
+            last_circle = circle
             if time.monotonic() > deadline:
                 raise too_late(late, readable(call), timeout)
         return status
@@ -138,7 +146,8 @@ class SharedMemory:
 
     def _find_circle(self) -> list[tuple[int, int]] | None:
         """Ranks that wait for each other in different groups, this one among them, each with its count of rounds."""
-        paths, seen = [[self._rank]], {self._rank}
+        paths = [[self._rank]]
+        seen = {self._rank}
         for path in paths:
             for peer in self._segments:
                 if self._awaits(path[-1], peer):

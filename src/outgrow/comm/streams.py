@@ -24,7 +24,7 @@ def dense(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.detach().to(device).resolve_conj().resolve_neg().contiguous()
 
 
-class Stream:
+class ByteStream:
     """The bytes of `tensors`, end to end. A tensor that is not dense on `device` is stood in for by a copy."""
 
     def __init__(self, tensors: Tensors, device: torch.device) -> None:
@@ -50,6 +50,12 @@ class Stream:
             tensor.detach().copy_(copy)
 
 
+def streams_of(buckets: Sequence[Tensors], device: torch.device) -> dict[int, ByteStream]:
+    """A stream for each bucket, by its `id`. A bucket that goes to several ranks is then staged only once."""
+    distinct = {id(tensors): tensors for tensors in buckets}
+    return {key: ByteStream(tensors, device) for key, tensors in distinct.items()}
+
+
 def copy_bytes(targets: Tensors, sources: Tensors) -> None:
     """Copy one stream into another of the same length, however each is cut into tensors."""
     if len(targets) == len(sources) and all(
@@ -58,8 +64,9 @@ def copy_bytes(targets: Tensors, sources: Tensors) -> None:
         for target, source in zip(targets, sources, strict=True):
             target.detach().copy_(source.detach())
     elif targets:
-        device, start = targets[0].device, 0
-        into, out_of = Stream(targets, device), Stream(sources, device)
+        into = ByteStream(targets, targets[0].device)
+        out_of = ByteStream(sources, targets[0].device)
+        start = 0
         for part in out_of.window(0, out_of.nbytes):
             views = into.window(start, len(part))
             for view, piece in zip(views, part.split([len(view) for view in views]), strict=True):
@@ -78,9 +85,12 @@ def combine(terms: Tensors, op: Op, out: Tensor, accumulate: bool = False) -> No
         dtype = torch.float32
     elif dtype == torch.complex32:
         dtype = torch.complex64
-    total, rest = terms[0].to(dtype), [*terms[1:], *[out] * accumulate]
+    total = terms[0].to(dtype)
+    rest = [*terms[1:], out] if accumulate else terms[1:]
     for i, term in enumerate(rest):
-        last = i == len(rest) - 1 and out.dtype == dtype
-        total = COMBINE[op](total, term.to(dtype), out=out if last else None if total is terms[0] else total)
+        target = None if total is terms[0] else total  # the first term is the caller's, and must not change
+        if i == len(rest) - 1 and out.dtype == dtype:
+            target = out
+        total = COMBINE[op](total, term.to(dtype), out=target)
     if total is not out:
         out.copy_(total)

@@ -43,13 +43,14 @@ def serve(pipe: Connection, lifeline: int, listener: int | None = None) -> None:
 
 
 def _join_job(listener: int | None) -> None:
-    """Serves the store if it is given the socket for that."""
+    """Join from the launcher's variables. A rank that is given the socket `listener` serves the job's store."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if size == 1:
         join(HashStore, rank, size, DEFAULT_TIMEOUT)
         return
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    serves, patience = listener is not None, timedelta(seconds=DEFAULT_TIMEOUT)
+    serves = listener is not None
+    patience = timedelta(seconds=DEFAULT_TIMEOUT)
     store = functools.partial(TCPStore, host, port, None, serves, patience, False, master_listen_fd=listener)
     join(store, rank, size, DEFAULT_TIMEOUT)
 

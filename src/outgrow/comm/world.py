@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
+from outgrow import devices
 from outgrow.comm.failure import RankError, group_key, name_ranks
 from outgrow.comm.launch import LAUNCHER_HAS_STORE, threads_per_rank
-from outgrow.comm.links import Links
+from outgrow.comm.transports import CPU, Transports
 from outgrow.errors import InputError
 from outgrow.layout.grid import is_integer
 
@@ -32,7 +33,8 @@ class World:
 
     def __init__(self, timeout: float, *, owns_group: bool = False) -> None:
         self.group: Any = _default_group()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.group else (0, 1)
+        self.rank = dist.get_rank() if self.group else 0
+        self.size = dist.get_world_size() if self.group else 1
         self.owns_group = owns_group
         self.bytes_sent = 0
         self.communicators: dict[tuple[int, ...], Any] = {}
@@ -41,21 +43,26 @@ class World:
         store = None
         if self.size > 1:
             store = _unused_part(dist.distributed_c10d._get_default_store())
-        self.links = Links(self.rank, self.size, self.device, store, self.process_group, timeout)
+        self.transports = Transports(self.rank, self.size, self.device, store, self.process_group, timeout)
+        self.links = self.transports  # SHIM
 
     def process_group(self, ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
         """PyTorch's group over `ranks`, in their order. Only they take part in making it."""
-        timeout = timedelta(seconds=self.links.timeout)
+        timeout = timedelta(seconds=self.transports.timeout)
         if self.group is None:
-            dist.init_process_group(_backend(), store=HashStore(), rank=0, world_size=1, timeout=timeout)
-            self.group, self.owns_group = _default_group(), True
+            dist.init_process_group(
+                devices.process_group_backend(), store=HashStore(), rank=0, world_size=1, timeout=timeout
+            )
+            self.group = _default_group()
+            self.owns_group = True
         if backend is None and ranks == tuple(range(self.size)):
             return self.group  # type: ignore[no-any-return]
         if (ranks, backend) not in self._groups:
             # `new_group` names a group by how many came before it, and hangs where the members' histories differ.
             c10d: Any = dist.distributed_c10d
             name = f"outgrow-{backend}-{group_key(ranks).decode()}"
-            kind, store = dist.Backend(backend or dist.get_backend()), c10d._get_default_store()
+            kind = dist.Backend(backend or dist.get_backend())
+            store = c10d._get_default_store()
             # With a device bound, NCCL would split the default group, for which every rank would have to come.
             bound, self.group.bound_device_id = self.group.bound_device_id, None
             try:
@@ -70,16 +77,16 @@ class World:
 
     def set_timeout(self, timeout: float) -> None:
         """For the collectives here, and for raw ones on the groups made here. An adopted group keeps its own."""
-        if timeout != self.links.timeout:
-            self.links.timeout = timeout
+        if timeout != self.transports.timeout:
+            self.transports.timeout = timeout
             for group in [*self._groups.values(), *([self.group] if self.owns_group and self.group else [])]:
                 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Tell the other ranks that this one is gone, and why."""
-        if os.getpid() != self.links.pid:  # a forked child speaks for nobody
+        if os.getpid() != self.transports.pid:  # a forked child speaks for nobody
             return
-        quiet = self.links.close(error)
+        quiet = self.transports.close(error)
         if quiet and self.owns_group and self.group is _default_group():
             dist.destroy_process_group()
         self.group = None
@@ -105,7 +112,7 @@ def init(
     for name, value in (("rank", rank), ("world_size", world_size), ("port", port)):
         if value is not None and not is_integer(value):
             raise InputError(f"init(): got {name}={value!r}. Pass a whole number.")
-    seconds = min(timeout or (_world.links.timeout if _world else DEFAULT_TIMEOUT), _LONGEST_TIMEOUT)
+    seconds = min(timeout or (_world.transports.timeout if _world else DEFAULT_TIMEOUT), _LONGEST_TIMEOUT)
     if _default_group() is None:
         _join(rank, world_size, host, port, seconds)
     else:
@@ -131,7 +138,8 @@ def _join(rank: int | None, size: int | None, host: str | None, port: int | None
             f"init(): got port={port} for a world of {size}. Pass the port that rank 0 listens on, "
             "or start the ranks with og.spawn() or torchrun."
         )
-    address, patience = host or os.environ.get("MASTER_ADDR", "127.0.0.1"), timedelta(seconds=timeout)
+    address = host or os.environ.get("MASTER_ADDR", "127.0.0.1")
+    patience = timedelta(seconds=timeout)
     # torchrun and `spawn` serve the store on that port themselves.
     agent = os.environ.get(LAUNCHER_HAS_STORE) == "True" and port == _variable("MASTER_PORT")
     serve = rank == 0 and not agent
@@ -140,15 +148,17 @@ def _join(rank: int | None, size: int | None, host: str | None, port: int | None
 
 def join(connect: Callable[[], Store], rank: int, size: int, timeout: float) -> None:
     """Make the default process group through the store that `connect` opens, and meet every other rank."""
-    if (gpu := _own_device(rank, adopted=False)).type == "cuda":
-        torch.cuda.set_device(gpu)
+    devices.interface_for(_own_device(rank, adopted=False)).make_current()
     _share_cores()
+    patience = timedelta(seconds=timeout)
     store = None
     try:
         store = _unused_part(connect())
         store.set(f"here/{rank}", "")
-        store.wait([f"here/{peer}" for peer in range(size)], timedelta(seconds=timeout))
-        dist.init_process_group(_backend(), store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+        store.wait([f"here/{peer}" for peer in range(size)], patience)
+        dist.init_process_group(
+            devices.process_group_backend(), store=store, rank=rank, world_size=size, timeout=patience
+        )
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         with suppress(RuntimeError):
@@ -158,7 +168,7 @@ def join(connect: Callable[[], Store], rank: int, size: int, timeout: float) -> 
             f"init(): rank {rank} could not join a world of {size}: {cause}. "
             "Check that every rank is started, with the same host and a port that is free on rank 0."
         ) from error
-    _enter(timeout, owns_group=True).links.meet_all()
+    _enter(timeout, owns_group=True).transports.meet_all()
 
 
 def _enter(timeout: float, *, owns_group: bool = False) -> World:
@@ -177,6 +187,15 @@ def _enter(timeout: float, *, owns_group: bool = False) -> World:
 def leave(error: BaseException | None = None) -> None:
     if _world is not None:
         _world.leave(error)
+
+
+def abort(error: BaseException) -> None:
+    """End this rank's collectives for good, so that the others raise `error`'s cause even if this one lives on.
+
+    Ranks of this host learn of it at once, and the others when this one exits or at their timeout.
+    """
+    if _world is not None and _world.size > 1:
+        _world.transports.abort(error)
 
 
 def world() -> World:
@@ -198,15 +217,19 @@ def world_size() -> int:
     return world().size
 
 
+def is_local(peer: int) -> bool:
+    """Whether rank `peer` is on this host."""
+    return world().transports.is_local(peer)
+
+
 def local_world_size() -> int:
     """The number of ranks on this host, this one included."""
-    return world().links.count_local_ranks()
+    return sum(map(is_local, range(world_size())))
 
 
-def shared_memory_bytes() -> int:
-    """The most that shared-memory segments add to this process's resident memory, once it has met its host's ranks."""
-    links = world().links
-    return links.shared.segment_bytes * links.count_local_ranks() if links.shared else 0
+def timeout() -> float:
+    """How many seconds a wait for another rank may take."""
+    return world().transports.timeout
 
 
 def device() -> torch.device:
@@ -215,7 +238,7 @@ def device() -> torch.device:
 
 
 def _unused_part(store: Store) -> Store:
-    """A store can outlive a process group, and torchrun's outlives a restart of the ranks."""
+    """Fresh keys in `store`, which can outlive a process group, and under torchrun a restart of the ranks."""
     return PrefixStore(f"outgrow/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}", store)
 
 
@@ -230,22 +253,19 @@ def _variable(name: str) -> int | None:
     return int(text) if text else None
 
 
-def _backend() -> str:
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-
-
 def _own_device(rank: int, *, adopted: bool) -> torch.device:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if count and adopted and torch.cuda.is_initialized():  # the program has chosen already
-        return torch.device("cuda", torch.cuda.current_device())
+    if adopted and (chosen := devices.gpu_in_use()) is not None:
+        return chosen
+    gpus = devices.gpus()
     index = _variable("LOCAL_RANK")
     if index is None:
-        index = rank % count if count else 0
-    return torch.device("cuda", index) if index < count else torch.device("cpu")
+        index = rank % max(len(gpus), 1)
+    return gpus[index] if index < len(gpus) else CPU
 
 
 def _share_cores() -> None:
     """Give each local rank its part of the cores, unless the user chose. torchrun's stand-in value is 1."""
-    chosen, local = os.environ.get("OMP_NUM_THREADS"), _variable("LOCAL_WORLD_SIZE") or 1
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    local = _variable("LOCAL_WORLD_SIZE") or 1
     if local > 1 and (chosen is None or (chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ)):
         torch.set_num_threads(threads_per_rank(local))

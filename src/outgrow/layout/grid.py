@@ -9,12 +9,25 @@ from numbers import Integral
 from typing import Any, Self
 
 from outgrow.errors import InputError
+from outgrow.layout.box import chunk
 
 Axes = str | Sequence[str]
 
 
 class Frozen:
-    """Refuses assignment, so that instances can key caches. Constructors fill `vars(self)`."""
+    """An immutable value that can key caches: equal to another with the same `_key`. Constructors call `_fill`."""
+
+    _key: tuple[object, ...]
+    _hash: int
+
+    def _fill(self, key: tuple[object, ...], **attributes: object) -> None:
+        vars(self).update(attributes, _key=key, _hash=hash(key))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Frozen) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable. Build a new one instead of setting {name!r}.")
@@ -47,7 +60,6 @@ class Grid(Frozen):
     shape: tuple[int, ...]
     ranks: tuple[int, ...]
     _coordinates: dict[int, tuple[int, ...]]
-    _hash: int
 
     def __init__(self, sizes: Mapping[str, int], ranks: Sequence[int] | None = None) -> None:
         count = count_ranks(sizes)
@@ -56,11 +68,11 @@ class Grid(Frozen):
             raise InputError(f"Mesh(): got ranks={ranks!r}. Pass a flat list of whole numbers, 0 or more.")
         if len(ranks) != count or len(set(ranks)) != count:
             raise InputError(f"Mesh(): {dict(sizes)} needs {count} different ranks, but got {list(ranks)}.")
-        axes, shape, members = tuple(sizes), tuple(map(int, sizes.values())), tuple(map(int, ranks))
+        axes = tuple(sizes)
+        shape = tuple(map(int, sizes.values()))
+        members = tuple(map(int, ranks))
         coordinates = dict(zip(members, itertools.product(*map(range, shape)), strict=True))
-        vars(self).update(
-            axes=axes, shape=shape, ranks=members, _coordinates=coordinates, _hash=hash((axes, shape, members))
-        )
+        self._fill((axes, shape, members), axes=axes, shape=shape, ranks=members, _coordinates=coordinates)
 
     def named(self, axes: Axes | None, call: str = "Mesh") -> tuple[str, ...]:
         """One axis, several or (`None`) all of them, as a checked tuple."""
@@ -94,16 +106,17 @@ class Grid(Frozen):
             places = [place + (k - coordinate[i]) * stride for place in places for k in range(self.shape[i])]
         return tuple(self.ranks[place] for place in places)
 
+    def chunk(self, length: int, axes: Sequence[str], rank: int) -> tuple[int, int]:
+        """The start and length of `rank`'s part of `length`. Each of `axes` chunks what the one before left."""
+        coordinate = self.coordinate(rank)
+        start = 0
+        for i in map(self.axes.index, axes):
+            offset, length = chunk(length, self.shape[i], coordinate[i])
+            start += offset
+        return start, length
+
     def __contains__(self, rank: object) -> bool:
         return rank in self._coordinates
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Grid) and (self.axes, self.shape, self.ranks) == (other.axes, other.shape, other.ranks)
-        )
-
-    def __hash__(self) -> int:
-        return self._hash
 
     def __getstate__(self) -> tuple[dict[str, int], tuple[int, ...]]:
         # The cached hash is of strings, so it holds only in this process.

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from outgrow.errors import InputError
-from outgrow.layout.box import Box, chunk
+from outgrow.layout.box import Box
 from outgrow.layout.grid import Axes, Frozen, Grid, is_integer
 
 
@@ -22,8 +22,6 @@ class Layout(Frozen):
     mesh: Grid
     shard: Mapping[int, tuple[str, ...]]
     partial: tuple[str, ...]
-    _key: tuple[object, ...]
-    _hash: int
 
     def __init__(self, mesh: Grid, shard: Mapping[int, Axes] = MappingProxyType({}), partial: Axes = ()) -> None:
         if not isinstance(mesh, Grid):
@@ -34,8 +32,7 @@ class Layout(Frozen):
         summed = mesh.named(partial or (), "Layout")
         mesh.named([*summed, *(axis for axes in splits.values() for axis in axes)], "Layout")
         summed = tuple(axis for axis in mesh.axes if axis in summed)
-        key = (mesh, tuple(splits.items()), summed)
-        vars(self).update(mesh=mesh, shard=MappingProxyType(splits), partial=summed, _key=key, _hash=hash(key))
+        self._fill((mesh, tuple(splits.items()), summed), mesh=mesh, shard=MappingProxyType(splits), partial=summed)
 
     def resolved(self, ndim: int) -> Layout:
         """This layout for a tensor of `ndim` dims, with negative dims made positive."""
@@ -58,11 +55,9 @@ class Layout(Frozen):
         shard = self.resolved(len(shape)).shard
         if rank not in self.mesh:
             return Box.whole((0,) * max(len(shape), 1))
-        coordinate = self.mesh.coordinate(rank)
         box = Box.whole(shape)
         for dim, axes in shard.items():
-            for i in map(self.mesh.axes.index, axes):
-                box = box.narrow(dim, *chunk(box.shape[dim], self.mesh.shape[i], coordinate[i]))
+            box = box.narrow(dim, *self.mesh.chunk(shape[dim], axes, rank))
         return box
 
     def cuts_between_blocks(self, shape: Sequence[int], block_numel: int) -> bool:
@@ -77,12 +72,6 @@ class Layout(Frozen):
         """Which term of the pending sum `rank` holds; `()` where there is none."""
         coordinate = self.mesh.coordinate(rank)
         return tuple(coordinate[self.mesh.axes.index(axis)] for axis in self.partial)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Layout) and self._key == other._key)
-
-    def __hash__(self) -> int:
-        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.mesh, dict(self.shard), self.partial)

@@ -1,13 +1,11 @@
 """Training over several ranks: ZeRO along the mesh's "dp" axis, tensor parallelism along its "tp" axis."""
 
-from outgrow.parallel.joined import exact_source, owned_slabs
-from outgrow.parallel.layouts import TensorParallel, choose_layouts, local_part, made_whole, shaped_like
 from outgrow.parallel.partition import ZeroPartition
-from outgrow.parallel.reducer import Reducer
+from outgrow.parallel.reducer import DistributedGrad, Reducer
 from outgrow.parallel.replicas import BUCKET_BYTES, Replicas
-from outgrow.parallel.rounds import Unreduced as DistributedGrad
-from outgrow.parallel.shared import Replicated, Sharded
+from outgrow.parallel.slabs import Replicated, Sharded, exact_source, owned_slabs
 from outgrow.parallel.state import ParallelState
+from outgrow.parallel.tensor_parallel import TensorParallel, choose_layouts, local_part, made_whole, shaped_like
 
 __all__ = [
     "BUCKET_BYTES",

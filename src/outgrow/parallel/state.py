@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from outgrow import devices
 from outgrow._nested import tensors_in
-from outgrow.comm import Communicator, Group, Mesh, RankError
-from outgrow.parallel.layouts import made_whole
-from outgrow.parallel.reducer import Reducer
-from outgrow.parallel.replicas import Replicas, alike
+from outgrow.comm import Group, Mesh, RankError
+from outgrow.parallel.reducer import Reducer, in_backward
+from outgrow.parallel.replicas import Replicas, same_on_all_ranks
+from outgrow.parallel.tensor_parallel import made_whole
 
 
 class ParallelState:
@@ -28,9 +29,8 @@ class ParallelState:
         self.dp = _along(mesh, "dp")
         self.tp = _along(mesh, "tp")
         self.reducer: Reducer | None = None
-        self.replicas = Replicas(self.dp)
-        overlaps = "gloo" in self.dp.transports or (device.type == "cuda" and self.dp.size > 1)
-        self.replicas.overlaps = any(self.group.gather(overlaps))
+        overlaps = "gloo" in self.dp.communicator.transports or (devices.is_gpu(device) and self.dp.size > 1)
+        self.replicas = Replicas(self.dp.communicator, overlaps=any(self.group.gather(overlaps)))
 
     def __deepcopy__(self, memo: object) -> ParallelState:
         """A copy of the model lies on the same ranks, and its weights travel by the same `replicas`."""
@@ -58,7 +58,7 @@ class ParallelState:
         if self.tp.size == 1:
             return
         plain = [tensor for tensor in tensors_in(inputs) if type(tensor) is torch.Tensor]
-        if not alike(self.tp, plain, "the model's inputs"):
+        if not same_on_all_ranks(self.tp.communicator, plain, "the model's inputs"):
             raise RankError(
                 f"The tensor-parallel ranks {self.tp.ranks} passed different inputs to the model. Choose each "
                 "batch by mesh.rank('dp'), not by og.rank()."
@@ -69,8 +69,8 @@ class ParallelState:
         if self.tp.size > 1:
             result = made_whole(result)
         reducer = self.reducer
-        if reducer is not None and torch._C._current_graph_task_id() == -1:
-            reducer.abandon_backward()
+        if reducer is not None and not in_backward():
+            reducer.end_failed_backward()
             for tensor in tensors_in(result):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(lambda _: reducer.watch_backward())
@@ -83,11 +83,11 @@ class ParallelState:
         The stream is seeded from the caller's, which stays as alike between the ranks as it was.
         """
         if self.tp.size > 1:
-            _broadcast_states(self.tp, _generators(device))
+            self.tp.broadcast_random_states(_generators(device))
         if self.dp.size == 1:
             yield
             return
-        generator = _generators(device)[-1]
+        generator = devices.interface_for(device).generator()
         before_seed = generator.get_state()
         seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
         after_seed = generator.get_state()
@@ -99,30 +99,14 @@ class ParallelState:
             drew = not generator.get_state().equal(start)
             generator.set_state(after_seed if drew else before_seed)
 
-    @contextlib.contextmanager
-    def same_random_numbers(self, device: torch.device) -> Iterator[None]:
-        """Inside, all ranks draw the first one's numbers. A rank that had another stream returns to it afterwards."""
-        before = {generator: generator.get_state() for generator in _generators(device)}
-        _broadcast_states(self.group.communicator, list(before))
-        displaced = [generator for generator, state in before.items() if not generator.get_state().equal(state)]
-        try:
-            yield
-        finally:
-            for generator in displaced:
-                generator.set_state(before[generator])
+    def same_random_numbers(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        return self.group.same_random_numbers(_generators(device))
 
 
-def _along(mesh: Mesh, axis: str) -> Communicator:
-    return mesh.communicator(axis if axis in mesh.axes else ())
+def _along(mesh: Mesh, axis: str) -> Group:
+    return Group(mesh[axis].ranks) if axis in mesh.axes else Group.alone()
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
-    """The generators that code on `device` draws from, its own last. It uses the CPU's too, as for dropping a layer."""
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
-
-
-def _broadcast_states(ranks: Communicator, generators: list[torch.Generator]) -> None:
-    states = [generator.get_state() for generator in generators]
-    ranks.broadcast(states, ranks.ranks[0], tag="the random state")
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)
+    """The generators that code on `device` draws from: its own, and the CPU's, as for dropping a layer."""
+    return list(dict.fromkeys([torch.default_generator, devices.interface_for(device).generator()]))

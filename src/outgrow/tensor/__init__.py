@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from outgrow.tensor import composites as composites
 from outgrow.tensor.create import distribute, from_local, local_map
-from outgrow.tensor.dtensor import DTensor
-from outgrow.tensor.pieces import has_piece, piece, taken_apart
+from outgrow.tensor.dtensor import DTensor, has_piece, piece, taken_apart
 from outgrow.tensor.register import register_rule
 from outgrow.tensor.tracing import strict, trace
 
@@ -31,4 +30,4 @@ def from_torch(x: "TorchDTensor") -> DTensor:
     """PyTorch's own DTensor as ours, sharing memory where a `Layout` can express its placements. Differentiable."""
     from outgrow.tensor import interop
 
-    return interop.from_torch(x)
+    return from_local(*interop.take_apart(x), x.shape)

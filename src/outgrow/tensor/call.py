@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from outgrow.layout import Grid
 from outgrow.tensor.dtensor import DTensor
@@ -57,34 +58,27 @@ def schema_of(op: OpOverload) -> Schema:
     )
 
 
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from tensors_in(item)
-
-
-def replace(value: Any, supply: Iterator[Any]) -> Any:
+def _replace(value: Any, supply: Iterator[Any]) -> Any:
     """`value` with each tensor in it, or each spec that stands for one, replaced by the next of `supply`."""
+    # Not `tree_map`, which is slower: this runs in every dispatch, and operators take only lists and tuples.
     if isinstance(value, (Tensor, Spec)):
         return next(supply)
-    return [replace(item, supply) for item in value] if isinstance(value, (list, tuple)) else value
+    return [_replace(item, supply) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def substitute(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
     supply = iter(tensors)
-    return replace(args, supply), {name: replace(value, supply) for name, value in kwargs.items()}
+    return _replace(args, supply), {name: _replace(value, supply) for name, value in kwargs.items()}
 
 
-class Call:
+class OpCall:
     """`call[name]` is an argument, with a `Spec` in place of each tensor. *Operands* are the tensors, in order."""
 
     def __init__(self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor], mesh: Grid) -> None:
         self.op, self.mesh, self.schema = op, mesh, schema_of(op)
         self.specs = [t._state.spec if isinstance(t, DTensor) else Spec.of(t, mesh) for t in tensors]
         given = [*zip(self.schema.names, args, strict=False), *kwargs.items()]
-        self.names = [name for name, value in given for _ in tensors_in(value)]
+        self.names = [name for name, value in given for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
         # Cached plans may keep the call, so it must not keep the tensors.
         self._given = substitute(args, kwargs, self.specs)
         self._arguments = self.schema.bind(*self._given)

@@ -8,7 +8,7 @@ pieces of 9 and 6, not to `torch.chunk`'s 8 and 7. With them a reshape moves no 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from outgrow.layout import Grid, chunk
+from outgrow.layout import Grid
 
 Axes = tuple[str, ...]
 Factor = tuple[int, Axes]
@@ -24,24 +24,15 @@ def axes_of(cut: Cut) -> Axes:
     return tuple(axis for _, axes in cut for axis in axes)
 
 
-def span(size: int, axes: Axes, mesh: Grid, rank: int) -> tuple[int, int]:
-    """The start and length of `rank`'s chunk of one factor."""
-    coordinate, start = mesh.coordinate(rank), 0
-    for i in map(mesh.axes.index, axes):
-        offset, size = chunk(size, mesh.shape[i], coordinate[i])
-        start += offset
-    return start, size
-
-
 def length(size: int, cut: Cut, mesh: Grid, rank: int) -> int:
-    return math.prod(span(*factor, mesh, rank)[1] for factor in cut) if cut else size
+    return math.prod(mesh.chunk(*factor, rank)[1] for factor in cut) if cut else size
 
 
 def runs(cut: Cut, mesh: Grid, rank: int) -> Runs:
     """The positions along the dim that `rank` holds."""
     held = [(0, 1)]
     for size, axes in cut:
-        start, count = span(size, axes, mesh, rank)
+        start, count = mesh.chunk(size, axes, rank)
         if count == size:
             held = [(first * size, n * size) for first, n in held]
         else:

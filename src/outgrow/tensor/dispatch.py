@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from outgrow.errors import InputError
 from outgrow.tensor import rules
-from outgrow.tensor.call import Args, Call, Kwargs, NoRule, Plan
+from outgrow.tensor.call import Args, Kwargs, NoRule, OpCall, Plan
 from outgrow.tensor.dtensor import DTensor, guide_gradient
 from outgrow.tensor.execute import plan_row
 from outgrow.tensor.fallback import Fallback, lazy_signs
@@ -102,7 +102,7 @@ def _plan(op: OpOverload, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor])
     if any(set(mesh.ranks) != set(meshes[0].ranks) for mesh in meshes):
         raise InputError(f"{op}: its operands lie on different ranks, {meshes}. Redistribute them to one mesh first.")
     stand_ins = [x if _is_dense(x) else torch.empty(0) for x in tensors]
-    call = Call(op, args, kwargs, stand_ins, meshes[0])
+    call = OpCall(op, args, kwargs, stand_ins, meshes[0])
     try:
         if rule is None or len(meshes) > 1 or not all(map(_is_dense, tensors)):
             raise NoRule

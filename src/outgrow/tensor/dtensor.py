@@ -1,4 +1,4 @@
-"""The tensor subclass, and its differentiable conversions."""
+"""The tensor subclass, its differentiable conversions, and access to the memory of its piece."""
 
 from __future__ import annotations
 
@@ -82,9 +82,15 @@ class DTensor(Tensor):
 
     def to_torch(self) -> TorchDTensor:
         """This tensor as PyTorch's own DTensor, sharing memory where that can express the layout."""
-        from outgrow.tensor.interop import to_torch
+        from outgrow.tensor import interop
 
-        return to_torch(self)
+        require_present(self._state.spec, "to_torch")
+        own = self.dist_layout
+        # PyTorch splits a dim over several axes in the order of the mesh only.
+        shard = {dim: sorted(axes, key=own.mesh.axes.index) for dim, axes in own.shard.items()}
+        layout = Layout(own.mesh, shard, own.partial)
+        x = self if layout == own else self.redistribute(layout)
+        return interop.assemble(x.to_local(), x._state.spec)
 
     @property
     def data(self) -> Tensor:
@@ -286,3 +292,30 @@ def _unwrapped(x: DTensor) -> Tensor:
 
     result: Tensor = converted(x, state.exposed, back)
     return result
+
+
+def has_piece(x: DTensor) -> bool:
+    """Whether `piece(x)` can answer without moving anything."""
+    return x._state.spec.is_regular and x._state.resident() is not None
+
+
+def piece(x: DTensor) -> Tensor:
+    """The memory that `x` owns on this rank, for a kernel to update in place."""
+    local = x._state.resident() if x._state.spec.is_regular or x._state.parent is None else None
+    if local is None:
+        raise InputError("this DTensor is a view that is assembled on demand and has no memory to update. Clone it.")
+    return local if x._state.spec.is_regular else piece(x.redistribute_(x.dist_layout))
+
+
+def taken_apart(x: DTensor) -> tuple[DTensor, Tensor, Callable[[Tensor], DTensor]] | None:
+    """For keeping `x` elsewhere: an alias with its version counter and no data, its piece, and the way back.
+
+    None for a view that is assembled on demand, and for a piece that is kept elsewhere already.
+    """
+    spec, local, device = x._state.spec, x._state.resident(), x.device
+    if type(local) is not Tensor:
+        return None
+    shell = x.detach()
+    assert isinstance(shell, DTensor)
+    shell._state = State(spec, None)
+    return shell, local, lambda restored: wrap(State(spec, restored), device)

@@ -45,7 +45,7 @@ class _Program:
     tag: str
 
 
-def exchange(local: Tensor, shape: Sequence[int], source: Layout, target: Layout, tag: str = "") -> Tensor:
+def exchange(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) -> Tensor:
     """This rank's piece under `target`, given its piece under `source`. It may be `local` itself or a view of it.
 
     Every rank of both meshes makes the call. A rank outside a mesh gives or gets an empty tensor.
@@ -74,7 +74,7 @@ def exchange(local: Tensor, shape: Sequence[int], source: Layout, target: Layout
         result = _cut(local, program.view)
     for step, origin in ((program.fetch, local), (program.share, result)):
         if step is not None:
-            _run(step, origin, result, f"{tag}{': ' if tag else ''}{local.dtype} {program.tag}")
+            _run(step, origin, result, f"{local.dtype} {program.tag}")
     return result
 
 
@@ -88,13 +88,13 @@ def scatter(tensor: Tensor | None, layout: Layout, src: int) -> tuple[Tensor, tu
         if tensor is None:
             raise InputError(f"distribute(): rank {me} is outside {mesh}, so it needs a tensor to learn the shape.")
         return tensor.new_empty(layout.box(tensor.shape, me).shape), tuple(tensor.shape)
-    facts = None if tensor is None else (tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.is_cuda)
+    facts = None if tensor is None else (tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.is_cpu)
     facts = comm.communicator(ranks).gather_objects(facts, tag=f"distribute from rank {src}")[ranks.index(src)]
     if facts is None:
         raise InputError(f"distribute(): src={src}, but that rank passed no tensor.")
-    shape, dtype, on_gpu = facts
+    shape, dtype, on_cpu = facts
     if tensor is None or me != src:
-        tensor = torch.empty(0, dtype=getattr(torch, dtype), device=comm.device() if on_gpu else "cpu")
+        tensor = torch.empty(0, dtype=getattr(torch, dtype), device="cpu" if on_cpu else comm.device())
     return exchange(tensor, shape, Layout(comm.Mesh({"src": 1}, [src])), layout), tuple(shape)
 
 

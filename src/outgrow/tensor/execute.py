@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outgrow.tensor.call import Args, Call, Kwargs, Plan, substitute
+from outgrow.tensor.call import Args, Kwargs, OpCall, Plan, substitute
 from outgrow.tensor.dtensor import DTensor, guide_gradient, wrap
 from outgrow.tensor.move import move
-from outgrow.tensor.row import Row, Split
-from outgrow.tensor.site import Site
+from outgrow.tensor.row import Row, Site, Split
 from outgrow.tensor.spec import Spec
 from outgrow.tensor.state import State
 
@@ -37,7 +36,7 @@ def retyped(spec: Spec, dtype: torch.dtype) -> Spec:
 
 
 class RowPlan:
-    def __init__(self, call: Call, row: Row, likes: Sequence[Tensor | None] | None = None) -> None:
+    def __init__(self, call: OpCall, row: Row, likes: Sequence[Tensor | None] | None = None) -> None:
         """`likes` are tensors with the geometry of the outputs; by default the operator's meta results."""
         self.op, self.schema, self.sources = call.op, call.schema, call.specs
         likes = call.outputs if likes is None else likes
@@ -125,7 +124,7 @@ def _zeros(spec: Spec | None, like: object, device: torch.device) -> object:
     return torch.zeros_like(like, device=device) if isinstance(like, Tensor) else like
 
 
-def plan_row(call: Call, row: Row, likes: Sequence[Tensor | None] | None = None) -> Plan:
+def plan_row(call: OpCall, row: Row, likes: Sequence[Tensor | None] | None = None) -> Plan:
     """A plan for `row`, cut down to a few steps in the common case that nothing moves and there is one result."""
     plan = RowPlan(call, row, likes)
     moves = any(old is not new for old, new in zip(plan.sources, plan.targets, strict=True))

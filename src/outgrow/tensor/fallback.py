@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch.utils._pytree import tree_map_only
 
 from outgrow.errors import InputError
-from outgrow.tensor.call import Args, Call, Kwargs, replace, substitute, tensors_in
+from outgrow.tensor.call import Args, Kwargs, OpCall, substitute
 from outgrow.tensor.dtensor import DTensor, become, wrap
 from outgrow.tensor.execute import store
-from outgrow.tensor.move import move, move_to_new
-from outgrow.tensor.replicas import agreeing
+from outgrow.tensor.move import move, move_to_new, same_random_numbers
 from outgrow.tensor.spec import Spec, require_present
 from outgrow.tensor.state import State
 from outgrow.tensor.tracing import allow_fallback
@@ -24,12 +24,12 @@ from outgrow.tensor.tracing import allow_fallback
 class Fallback:
     """Results are split again like the first sharded operand, so one operator does not replicate all that follows."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OpCall) -> None:
         self.op, self.schema, self.names, self.mesh = call.op, call.schema, call.names, call.mesh
         self.model = next((spec for spec in call.specs if spec.axes), call.specs[0])
         self.written = call.written
         self.gathers = any(spec.axes or spec.partial for spec in call.specs)
-        self.random = torch.Tag.nondeterministic_seeded in call.op.tags
+        self.random_axes = call.mesh.axes if torch.Tag.nondeterministic_seeded in call.op.tags else ()
 
     def __call__(self, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
         if self.gathers:
@@ -40,16 +40,15 @@ class Fallback:
                 gathered[id(x)] = self._whole(x, copy=any(tensors[i] is x for i in self.written))
         wholes = [gathered[id(x)] for x in tensors]
         args, kwargs = substitute(args, kwargs, wholes)
-        generator = self.schema.bind(args, kwargs).get("generator") if self.random else None
-        with lazy_signs(), agreeing(self.mesh, self.mesh.axes if self.random else (), wholes[0].device, generator):
+        generator = self.schema.bind(args, kwargs).get("generator") if self.random_axes else None
+        with lazy_signs(), same_random_numbers(self.mesh, self.random_axes, wholes[0].device, generator):
             result = self.op(*args, **kwargs)
         for i in self.written:
             self._write(tensors[i], wholes[i])
         originals = {id(wholes[i]): tensors[i] for i in self.written}
         if self.op is torch.ops.aten._pack_padded_sequence.default:
             return self._share(result[0]), result[1]  # Recurrent layers read the batch sizes straight from memory.
-        values = (originals[id(t)] if id(t) in originals else self._share(t) for t in tensors_in(result))
-        return tuple(replace(result, values)) if isinstance(result, tuple) else replace(result, values)
+        return tree_map_only(Tensor, lambda t: originals[id(t)] if id(t) in originals else self._share(t), result)
 
     def _whole(self, x: Tensor, copy: bool) -> Tensor:
         if not isinstance(x, DTensor):

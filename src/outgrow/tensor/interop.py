@@ -1,4 +1,4 @@
-"""To and from PyTorch's own DTensor, which is imported only here because that is slow."""
+"""Pieces and layouts, to and from PyTorch's own DTensor, which is imported only here because that is slow."""
 
 import functools
 
@@ -10,27 +10,19 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from outgrow import comm
 from outgrow.errors import InputError
 from outgrow.layout import Layout
-from outgrow.tensor.create import from_local
-from outgrow.tensor.dtensor import DTensor
-from outgrow.tensor.spec import require_present
+from outgrow.tensor.spec import Spec
 
 
-def to_torch(x: DTensor) -> TorchDTensor:
-    require_present(x._state.spec, "to_torch")
-    mesh, partial = x.dist_layout.mesh, x.dist_layout.partial
+def assemble(local: torch.Tensor, spec: Spec) -> TorchDTensor:
+    """PyTorch's tensor of which `local` is this rank's piece. `spec` must name a dim's axes in the mesh's order."""
+    mesh = spec.mesh
     assert isinstance(mesh, comm.Mesh)
-    # PyTorch splits a dim over several axes in the order of the mesh only.
-    layout = Layout(mesh, {d: sorted(a, key=mesh.axes.index) for d, a in x.dist_layout.shard.items()}, partial)
-    if layout != x.dist_layout:
-        x = x.redistribute(layout)
-    dims = {axis: dim for dim, axes in layout.shard.items() for axis in axes}
-    placements = [
-        Shard(dims[axis]) if axis in dims else Partial() if axis in partial else Replicate() for axis in mesh.axes
-    ]
-    groups = tuple(mesh.group(axis) for axis in mesh.axes)
-    device_mesh = _device_mesh(mesh, groups, x.device.type)
-    stride = x._state.spec.dense().stride
-    return TorchDTensor.from_local(x.to_local(), device_mesh, placements, shape=x.shape, stride=stride)
+    placements: dict[str, Placement] = dict.fromkeys(mesh.axes, Replicate())
+    placements.update(dict.fromkeys(spec.partial, Partial()))
+    placements.update({axis: Shard(dim) for dim, axes in spec.layout.shard.items() for axis in axes})
+    device_mesh = _device_mesh(mesh, tuple(map(mesh.group, mesh.axes)), local.device.type)
+    shape = torch.Size(spec.shape)
+    return TorchDTensor.from_local(local, device_mesh, [*placements.values()], shape=shape, stride=spec.dense().stride)
 
 
 @functools.lru_cache(maxsize=64)
@@ -39,7 +31,8 @@ def _device_mesh(mesh: comm.Mesh, groups: tuple[torch.distributed.ProcessGroup, 
     return DeviceMesh.from_group(list(groups), device_type, mesh=ranks, mesh_dim_names=mesh.axes)
 
 
-def from_torch(x: TorchDTensor) -> DTensor:
+def take_apart(x: TorchDTensor) -> tuple[torch.Tensor, Layout]:
+    """This rank's piece of PyTorch's tensor, and its layout. What no `Layout` can express is gathered."""
     if not isinstance(x, TorchDTensor):
         raise InputError(f"from_torch(): got a {type(x).__name__}. Pass a torch.distributed.tensor.DTensor.")
     kept: list[Placement] = [p if type(p) is Shard or p == Partial("sum") else Replicate() for p in x.placements]
@@ -57,6 +50,6 @@ def from_torch(x: TorchDTensor) -> DTensor:
     local = x.to_local(grad_placements=gradients)
     # PyTorch may give an empty piece any shape, and the result of a collective that is still running.
     local = local.wait() if hasattr(local, "wait") else local
-    return from_local(
-        local if local.numel() else local.reshape(layout.box(x.shape, comm.rank()).shape), layout, x.shape
-    )
+    if not local.numel():
+        local = local.reshape(layout.box(x.shape, comm.rank()).shape)
+    return local, layout

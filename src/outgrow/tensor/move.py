@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from outgrow import comm
+from outgrow import comm, devices
 from outgrow.layout import Grid, Layout
 from outgrow.tensor.cuts import Axes, Cut, Runs, axes_of, overlap, regular, runs
 from outgrow.tensor.exchange import exchange
@@ -26,6 +27,15 @@ def communicator(mesh: Grid, axes: Axes) -> comm.Communicator:
 def members(mesh: Grid, axes: Axes) -> tuple[int, ...]:
     """This rank's peers on `axes`, itself included. Every such group has the same geometry."""
     return mesh.along(axes, comm.rank() if comm.rank() in mesh else mesh.ranks[0])
+
+
+def same_random_numbers(
+    mesh: Grid, axes: Axes, device: torch.device, generator: torch.Generator | None
+) -> contextlib.AbstractContextManager[None]:
+    """Keeps the replicas along `axes` equal through a random operator, even if they were seeded differently."""
+    if mesh.size(axes) == 1:
+        return contextlib.nullcontext()
+    return comm.Group(members(mesh, axes)).same_random_numbers([generator or devices.interface_for(device).generator()])
 
 
 def held(cut: Cut, mesh: Grid, axes: Axes) -> list[Runs]:

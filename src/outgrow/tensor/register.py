@@ -7,7 +7,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from outgrow.errors import InputError
-from outgrow.tensor.call import Call, Plan
+from outgrow.tensor.call import OpCall, Plan
 from outgrow.tensor.dispatch import PLANS
 from outgrow.tensor.execute import plan_row
 from outgrow.tensor.row import WHOLE, Row, letters
@@ -59,7 +59,7 @@ def _overload(op: object) -> OpOverload:
     return op
 
 
-def _plan(rule: str, terms: dict[str, str], results: list[str], call: Call) -> Plan:
+def _plan(rule: str, terms: dict[str, str], results: list[str], call: OpCall) -> Plan:
     given = [(terms[name], spec) for name, spec in zip(call.names, call.specs, strict=True)]
     batch = letters(max(spec.ndim - len(term) + 3 if "..." in term else 0 for term, spec in given))
     inputs = [term.replace("...", tail(batch, max(0, spec.ndim - len(term) + 3))) for term, spec in given]

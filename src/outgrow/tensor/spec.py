@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,12 +115,14 @@ class Spec:
 
 
 _SPECS: weakref.WeakValueDictionary[tuple[object, ...], Spec] = weakref.WeakValueDictionary()
+_INTERNING = threading.Lock()  # or two threads could each make a spec, and those would compare unequal
 
 
 def _intern(*fields: object) -> Spec:
     spec = _SPECS.get(fields)
     if spec is None:
-        spec = _SPECS[fields] = Spec(*fields)  # type: ignore[arg-type]
+        with _INTERNING:
+            spec = _SPECS.setdefault(fields, Spec(*fields))  # type: ignore[arg-type]
     return spec
 
 
@@ -152,5 +155,5 @@ def require_present(spec: Spec, call: str) -> None:
     if not spec.present:
         raise InputError(
             f"{call}(): needs the values of a tensor on {spec.mesh}, and rank {comm.rank()} is not on that mesh. "
-            "Call it on the mesh's ranks only, or redistribute the tensor to a mesh with this rank."
+            "OpCall it on the mesh's ranks only, or redistribute the tensor to a mesh with this rank."
         )

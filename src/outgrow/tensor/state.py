@@ -20,7 +20,7 @@ Change = Callable[[Tensor], object]
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyStep:
     """A step that cannot alias. `write(outer, inner)` stores what `read(outer)` gave, once it has been changed."""
 
     spec: Spec
@@ -38,7 +38,7 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class View:
+class ViewStep:
     """A step that applies a view operator to the piece, or to a copy where the piece's strides do not allow it."""
 
     spec: Spec
@@ -66,12 +66,12 @@ class View:
         outer.copy_(copy)
 
 
-Step = Copy | View
+Step = CopyStep | ViewStep
 
 
-def moved(source: Spec, target: Spec) -> Copy:
+def moved(source: Spec, target: Spec) -> CopyStep:
     """The step to the same tensor in another layout."""
-    return Copy(
+    return CopyStep(
         target, lambda outer: move(outer, source, target), lambda outer, inner: outer.copy_(move(inner, target, source))
     )
 
@@ -143,10 +143,10 @@ class State:
         if self.parent is None:
             target = self.spec.summed()
             return self.relocate(target, move_to_new(self.read(), self.spec, target))
-        if not isinstance(self.step, View) or self.spec.numel != self.parent.spec.numel:
+        if not isinstance(self.step, ViewStep) or self.spec.numel != self.parent.spec.numel:
             return None
         parent = self.parent.settled()
-        return parent and parent.derive(View(self.spec.summed(), self.step.apply))
+        return parent and parent.derive(ViewStep(self.spec.summed(), self.step.apply))
 
     def owner(self) -> State:
         state = self

@@ -30,11 +30,14 @@ class Trace:
     def bytes_sent(self) -> int:
         return (comm.bytes_sent() if self._stop is None else self._stop) - self._start
 
+    def _uncredited_bytes(self) -> int:
+        return self.bytes_sent - self._bytes.total()
+
     def __str__(self) -> str:
         rows = [("operator", "calls", "bytes sent", "by")]
         for (name, fell_back), calls in self._calls.items():
             rows.append((name, f"{calls:,}", f"{self._bytes[name, fell_back]:,}", "fallback" if fell_back else "rule"))
-        if rest := self.bytes_sent - self._bytes.total():
+        if rest := self._uncredited_bytes():
             rows.append(("redistributions and gradients", "", f"{rest:,}", ""))
         rows.append(("total", f"{self._calls.total():,}", f"{self.bytes_sent:,}", ""))
         a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
@@ -46,7 +49,6 @@ class Trace:
 # Shared by all threads, since autograd runs a GPU's backward pass on a thread of its own.
 TRACES: list[Trace] = []
 _STRICT: list[None] = []
-_attributed = 0
 
 
 @contextlib.contextmanager
@@ -82,11 +84,8 @@ def allow_fallback(name: str) -> None:
 @contextlib.contextmanager
 def recording(name: str, fell_back: bool) -> Iterator[None]:
     """Credits the traffic inside to one operator, less that of the operators it is composed of."""
-    global _attributed
-    before = comm.bytes_sent() - _attributed
+    before = {record: record._uncredited_bytes() for record in TRACES}
     yield
-    sent = comm.bytes_sent() - _attributed - before
-    _attributed += sent
-    for record in TRACES:
+    for record, uncredited in before.items():
         record._calls[name, fell_back] += 1
-        record._bytes[name, fell_back] += sent
+        record._bytes[name, fell_back] += record._uncredited_bytes() - uncredited

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
-from outgrow.tensor.call import Call, NoRule
+from outgrow.tensor.call import NoRule, OpCall
 from outgrow.tensor.cuts import axes_of
 from outgrow.tensor.move import Regroup, held
-from outgrow.tensor.row import Row, letters
+from outgrow.tensor.row import Row, Site, letters, widened
 from outgrow.tensor.rules.table import rule, without
-from outgrow.tensor.site import Site, widened
 
 
-def _along(call: Call, whole: Collection[int]) -> Row:
+def _along(call: OpCall, whole: Collection[int]) -> Row:
     """A dim may be split if it is not in `whole` and has one size in all operands, an `index` vector apart."""
     outputs, ndim = call.outputs, call["self"].ndim
     if not ndim:
@@ -35,12 +34,12 @@ def _along(call: Call, whole: Collection[int]) -> Row:
     "glu glu_backward scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ slice_scatter",
     "index_select index_add index_add_ index_copy index_copy_ index_fill index_fill_",
 )
-def _one_dim(call: Call) -> Row:
+def _one_dim(call: OpCall) -> Row:
     return _along(call, [call["dim"]])
 
 
 @rule("gather")
-def _gather(call: Call) -> Row:
+def _gather(call: OpCall) -> Row:
     row = _along(call, [call["dim"]])
     if not call["self"].ndim or not call["index"].ndim:
         return row
@@ -50,7 +49,7 @@ def _gather(call: Call) -> Row:
 
 
 @rule("cumsum cumprod")
-def _scan(call: Call) -> Row:
+def _scan(call: OpCall) -> Row:
     """Along a split dim, each rank starts from the total of those before it."""
     dtype, dims = call.result.dtype, letters(call["self"].ndim)
     if not dims:
@@ -70,7 +69,7 @@ def _scan(call: Call) -> Row:
 
 
 @rule("flip")
-def _flip(call: Call) -> Row:
+def _flip(call: OpCall) -> Row:
     """Along a split dim, the pieces change places."""
     shape, dims = call.result.shape, letters(call["self"].ndim)
     flipped = "".join(dims[dim] for dim in call["dims"] if dims)
@@ -92,22 +91,22 @@ def _flip(call: Call) -> Row:
 
 
 @rule("roll")
-def _roll(call: Call) -> Row:
+def _roll(call: OpCall) -> Row:
     return _along(call, call["dims"] or range(call["self"].ndim))
 
 
 @rule("tril tril_ triu triu_")
-def _matrices(call: Call) -> Row:
+def _matrices(call: OpCall) -> Row:
     return _along(call, [-2, -1])
 
 
 @rule("constant_pad_nd")
-def _pad(call: Call) -> Row:
+def _pad(call: OpCall) -> Row:
     return _along(call, [-1 - i // 2 for i, amount in enumerate(call["pad"]) if amount])
 
 
 @rule("repeat")
-def _repeat(call: Call) -> Row:
+def _repeat(call: OpCall) -> Row:
     dims = without(letters(call.result.ndim), [d for d, times in enumerate(call["repeats"]) if times != 1], True)
     new = len(dims) - call["self"].ndim
     return Row([dims[new:]], ["_" * new + dims[new:]])

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from outgrow.tensor.call import Call, Plan
+from outgrow.tensor.call import OpCall, Plan
 from outgrow.tensor.cuts import axes_of, regular
 from outgrow.tensor.move import Regroup, held
-from outgrow.tensor.row import Row, letters
+from outgrow.tensor.row import Row, Site, letters
 from outgrow.tensor.rules.slicing import Selection
 from outgrow.tensor.rules.table import composed, rule, without
-from outgrow.tensor.site import Site
 
 
 def _with(dims: str, dim: int, factor: str) -> str:
@@ -20,7 +19,7 @@ def _with(dims: str, dim: int, factor: str) -> str:
 
 
 @rule("cat")
-def _cat(call: Call) -> Row | Plan:
+def _cat(call: OpCall) -> Row | Plan:
     out = call.result
     if any(spec.ndim != out.ndim for spec in call.specs):  # PyTorch lets empty vectors join anything
         return composed(lambda xs, dim=0: torch.cat([x for x in xs if x.ndim == out.ndim], dim).to(out.dtype))
@@ -44,7 +43,7 @@ def _cat(call: Call) -> Row | Plan:
 
 
 @rule("stack")
-def _stack(call: Call) -> Row:
+def _stack(call: OpCall) -> Row:
     ndim = call.result.ndim
     dims, dim = letters(ndim - 1), call["dim"] % ndim
     return Row([dims] * len(call.specs), [dims[:dim] + "_" + dims[dim:]], linear=range(len(call.specs)))
@@ -55,27 +54,27 @@ def _sized_locally(site: Site, a: dict[str, Any]) -> Any:
 
 
 @rule("select_backward")
-def _select_backward(call: Call) -> Row:
+def _select_backward(call: OpCall) -> Row:
     dims, dim = letters(call["grad_output"].ndim), call["dim"] % call.result.ndim
     return Row([dims], [dims[:dim] + "_" + dims[dim:]], _sized_locally, linear=[0])
 
 
 @rule("select_scatter")
-def _select_scatter(call: Call) -> Row:
+def _select_scatter(call: OpCall) -> Row:
     dims, dim = letters(call["src"].ndim), call["dim"] % call.result.ndim
     around = dims[:dim] + "_" + dims[dim:]
     return Row([around, dims], [around], linear=[0, 1])
 
 
 @rule("unfold_backward")
-def _unfold_backward(call: Call) -> Row:
+def _unfold_backward(call: OpCall) -> Row:
     ndim = call.result.ndim
     dims = _with(letters(ndim), call["dim"] % ndim, "_") if ndim else ""
     return Row([dims + "_"], [dims], _sized_locally, linear=[0])
 
 
 @rule("diagonal_backward")
-def _diagonal_backward(call: Call) -> Row:
+def _diagonal_backward(call: OpCall) -> Row:
     ndim = call.result.ndim
     square = [call["dim1"] % ndim, call["dim2"] % ndim]
     dims = without(letters(ndim), square, keepdim=True)
@@ -83,7 +82,7 @@ def _diagonal_backward(call: Call) -> Row:
 
 
 @rule("slice_backward")
-def _slice_backward(call: Call) -> Row:
+def _slice_backward(call: OpCall) -> Row:
     shape = call.result.shape
     dim = call["dim"] % len(shape)
     chosen = range(shape[dim])[call["start"] : call["end"] : call["step"]]

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 
-from outgrow.tensor.call import Call, NoRule, Plan
+from outgrow.tensor.call import NoRule, OpCall, Plan
 from outgrow.tensor.execute import plan_row
-from outgrow.tensor.row import Row, letters
+from outgrow.tensor.row import Row, Site, letters
 from outgrow.tensor.rules.table import rule, tail, without
-from outgrow.tensor.site import Site
 
 PRODUCTS = {
     "mm": "mk,kn->mn",
@@ -27,7 +26,7 @@ PRODUCTS = {
 
 
 @rule(*PRODUCTS, "addmm_ addmv_ addr_ baddbmm_ addbmm_")
-def _product(call: Call) -> Row:
+def _product(call: OpCall) -> Row:
     left, output = PRODUCTS[call.op._opname.removesuffix("_")].split("->")
     inputs = left.split(",")
     if len(call.specs) == len(inputs):
@@ -36,7 +35,7 @@ def _product(call: Call) -> Row:
 
 
 @rule("_trilinear")
-def _trilinear(call: Call) -> Row:
+def _trilinear(call: OpCall) -> Row:
     """`F.bilinear` and its gradients: three operands, each lacking some dims, multiplied and summed."""
     dims = letters(call["i1"].ndim + len(call["expand1"]))
     *inputs, output = (
@@ -46,7 +45,7 @@ def _trilinear(call: Call) -> Row:
 
 
 @rule("embedding")
-def _embedding(call: Call) -> Row:
+def _embedding(call: OpCall) -> Row:
     def term(site: Site, a: dict[str, Any]) -> Any:
         weight, indices = a["weight"], a["indices"]
         if ((indices < 0) | (indices >= site.split.sizes["v"])).any():
@@ -60,7 +59,7 @@ def _embedding(call: Call) -> Row:
 
 
 @rule("embedding_dense_backward")
-def _embedding_backward(call: Call) -> Row:
+def _embedding_backward(call: OpCall) -> Row:
     ndim = call["indices"].ndim
     batch = "_" * ndim if call["scale_grad_by_freq"] else letters(ndim)
     return Row([batch + "h", batch], ["_h"])
@@ -71,7 +70,7 @@ _PADDING_MASK = 1
 
 
 @rule(*(f"_scaled_dot_product_{kernel}{part}" for kernel in _KERNELS for part in ("", "_backward")))
-def _attention(call: Call) -> Row:
+def _attention(call: OpCall) -> Row:
     """Over the batch, over heads in whole key-value groups, and over queries where no causal mask ties them down."""
     if call["dropout_p"] or call["query"].ndim != 4:
         raise NoRule
@@ -94,7 +93,7 @@ def _attention(call: Call) -> Row:
 
 
 @rule("_native_multi_head_attention _transformer_encoder_layer_fwd")
-def _fused_layer(call: Call) -> Plan:
+def _fused_layer(call: OpCall) -> Plan:
     """What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` run for inference. Over the batch."""
     x, mask = call.specs[0], call["mask"]
     if x.ndim != 3 or not x.numel:

@@ -6,25 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outgrow.tensor.call import Call
-from outgrow.tensor.row import Row, letters
+from outgrow.tensor.call import OpCall
+from outgrow.tensor.row import Row, Site, letters, widened
 from outgrow.tensor.rules.pointwise import broadcast, pointwise
 from outgrow.tensor.rules.reductions import summing
 from outgrow.tensor.rules.table import rule
-from outgrow.tensor.site import Site, widened
 
 _NONE, _MEAN, _SUM = range(3)
 _IGNORED = -1
 _ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
 
 
-def _divisor(call: Call) -> int:
+def _divisor(call: OpCall) -> int:
     shape = torch.broadcast_shapes(call["self"].shape, call["target"].shape)
     return math.prod(shape) if call["reduction"] == _MEAN else 1
 
 
 @rule(*_ELEMENTWISE, "binary_cross_entropy_with_logits")
-def _elementwise(call: Call) -> Row:
+def _elementwise(call: OpCall) -> Row:
     if call["reduction"] == _NONE:
         return pointwise(call)
     dtype, divisor = call.result.dtype, _divisor(call)
@@ -36,7 +35,7 @@ def _elementwise(call: Call) -> Row:
 
 
 @rule(*(f"{name}_backward" for name in _ELEMENTWISE))
-def _elementwise_backward(call: Call) -> Row:
+def _elementwise_backward(call: OpCall) -> Row:
     dims, inputs = broadcast(call)
     divisor = _divisor(call)
 
@@ -49,7 +48,7 @@ def _elementwise_backward(call: Call) -> Row:
     return Row(inputs, [dims], run)
 
 
-def _likelihood_dims(call: Call) -> tuple[str, str]:
+def _likelihood_dims(call: OpCall) -> tuple[str, str]:
     """The factors of the scores, with `c` for the classes, and those of the targets."""
     batch = letters(max(0, call["self"].ndim - 1))
     return batch[:1] + "c" + batch[1:], batch or "_" * call["target"].ndim
@@ -63,7 +62,7 @@ def _local_targets(site: Site, a: dict[str, Any]) -> Tensor:
 
 
 @rule("nll_loss_forward nll_loss2d_forward")
-def _likelihood(call: Call) -> Row:
+def _likelihood(call: OpCall) -> Row:
     scores, batch = _likelihood_dims(call)
     dim, reduced = scores.index("c"), call["reduction"] != _NONE or len(scores) == 1
     settled = scores if reduced else "c"
@@ -92,7 +91,7 @@ def _likelihood(call: Call) -> Row:
 
 
 @rule("nll_loss_backward nll_loss2d_backward")
-def _likelihood_backward(call: Call) -> Row:
+def _likelihood_backward(call: OpCall) -> Row:
     def run(site: Site, a: dict[str, Any]) -> Any:
         return site.op(**a | {"target": _local_targets(site, a), "ignore_index": _IGNORED})
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outgrow.tensor.call import Call, Plan
+from outgrow.tensor.call import OpCall, Plan
 from outgrow.tensor.execute import plan_row
-from outgrow.tensor.row import Row, letters
+from outgrow.tensor.row import Row, Site, letters, widened
 from outgrow.tensor.rules.table import rule
-from outgrow.tensor.site import Site, widened
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
@@ -33,14 +32,14 @@ def _sums(site: Site, terms: Sequence[Tensor], dims: Sequence[int], factors: str
     return site.reduce(torch.stack([term.sum(list(dims), keepdim=True) for term in terms]), factors).unbind()
 
 
-def _layer_dims(call: Call) -> tuple[str, str, str, list[int]]:
+def _layer_dims(call: OpCall) -> tuple[str, str, str, list[int]]:
     """The factors of the input, of the weight and of the statistics, and the dims that are normalised."""
     dims, count = letters(call["input"].ndim), len(call["normalized_shape"])
     return dims, dims[-count:], dims[:-count] + "_" * count, list(range(-count, 0))
 
 
 @rule("native_layer_norm _fused_rms_norm")
-def _layer_norm(call: Call) -> Row:
+def _layer_norm(call: OpCall) -> Row:
     dims, inner, statistics, last = _layer_dims(call)
     centred, count = call.op._opname == "native_layer_norm", math.prod(call["normalized_shape"])
 
@@ -59,7 +58,7 @@ def _layer_norm(call: Call) -> Row:
 
 
 @rule("native_layer_norm_backward _fused_rms_norm_backward")
-def _layer_norm_backward(call: Call) -> Row:
+def _layer_norm_backward(call: OpCall) -> Row:
     dims, inner, statistics, last = _layer_dims(call)
     centred, count = "mean" in call.names, math.prod(call["normalized_shape"])
 
@@ -76,7 +75,7 @@ def _layer_norm_backward(call: Call) -> Row:
 
 
 @rule("native_group_norm native_group_norm_backward")
-def _group_norm(call: Call) -> Row:
+def _group_norm(call: OpCall) -> Row:
     def run(site: Site, a: dict[str, Any]) -> Any:
         dense = {name: value.contiguous() for name, value in a.items() if isinstance(value, Tensor)}
         return site.op(**a | dense | {"N": a["input"].shape[0], "C": a["input"].shape[1], "group": site.count("g")})
@@ -87,7 +86,7 @@ def _group_norm(call: Call) -> Row:
     return Row(inputs, outputs, run, sizes={"g": call["group"]})
 
 
-def _batch_dims(call: Call) -> tuple[list[str], str, str, list[int], int]:
+def _batch_dims(call: OpCall) -> tuple[list[str], str, str, list[int], int]:
     """The factors of the operands and of the input, then the factors, dims and size of the batch."""
     shape = call["input"].shape
     batch = letters(len(shape) - 1)
@@ -101,7 +100,7 @@ def _per_channel(value: Tensor | None, like: Tensor) -> Any:
 
 
 @rule("native_batch_norm")
-def _batch_norm(call: Call) -> Row | Plan:
+def _batch_norm(call: OpCall) -> Row | Plan:
     inputs, dims, batch, reduced, count = _batch_dims(call)
     if not call["training"]:
         nothing = torch.empty(0, dtype=call["input"].dtype, device="meta")
@@ -122,7 +121,7 @@ def _batch_norm(call: Call) -> Row | Plan:
 
 
 @rule("native_batch_norm_backward")
-def _batch_norm_backward(call: Call) -> Row:
+def _batch_norm_backward(call: OpCall) -> Row:
     inputs, dims, batch, reduced, count = _batch_dims(call)
 
     def across(site: Site, a: dict[str, Any]) -> Any:

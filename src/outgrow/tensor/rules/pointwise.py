@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from outgrow.tensor.call import Args, Call, Kwargs, NoRule, Plan
+from outgrow.tensor.call import Args, Kwargs, NoRule, OpCall, Plan
 from outgrow.tensor.execute import plan_row
-from outgrow.tensor.row import Row, letters
+from outgrow.tensor.row import Row, Site, letters
 from outgrow.tensor.rules.table import composed, rule, tail
-from outgrow.tensor.site import Site
 from outgrow.tensor.spec import Spec
 
 # PyTorch leaves the `pointwise` tag off these.
@@ -42,13 +41,13 @@ def is_pointwise(op: OpOverload) -> bool:
     return packet is not None and any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
 
-def broadcast(call: Call) -> tuple[str, list[str]]:
+def broadcast(call: OpCall) -> tuple[str, list[str]]:
     """The factors of the shape that the operands broadcast to, and those of each operand."""
     dims = letters(max(spec.ndim for spec in call.specs))
     return dims, [tail(dims, spec.ndim) for spec in call.specs]
 
 
-def pointwise(call: Call) -> Row:
+def pointwise(call: OpCall) -> Row:
     dims, inputs = broadcast(call)
     outs = call.operands(*call.schema.out)
     if outs:
@@ -70,7 +69,7 @@ def _broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         raise NoRule from None
 
 
-def _is_linear(call: Call) -> bool:
+def _is_linear(call: OpCall) -> bool:
     """Products with tensors are left out: an infinite factor would turn terms of opposite sign into NaN."""
     name, other = _stem(call.op), call.get("other")
     if name in ("add", "sub"):
@@ -82,7 +81,7 @@ def _is_linear(call: Call) -> bool:
 
 
 @rule("log_sigmoid_forward")
-def _log_sigmoid(call: Call) -> Row:
+def _log_sigmoid(call: OpCall) -> Row:
     def run(site: Site, a: dict[str, Any]) -> Any:
         out, buffer = site.op(**a)
         return out, buffer if buffer.shape == out.shape else torch.empty_like(out)  # CUDA has no use for it
@@ -91,7 +90,7 @@ def _log_sigmoid(call: Call) -> Row:
     return Row([dims], [dims, dims], run)
 
 
-def foreach(call: Call) -> Row | Plan:
+def foreach(call: OpCall) -> Row | Plan:
     """Each position in the lists may have a layout of its own, so each is a call of its own."""
     op, name = call.op, _stem(call.op)
     if call.schema.out:
@@ -109,7 +108,7 @@ def foreach(call: Call) -> Row | Plan:
     return pointwise(call) if counts == {1} else _one_at_a_time(call)
 
 
-def _one_at_a_time(call: Call) -> Plan:
+def _one_at_a_time(call: OpCall) -> Plan:
     count = max(map(call.names.count, call.names))
 
     def plan(args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Any:
@@ -121,7 +120,7 @@ def _one_at_a_time(call: Call) -> Plan:
 
 
 @rule("_fused_adam_ _fused_adamw_ _fused_adagrad_ _fused_sgd_")
-def _fused_step(call: Call) -> Plan:
+def _fused_step(call: OpCall) -> Plan:
     def run(site: Site, a: dict[str, Any]) -> None:
         # These kernels walk all their tensors' memory in step, whatever the strides.
         lists = {name: value for name, value in a.items() if isinstance(value, list) and value}

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outgrow.tensor.call import Args, Call, Kwargs, NoRule, Plan
+from outgrow.tensor.call import Args, Kwargs, NoRule, OpCall, Plan
 from outgrow.tensor.execute import RowPlan
-from outgrow.tensor.row import Kernel, Row, letters
+from outgrow.tensor.row import Kernel, Row, Site, letters, widened
 from outgrow.tensor.rules.table import composed, rule, without
-from outgrow.tensor.site import Site, widened
 
 
 class Reduction:
     """The dims that a call reduces."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OpCall) -> None:
         spec, dim = call["self"], call.get("dim")
         self.outputs = call.outputs
         listed = [dim] if isinstance(dim, int) else dim
@@ -56,7 +55,7 @@ def summing(inputs: Sequence[str], output: str, dtype: torch.dtype, terms: Kerne
 
 
 @rule("sum mean nansum")
-def _sum(call: Call) -> Row:
+def _sum(call: OpCall) -> Row:
     reduction, name, dtype = Reduction(call), call.op._opname, call.result.dtype
     accumulator = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
@@ -70,7 +69,7 @@ def _sum(call: Call) -> Row:
 
 
 @rule("count_nonzero linalg__powsum")
-def _count(call: Call) -> Row:
+def _count(call: OpCall) -> Row:
     reduction = Reduction(call)
     return Row([reduction.input], [reduction.output])
 
@@ -98,7 +97,7 @@ _REPEATABLE: dict[str, Sequence[Callable[..., Tensor]]] = {
 
 
 @rule(*_REPEATABLE, "linalg_vector_norm")
-def _repeatable(call: Call) -> Row:
+def _repeatable(call: OpCall) -> Row:
     reduction, name = Reduction(call), call.op._opname
     firsts = seconds = _REPEATABLE.get(name) or [lambda x, *where: torch.linalg.vector_norm(x, call["ord"], *where)]
     if call.get("ord") == 0:
@@ -115,19 +114,19 @@ def _repeatable(call: Call) -> Row:
 
 
 @rule("norm")
-def _norm(call: Call) -> Plan:
+def _norm(call: OpCall) -> Plan:
     order = 2 if call["p"] is None else call["p"]
     dims, keepdim, dtype = call.get("dim") or None, call.get("keepdim", False), call.get("dtype")
     return composed(lambda x, *_, **__: torch.linalg.vector_norm(x, order, dims, keepdim, dtype=dtype))
 
 
 @rule("dist")
-def _distance(call: Call) -> Plan:
+def _distance(call: OpCall) -> Plan:
     return composed(lambda a, b, p=2: torch.linalg.vector_norm(a - b, p))
 
 
 @rule("max.dim min.dim argmax argmin")
-def _extreme(call: Call) -> Row | Plan:
+def _extreme(call: OpCall) -> Row | Plan:
     op, reduction = call.op, Reduction(call)
     if call["dim"] is None and call["self"].ndim > 1:
         shape = call.result.shape
@@ -148,7 +147,7 @@ def _extreme(call: Call) -> Row | Plan:
 
 
 @rule("var std var_mean std_mean")
-def _variance(call: Call) -> Row:
+def _variance(call: OpCall) -> Row:
     reduction, correction = Reduction(call), call["correction"]
     freedom = max(0, reduction.count - (1 if correction is None else correction))
 
@@ -163,7 +162,7 @@ def _variance(call: Call) -> Row:
     return reduction.row(across)
 
 
-def _softmax_row(call: Call, across: Callable[[Site, dict[str, Any], int, str], Tensor]) -> Row:
+def _softmax_row(call: OpCall, across: Callable[[Site, dict[str, Any], int, str], Tensor]) -> Row:
     dtype, dims = call.result.dtype, letters(call.specs[0].ndim)
     factor = dims[call["dim"]] if dims else ""
     return Row(
@@ -172,7 +171,7 @@ def _softmax_row(call: Call, across: Callable[[Site, dict[str, Any], int, str], 
 
 
 @rule("_softmax _log_softmax _safe_softmax")
-def _softmax(call: Call) -> Row:
+def _softmax(call: OpCall) -> Row:
     def across(site: Site, a: dict[str, Any], dim: int, factor: str) -> Tensor:
         x = widened(a["self"].to(a.get("dtype") or a["self"].dtype))
         top = x.amax(dim, keepdim=True) if x.shape[dim] else x.sum(dim, keepdim=True).fill_(-math.inf)
@@ -189,7 +188,7 @@ def _softmax(call: Call) -> Row:
 
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
-def _softmax_backward(call: Call) -> Row:
+def _softmax_backward(call: OpCall) -> Row:
     def across(site: Site, a: dict[str, Any], dim: int, factor: str) -> Tensor:
         grad, out = widened(a["grad_output"]), widened(a["output"])
         if call.op._opname.startswith("_log"):
@@ -200,7 +199,7 @@ def _softmax_backward(call: Call) -> Row:
 
 
 @rule("bincount")
-def _bincount(call: Call) -> Plan:
+def _bincount(call: OpCall) -> Plan:
     values, weights = call["self"], call["weights"]
     if values.ndim != 1 or not values.numel or call["minlength"] < 0 or (weights and weights.shape != values.shape):
         raise NoRule

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from outgrow import comm
 from outgrow.layout import Grid
-from outgrow.tensor.cuts import Axes, axes_of, regular, span
+from outgrow.tensor.cuts import Axes, axes_of, regular
 from outgrow.tensor.move import Regroup, held, members
 from outgrow.tensor.spec import Spec
-from outgrow.tensor.state import Copy, Step, View, moved
+from outgrow.tensor.state import CopyStep, Step, ViewStep, moved
 
 
 class Selection:
@@ -22,7 +22,7 @@ class Selection:
         self.have = []
         self.mine = range(0)
         for rank in members(mesh, axes):
-            start, length = span(size, axes, mesh, rank)
+            start, length = mesh.chunk(size, axes, rank)
             first, stop = bisect.bisect_left(chosen, start), bisect.bisect_left(chosen, start + length)
             self.have.append([(first, stop - first)] if first < stop else [])
             if rank == comm.rank() and first < stop:
@@ -57,21 +57,23 @@ def _regular(source: Spec, dim: int) -> tuple[list[Step], Axes]:
 
 def slice_steps(source: Spec, like: Tensor, dim: int, chosen: range) -> list[Step]:
     if len(chosen) == source.shape[dim]:
-        return [View(Spec.of(like, source.mesh, source.cuts, source.partial), torch.ops.aten.alias.default)]
+        return [ViewStep(Spec.of(like, source.mesh, source.cuts, source.partial), torch.ops.aten.alias.default)]
     steps, axes = _regular(source, dim)
     target = Spec.of(like, source.mesh, source.cuts, source.partial).recut(dim, regular(len(chosen), axes))
     if not axes:
-        return [View(target, lambda x: torch.ops.aten.slice.Tensor(x, dim, chosen.start, chosen.stop, chosen.step))]
+        return [ViewStep(target, lambda x: torch.ops.aten.slice.Tensor(x, dim, chosen.start, chosen.stop, chosen.step))]
     selection = Selection(source.mesh, dim, source.shape[dim], axes, chosen)
     in_place = selection.have == selection.want
-    return [*steps, View(target, selection.own) if in_place else Copy(target, selection.take, selection.put)]
+    return [*steps, ViewStep(target, selection.own) if in_place else CopyStep(target, selection.take, selection.put)]
 
 
 def select_steps(source: Spec, like: Tensor, dim: int, index: int) -> list[Step]:
     steps, axes = _regular(source, dim)
     target = Spec.of(like, source.mesh, source.cuts[:dim] + source.cuts[dim + 1 :], source.partial)
     if source.mesh.size(axes) == 1:
-        return [*steps, View(target, lambda x: x.select(dim, index))]
+        return [*steps, ViewStep(target, lambda x: x.select(dim, index))]
     selection = Selection(source.mesh, dim, source.shape[dim], axes, range(index, index + 1), everywhere=True)
-    step = Copy(target, lambda x: selection.take(x).squeeze(dim), lambda x, row: selection.put(x, row.unsqueeze(dim)))
+    step = CopyStep(
+        target, lambda x: selection.take(x).squeeze(dim), lambda x, row: selection.put(x, row.unsqueeze(dim))
+    )
     return [*steps, step]

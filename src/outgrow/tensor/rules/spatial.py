@@ -3,15 +3,14 @@
 import re
 from typing import Any
 
-from outgrow.tensor.call import Call, Plan
+from outgrow.tensor.call import OpCall, Plan
 from outgrow.tensor.execute import plan_row
-from outgrow.tensor.row import Row, letters
+from outgrow.tensor.row import Row, Site, letters
 from outgrow.tensor.rules.table import rule
-from outgrow.tensor.site import Site
 
 
 @rule("convolution convolution_backward")
-def _convolution(call: Call) -> Row:
+def _convolution(call: OpCall) -> Row:
     space, groups = "_" * (call["input"].ndim - 2), call["groups"]
     if groups == 1:
         x, weight, bias = "ni" + space, ("io" if call["transposed"] else "oi") + space, "o"
@@ -41,7 +40,7 @@ _PLANAR = """avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d ada
 
 
 @rule(_PLANAR, *(f"{name}_backward" for name in _PLANAR.split()))
-def _planar(call: Call) -> Row:
+def _planar(call: OpCall) -> Row:
     """Operators that treat each plane alone. The name tells how many dims a plane has."""
     space = int(re.findall(r"\d", call.op._opname)[0])
     dims = letters(call.specs[0].ndim - space) + "_" * space
@@ -51,13 +50,13 @@ def _planar(call: Call) -> Row:
 
 
 @rule("pixel_shuffle pixel_unshuffle")
-def _pixel_shuffle(call: Call) -> Row:
+def _pixel_shuffle(call: OpCall) -> Row:
     dims = letters(call["self"].ndim - 3) + "___"
     return Row([dims], [dims])
 
 
 @rule("fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_backward fractional_max_pool3d_backward")
-def _fractional_pool(call: Call) -> Plan:
+def _fractional_pool(call: OpCall) -> Plan:
     space = len(call["kernel_size"])
     planes = letters(call["self"].ndim - space)
     dims, samples = planes + "_" * space, planes.rjust(2, "_") + "_"
@@ -67,7 +66,7 @@ def _fractional_pool(call: Call) -> Plan:
 
 
 @rule("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward")
-def _grid_sample(call: Call) -> Row:
+def _grid_sample(call: OpCall) -> Row:
     space = "_" * (call["input"].ndim - 2)
     dims, grid = "nc" + space, "n_" + space
     inputs = call.labelled(grad_output=dims, input=dims, grid=grid)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from outgrow.tensor.call import Call, Plan
+from outgrow.tensor.call import OpCall, Plan
 from outgrow.tensor.row import Row
 
-Rule = Callable[[Call], Row | Plan]
+Rule = Callable[[OpCall], Row | Plan]
 """Gives a row, or a plan of its own, for a call. Raises `NoRule` for one that it does not cover."""
 
 # By "name" or "name.overload", so that a name which this PyTorch lacks does no harm.

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from outgrow.errors import InputError
-from outgrow.tensor.call import Args, Call, Kwargs, NoRule, Plan
+from outgrow.tensor.call import Args, Kwargs, NoRule, OpCall, Plan
 from outgrow.tensor.cuts import Cut, axes_of, groups, normal, regular, unflatten
 from outgrow.tensor.dtensor import DTensor, become, wrap
 from outgrow.tensor.rules.slicing import select_steps, slice_steps
 from outgrow.tensor.rules.table import composed, rule
 from outgrow.tensor.spec import Spec
-from outgrow.tensor.state import Copy, State, Step, View, moved
+from outgrow.tensor.state import CopyStep, State, Step, ViewStep, moved
 from outgrow.tensor.tracing import allow_fallback
 
 
@@ -38,27 +38,27 @@ def _several(chains: Sequence[Sequence[Step]]) -> Plan:
     return lambda args, kwargs, _: [_view_of(args[0], args[0]._state, steps) for steps in chains]
 
 
-def _applied(call: Call) -> Callable[[Tensor], Tensor]:
+def _applied(call: OpCall) -> Callable[[Tensor], Tensor]:
     op, rest = call.op, {name: call[name] for name in call.schema.names[1:]}
     return lambda x: op(x, **rest)
 
 
-def _following(call: Call, origins: Sequence[int | None]) -> Plan:
+def _following(call: OpCall, origins: Sequence[int | None]) -> Plan:
     """A view whose dim i is the base's dim `origins[i]`, untouched. The base's other dims must be whole."""
     source = call.specs[0]
     if any(cut for dim, cut in enumerate(source.cuts) if dim not in origins):
         raise NoRule
     cuts = [() if dim is None else source.cuts[dim] for dim in origins]
-    return _one(View(Spec.of(call.result, call.mesh, cuts, source.partial), _applied(call)))
+    return _one(ViewStep(Spec.of(call.result, call.mesh, cuts, source.partial), _applied(call)))
 
 
 @rule("detach alias lift_fresh")
-def _alias(call: Call) -> Plan:
+def _alias(call: OpCall) -> Plan:
     return _one()
 
 
 @rule("t transpose permute")
-def _permute(call: Call) -> Plan:
+def _permute(call: OpCall) -> Plan:
     order = list(range(call.result.ndim))
     if call.op._opname == "permute":
         order = [order[dim] for dim in call["dims"]]
@@ -69,37 +69,37 @@ def _permute(call: Call) -> Plan:
 
 
 @rule("diagonal")
-def _diagonal(call: Call) -> Plan:
+def _diagonal(call: OpCall) -> Plan:
     ndim = call.result.ndim + 1
     return _following(call, [*(d for d in range(ndim) if d not in (call["dim1"] % ndim, call["dim2"] % ndim)), None])
 
 
 @rule("unfold")
-def _unfold(call: Call) -> Plan:
+def _unfold(call: OpCall) -> Plan:
     ndim = call.result.ndim - 1
     return _following(call, [*(None if d == call["dimension"] % ndim else d for d in range(ndim)), None])
 
 
 @rule("view.dtype view_as_real view_as_complex")
-def _reinterpret(call: Call) -> Plan:
+def _reinterpret(call: OpCall) -> Plan:
     source, shape = call.specs[0], call.result.shape
     if source.partial and call.op._opname == "view":
         raise NoRule
     return _following(call, [d if source.shape[d : d + 1] == (size,) else None for d, size in enumerate(shape)])
 
 
-class _Signed(Copy):
+class _Signed(CopyStep):
     """A conjugate or negative view. Signs are applied on each read, so no piece carries PyTorch's lazy bits."""
 
 
 @rule("_conj _neg_view")
-def _sign(call: Call) -> Plan:
+def _sign(call: OpCall) -> Plan:
     flip = torch.conj_physical if call.op._opname == "_conj" else torch.neg
     return _one(_Signed(call.specs[0], flip, lambda outer, inner: outer.copy_(flip(inner))))
 
 
 @rule("expand")
-def _expand(call: Call) -> Plan:
+def _expand(call: OpCall) -> Plan:
     source, shape = call.specs[0], call.result.shape
     new = len(shape) - source.ndim
     kept = [
@@ -108,17 +108,17 @@ def _expand(call: Call) -> Plan:
     ]
     middle = source.placed(kept, source.partial)
     target = Spec.of(call.result, call.mesh, [()] * new + kept, source.partial)
-    view = View(target, lambda x: x.expand(target.local_shape))
+    view = ViewStep(target, lambda x: x.expand(target.local_shape))
     return _one(view) if middle is source else _one(moved(source, middle), view)
 
 
 @rule("view.default _reshape_alias squeeze unsqueeze")
-def _reshape(call: Call) -> Plan:
+def _reshape(call: OpCall) -> Plan:
     return _one(*_reshape_steps(call.specs[0], call.result))
 
 
 @rule("_unsafe_view")
-def _reshape_temporary(call: Call) -> Plan:
+def _reshape_temporary(call: OpCall) -> Plan:
     """Nothing else refers to the base, so the result owns the data and moves it just once."""
     steps = _reshape_steps(call.specs[0], call.result)
     spec = steps[-1].spec.dense()
@@ -133,9 +133,9 @@ def _reshape_temporary(call: Call) -> Plan:
 def _reshape_steps(source: Spec, like: Tensor) -> list[Step]:
     mesh, shape = source.mesh, tuple(like.shape)
 
-    def view(like: Tensor, cuts: Sequence[Cut] | None) -> View:
+    def view(like: Tensor, cuts: Sequence[Cut] | None) -> ViewStep:
         spec = Spec.of(like, mesh, cuts, source.partial)
-        return View(spec, lambda x: x.view(spec.local_shape))
+        return ViewStep(spec, lambda x: x.view(spec.local_shape))
 
     if not source.axes:
         return [view(like, None)]
@@ -159,14 +159,14 @@ def _reshape_steps(source: Spec, like: Tensor) -> list[Step]:
 
 
 @rule("slice")
-def _slice(call: Call) -> Plan:
+def _slice(call: OpCall) -> Plan:
     like, source = call.result, call.specs[0]
     dim = call["dim"] % source.ndim
     return _one(*slice_steps(source, like, dim, range(source.shape[dim])[call["start"] : call["end"] : call["step"]]))
 
 
 @rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
-def _split(call: Call) -> Plan:
+def _split(call: OpCall) -> Plan:
     likes, source = call.outputs, call.specs[0]
     dim = call["dim"] % source.ndim
     bounds = itertools.pairwise(itertools.accumulate([0, *(like.shape[dim] for like in likes)]))
@@ -174,14 +174,14 @@ def _split(call: Call) -> Plan:
 
 
 @rule("select")
-def _select(call: Call) -> Plan:
+def _select(call: OpCall) -> Plan:
     like, source = call.result, call.specs[0]
     dim = call["dim"] % source.ndim
     return _one(*select_steps(source, like, dim, call["index"] % source.shape[dim]))
 
 
 @rule("unbind")
-def _unbind(call: Call) -> Plan:
+def _unbind(call: OpCall) -> Plan:
     likes, source = call.outputs, call.specs[0]
     return _several([select_steps(source, like, call["dim"] % source.ndim, i) for i, like in enumerate(likes)])
 
@@ -195,12 +195,12 @@ def _rebinding(view: Callable[..., Any]) -> Plan:
 
 
 @rule("t_ transpose_ squeeze_ unsqueeze_ as_strided_")
-def _view_in_place(call: Call) -> Plan:
+def _view_in_place(call: OpCall) -> Plan:
     return _rebinding(getattr(torch.ops.aten, call.op._opname[:-1]))
 
 
 @rule("resize_")
-def _resize(call: Call) -> Plan:
+def _resize(call: OpCall) -> Plan:
     source, size = call.specs[0], call["size"]
     if tuple(size) == source.shape and call["memory_format"] is None:
         return composed(lambda x, *_, **__: x)
@@ -210,7 +210,7 @@ def _resize(call: Call) -> Plan:
 
 
 @rule("set_")
-def _set(call: Call) -> Plan:
+def _set(call: OpCall) -> Plan:
     def source(x: Tensor, other: object = None, *geometry: object) -> DTensor:
         if geometry or not isinstance(x, DTensor) or not isinstance(other, DTensor):
             raise InputError("set_(): a DTensor can share its data with another DTensor only. Use copy_ instead.")
@@ -222,7 +222,7 @@ def _set(call: Call) -> Plan:
 class GatheredView:
     """The fallback for views: a lazy view of the whole base."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OpCall) -> None:
         self.call = call
         # `as_strided` reads the root, which may be split even where this view of it is not.
         self.gathers = bool(call.specs[0].axes or call.specs[0].partial) or call.op._opname == "as_strided"
@@ -231,7 +231,7 @@ class GatheredView:
         call, x = self.call, args[0]
         if call.op._opname != "as_strided":
             like = call.op(call.specs[0].meta(), *args[1:], **kwargs)
-            state, last = x._state, View(Spec.of(like, call.mesh), _applied(call))
+            state, last = x._state, ViewStep(Spec.of(like, call.mesh), _applied(call))
         else:
             state, last = x._state.owner(), _strided_step(x._state, call)
         if self.gathers:
@@ -240,7 +240,7 @@ class GatheredView:
         return _view_of(x, state, [last] if whole is state.spec else [moved(state.spec, whole), last])
 
 
-def _strided_step(state: State, call: Call) -> Any:
+def _strided_step(state: State, call: OpCall) -> Any:
     """`as_strided` addresses the storage that the root would have in one process, so that is rebuilt for it."""
     source = state.spec
     while state.parent is not None:
@@ -263,4 +263,4 @@ def _strided_step(state: State, call: Call) -> Any:
         window.copy_(value)
         whole.copy_(copy)
 
-    return Copy(Spec.of(like, call.mesh), lambda whole: rebuilt(whole)[1], write)
+    return CopyStep(Spec.of(like, call.mesh), lambda whole: rebuilt(whole)[1], write)

@@ -9,14 +9,15 @@ from concurrent.futures import Future
 
 import torch
 
+from outgrow import devices
 from outgrow.errors import InputError
 
 
-class Pending:
+class Work:
     """A collective that was started. Keep its tensors alive, and leave them alone, until `wait` returns."""
 
-    def __init__(self, future: Future[torch.cuda.Event | None] | None = None, gpu: torch.device | None = None) -> None:
-        self._future, self._gpu = future, gpu
+    def __init__(self, future: Future[devices.Event] | None = None) -> None:
+        self._future = future
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, without blocking."""
@@ -24,76 +25,63 @@ class Pending:
 
     def wait(self) -> None:
         """Block until the collective is over, and raise its error. On a GPU it is the current stream that waits."""
-        if self._future is not None and (finished := self._future.result()) is not None:
-            torch.cuda.current_stream(self._gpu).wait_event(finished)
+        if self._future is not None:
+            self._future.result().precede_compute()
 
 
-DONE = Pending()
+_DONE = Work()
 
 
-class Lane:
+class CommThread:
     """Work that can block on the network goes to one thread, so that the caller can compute or be interrupted."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._queue: queue.SimpleQueue[Callable[[], None] | None] | None = None
-        self._last = DONE
+        self._last = _DONE
         self._in_job = False
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     @property
     def idle(self) -> bool:
         return self._last.done()
 
-    def run(self, job: Callable[[], None], *, inline: bool, gpu: torch.device | None = None) -> Pending:
-        """Start `job`: on this thread if it is `inline` and nothing is ahead of it."""
+    def run(self, job: Callable[[], None], *, inline: bool, device: torch.device) -> Work:
+        """Start `job`: on this thread if it is `inline` and nothing is ahead of it. Its tensors are on `device`."""
         with self._lock:
             if self._in_job:
                 raise InputError(
                     "a collective was called in the middle of another, as from a signal handler. "
                     "Set a flag in the handler, and act on it between steps."
                 )
-            if inline and self._last.done():
+            if inline and self.idle:
                 self._in_job = True
                 try:
                     job()
                 finally:
                     self._in_job = False
-                return DONE
+                return _DONE
             if self._queue is None:
                 self._queue = queue.SimpleQueue()
                 # A daemon, because a wait for a lost rank must not hold up the exit.
                 threading.Thread(target=_serve, args=(self._queue,), name="outgrow-collectives", daemon=True).start()
-            future: Future[torch.cuda.Event | None] = Future()
-            ready = torch.cuda.current_stream(gpu).record_event() if gpu else None
+            future: Future[devices.Event] = Future()
+            interface = devices.interface_for(device)
+            ready = interface.record_event()
             inference = torch.is_inference_mode_enabled()
-
             jobs = [job]
 
             def task() -> None:
                 try:
                     with torch.inference_mode(inference):
                         # Popped, so that nothing here refers to the caller's tensors once it is told of the end.
-                        finished = self._on_gpu(jobs.pop(), gpu, ready) if gpu and ready else jobs.pop()()
+                        finished = interface.run_aside(jobs.pop(), after=ready)
                     future.set_result(finished)
                 except BaseException as error:
                     future.set_exception(error)
 
-            self._last = Pending(future, gpu)
+            self._last = Work(future)
             self._queue.put(task)
             return self._last
-
-    def _on_gpu(self, job: Callable[[], None], gpu: torch.device, ready: torch.cuda.Event) -> torch.cuda.Event:
-        """Queue `job` on a side stream, after the work that the caller had queued."""
-        torch.cuda.set_device(gpu)
-        if gpu not in self._streams:
-            self._streams[gpu] = torch.cuda.Stream(gpu)
-        stream = self._streams[gpu]
-        stream.wait_event(ready)
-        with torch.cuda.stream(stream):
-            job()
-        finished: torch.cuda.Event = stream.record_event()
-        return finished
 
     def close(self) -> None:
         if self._queue is not None:
