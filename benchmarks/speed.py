@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.common import Samples, Target, report, table
 from benchmarks.trainers import TUNED_ALLOCATOR, Trainer, largest_error, write_rows
-from outgrow.devices.upcast import fastest_precision
+from outgrow.devices.cpu import Cpu
 from outgrow.memory import GIB
 
 ROWS, WIDTH = 8, 256
@@ -92,7 +92,7 @@ def main():
     targets = []
     with tempfile.TemporaryDirectory(dir=".") as folder:
         write_rows(args.model, ROWS * (2 + len(PEERS) * args.rounds), WIDTH, rows := Path(folder, "rows.jsonl"))
-        for precision in args.precisions or dict.fromkeys(("fp32", fastest_precision("cpu"))):
+        for precision in args.precisions or dict.fromkeys(("fp32", Cpu().fastest_precision())):
             targets += summarise(args, precision, *measure(args, precision, rows))
     return report(targets)
 

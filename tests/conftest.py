@@ -42,8 +42,9 @@ def _cheap_collections():
 @pytest.fixture(autouse=True, scope="module")
 def _no_earlier_models():
     """torch.compile's caches and frozen garbage keep other files' models alive, with their bytes and budgets."""
+    from outgrow.engine import process
     from outgrow.memory import tracing
     from outgrow.planning import inputs as planning
 
-    for registry in (tracing._stores, tracing._models, planning.stores):
+    for registry in (tracing.registry, planning.stores, process._engines):
         registry.clear()

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from outgrow.comm import rank as rank
     from outgrow.comm import spawn as spawn
     from outgrow.comm import world_size as world_size
-    from outgrow.engine.convert import empty as empty
-    from outgrow.engine.preparation import prepare as prepare
+    from outgrow.engine import plan as plan
+    from outgrow.engine import prepare as prepare
+    from outgrow.engine import release as release
     from outgrow.errors import OutgrowError as OutgrowError
     from outgrow.fused.loss import linear_cross_entropy as linear_cross_entropy
     from outgrow.integrations.trainer import Trainer as Trainer
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from outgrow.memory.moving import move as move
     from outgrow.memory.moving import move_ as move_
     from outgrow.memory.tracing import MemoryTracer as MemoryTracer
-    from outgrow.planning.inputs import plan as plan
+    from outgrow.params import empty as empty
     from outgrow.precision.scaler import LossScaler as LossScaler
     from outgrow.tensor import DTensor as DTensor
     from outgrow.tensor import distribute as distribute
@@ -46,8 +47,7 @@ _NAMES = {
     "checkpoint": "load save",
     "checkpoint.access": "export gradients state_dict",
     "comm": "Mesh RankError device init rank spawn world_size",
-    "engine.convert": "empty",
-    "engine.preparation": "prepare",
+    "engine": "plan prepare release",
     "errors": "OutgrowError",
     "fused.loss": "linear_cross_entropy",
     "integrations.trainer": "Trainer",
@@ -55,7 +55,7 @@ _NAMES = {
     "memory.moving": "Block move move_",
     "memory.tracing": "MemoryTracer",
     "optim": "optim",
-    "planning.inputs": "plan",
+    "params": "empty",
     "precision.scaler": "LossScaler",
     "tensor": "DTensor distribute from_local from_torch local_map register_rule strict trace",
 }

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import gc
 import shutil
+import tomllib
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -14,11 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow import system
+from outgrow import _torch, system
 from outgrow._nested import map_tensors
 from outgrow.memory import GIB, MIB
+from outgrow.params import Handle
 from tests.support import tiny, zoo
-from tests.support.twins import TIERS, Twins, adamw, built
+from tests.support.twins import TIERS, Twins, adamw, built, sgd
 
 
 @pytest.mark.parametrize(
@@ -185,3 +188,34 @@ def test_global_hooks_and_the_profiler_see_a_step():
         optimizer.step()
     assert seen == [optimizer]
     assert any(event.name.startswith("Optimizer.step#") for event in profile.events())
+
+
+@pytest.mark.parametrize("options", [{}, {"host_cache": 0, "activations": "recompute", "max_grad_norm": 0.1}])
+def test_a_given_plan_is_the_one_that_runs(options):
+    twins = Twins(zoo.mlp, **options)
+    model = built(zoo.mlp)
+    optimizer = sgd(model.parameters())
+    plan = og.plan(model, optimizer, **options)
+    twins.model, twins.optimizer = og.prepare(model, optimizer, plan=plan)
+    assert twins.optimizer.plan is plan
+    assert [isinstance(p, Handle) for p in model.parameters()] == [p.geometry is not None for p in plan.placements]
+    twins.train(zoo.vector_loss)
+
+
+def test_a_plan_for_something_else_is_refused():
+    model, other = zoo.mlp(), zoo.Lends()
+    plan = og.plan(model, None, precision="bf16")
+    with pytest.raises(og.OutgrowError, match="another model"):
+        og.prepare(other, None, plan=plan)
+    with pytest.raises(og.OutgrowError, match="precision='fp16'"):
+        og.prepare(model, None, plan=plan, precision="fp16")
+    og.prepare(other, None, memory=system.resident_bytes() + 2 * GIB)
+    with pytest.raises(og.OutgrowError, match="under a budget"):
+        og.prepare(model, None, plan=plan)
+
+
+def test_a_private_name_that_pytorch_lacks_is_named():
+    with pytest.raises(og.OutgrowError, match=r"torch:_C\._gone, which PyTorch 2\.\d+.* pip install 'torch>="):
+        _torch.find("torch:_C._gone")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert f"torch{_torch.SUPPORTED_VERSIONS}" in project["dependencies"]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.params.widened import Widened
+from outgrow.params import Encoded
 from tests.ranks import run
 from tests.support.twins import data, sgd
 
@@ -52,7 +52,7 @@ def _edit_and_unfreeze(**options):
     view, twin = model[1].weight.detach()[3], copy.deepcopy(model[1].weight)
     model.load_state_dict(plain.state_dict())
     train_alike(*pairs)
-    assert all(isinstance(weight.source, Widened) for weight in (model[0].weight, model[1].weight, twin))
+    assert all(isinstance(weight.source, Encoded) for weight in (model[0].weight, model[1].weight, twin))
     before = plain[1].weight.clone()
     for each, optimizer in pairs:
         each[1].weight.add_(1e-4)  # which 16 bits cannot hold

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import outgrow as og
+from outgrow import devices
 from outgrow.step.optimizer import MOST_HOPELESS_SKIPS
 from tests.support import tiny, zoo
 from tests.support.twins import TIERS, Twins, adamw, built, data, ids
@@ -168,7 +169,7 @@ class Batch:
     count: torch.Tensor
 
 
-def test_tensors_are_cast_wherever_they_sit():
+def test_inputs_keep_their_dtype_and_outputs_are_fp32_wherever_they_sit():
     class Echo(nn.Linear):
         def forward(self, batch, *, extra):
             assert batch.features["x"][0].left is extra[0]
@@ -179,7 +180,7 @@ def test_tensors_are_cast_wherever_they_sit():
     x = data(0, 3)
     batch = Batch({"x": [Pair(x, x.double())]}, torch.tensor(3))
     out, echoed = model(batch, extra=(x,))["out"]
-    assert model.seen == [torch.bfloat16, torch.bfloat16, torch.int64]
+    assert model.seen == [torch.float32, torch.float64, torch.int64]
     assert out.dtype == echoed.features["x"][0].right.dtype == torch.float32
     assert batch.features["x"][0].left is x
 
@@ -245,9 +246,9 @@ def test_a_frozen_model_has_no_masters_and_auto_picks_a_real_precision():
     model, _ = og.prepare(zoo.mlp(), None, precision="bf16")
     store = model[0].weight.source.store
     assert store.usage("host") == store.usage("host", "weights") == 2 * sum(p.numel() for p in model.parameters())
-    from outgrow.devices.upcast import fastest_precision
-
-    assert og.plan(zoo.mlp(), precision="auto").precision == fastest_precision(torch.device("cpu"))
+    assert (
+        og.plan(zoo.mlp(), precision="auto").precision == devices.interface_for(torch.device("cpu")).fastest_precision()
+    )
 
 
 @pytest.mark.parametrize(
@@ -258,16 +259,17 @@ def test_a_bad_scaler_is_refused(bad):
         og.LossScaler(**bad)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_what_forward_writes_to_its_arguments_reaches_the_caller(mode):
+def test_what_forward_writes_to_its_arguments_reaches_the_caller(mode, precision):
     class Writes(nn.Linear):
         def forward(self, x, state, history, cache):
             state["h"], cache[0] = state["h"] + 1, 7
             history.append(x)
 
-    model, _ = og.prepare(Writes(2, 2), None, precision="bf16")
-    x, kept = data(0, 2), data(1, 2)
-    state, history, cache = {"h": torch.zeros(2), "kept": kept}, [kept], torch.zeros(2)
+    model, _ = og.prepare(Writes(2, 2).bfloat16(), None, precision=precision)  # in fp32 it gets copies
+    x, kept = data(0, 2).half(), data(1, 2).half()
+    state, history, cache = {"h": torch.zeros(2).half(), "kept": kept}, [kept], torch.zeros(2).half()
     with mode():
         model(x, state, history, cache)
     assert state["h"].tolist() == [1, 1] and cache.tolist() == [7, 0]

@@ -2,8 +2,14 @@ import gc
 
 import pytest
 
+from outgrow.engine import process
 from outgrow.planning import inputs as planning
 from outgrow.planning import planner
+
+
+def forget_models():
+    """Has later models start a budget of their own, whatever still refers to the earlier ones."""
+    process._engines.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +19,7 @@ def tiny_slabs(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     yield
     # A failed test's traceback keeps its model alive, and with it a ceiling that later tests would inherit.
-    if any(store.budgets for store in planning.stores.values()):
+    if any(engine.store.budgets for engine in process.engines()):
         planning.stores.clear()
+        forget_models()
         gc.collect()

@@ -1,4 +1,4 @@
-"""What happens around a call into a prepared model: casts, saved activations, and telling the store.
+"""What happens around a call into a prepared model: autocast, saved activations, and telling the store.
 
 Any module can be the way in: a loss may call the backbone, and `generate` the encoder. So every module's `forward` is
 wrapped, and the outermost call does the work. A model that needs none of it is not wrapped at all.
@@ -6,124 +6,159 @@ wrapped, and the outermost call does the work. A model that needs none of it is 
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import threading
 import weakref
+from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
-from outgrow._nested import lent, tensors_in
-from outgrow.activations import recompute
-from outgrow.activations.spill import Activations
-from outgrow.devices.upcast import upcast_slow_kernels
+from outgrow._nested import mapped_arguments, tensors_in
+from outgrow._torch import disable_dynamo, in_backward
+from outgrow.activations.recompute import choose_blocks, recompute
+from outgrow.activations.spill import ActivationStore
 from outgrow.errors import OutgrowError
-from outgrow.fused import fuse_modules, use_native_operators
 from outgrow.fused.stand_in import StandIn
-from outgrow.memory import MIB, Store, reuse_tensor_memory
-from outgrow.parallel.team import Team
-from outgrow.params import HALF, new_key
+from outgrow.memory import MIB, Store
+from outgrow.parallel import ParallelState
+from outgrow.params import HALF, computing_in_16_bits, new_key
 from outgrow.precision.casts import cast, converter
+from outgrow.precision.promotion import PromoteDtypes
 
 _ROOMY_BYTES = 64 * MIB
-# Nothing else holds them for a frozen model that is not wrapped.
-_tokens: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
+# The contexts whose outermost call is under way, in this thread.
+_entered: ContextVar[frozenset[ForwardContext]] = ContextVar("entered", default=frozenset())
 
 
 class ForwardContext:
-    """`dtype` and `device`, where not None, are what inputs are converted to."""
+    """The setting in which one model's forward runs.
+
+    `dtype` is what it computes in, or None for a model that came in fp32 and stays so. Inputs are moved to `device`,
+    unless that is None. `patches` is held so that a deep copy of the model keeps its own in place.
+    """
 
     def __init__(
-        self, store: Store, activations: str, dtype: torch.dtype | None, device: torch.device | None, team: Team | None
+        self,
+        store: Store,
+        activations: str,
+        dtype: torch.dtype | None,
+        device: torch.device | None,
+        parallel: ParallelState | None,
+        patches: object,
     ) -> None:
-        self.team = team
-        self.store, self.activations, self.dtype, self.device = store, activations, dtype, device
-        self.inside = threading.local()
-        self.stepped = self._storing = False
-        self._saved = Activations(store)
-        self._heap = reuse_tensor_memory() if store.device.type == "cpu" else None
-        self._native: object = None
-        self._widened = upcast_slow_kernels(dtype) if dtype in HALF and store.device.type == "cpu" else None
+        self.store = store
+        self.activations = activations
+        self.dtype = dtype
+        self.device = device
+        self.parallel = parallel
+        self._patches = patches
+        self._saved = ActivationStore(store)
+        self._stepped = False
+        self._storing = False
+        self._promotes = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ForwardContext:
-        return ForwardContext(self.store, self.activations, self.dtype, self.device, self.team)
+        patches = copy.deepcopy(self._patches, memo)
+        return ForwardContext(self.store, self.activations, self.dtype, self.device, self.parallel, patches)
 
     def __reduce__(self) -> Any:
-        raise OutgrowError("A prepared model cannot be pickled. Use og.export(), or save its state_dict().")
+        raise OutgrowError(
+            "A prepared model cannot be pickled. Use og.export(), save its state_dict(), or og.release() it first."
+        )
 
-    def install(self, model: nn.Module) -> None:
-        if self.store.device.type == "cpu":
-            fuse_modules(model)
-            self._native = use_native_operators(model)
-        _tokens[model] = self._heap, self._native
-        if self.activations == "keep" and not any((self.store.spills, self.dtype, self.device, self.team)):
+    def after_step(self) -> None:
+        self._stepped = True
+
+    def install(self, model: nn.Module, undo: ExitStack) -> None:
+        """Wraps each module's `forward`, until `undo` is closed."""
+        if self.activations == "keep" and not any((self.store.spills, self.dtype, self.device, self.parallel)):
             return
-        blocks = set(recompute.choose_blocks(model)) if self.activations == "recompute" else set()
+        blocks = choose_blocks(model) if self.activations == "recompute" else {}
         for module in model.modules():
-            if type(module).forward is not nn.Module.forward and not isinstance(module, torch.jit.ScriptModule):
-                weights = [p.dtype for p in module.parameters() if p.is_floating_point()]
-                in_fp32 = self.dtype in HALF and set(weights) == {torch.float32}
-                vars(module)["forward"] = _Forward(module, self, in_fp32=in_fp32, recomputed=module in blocks)
+            if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
+                continue
+            dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+            in_fp32 = self.dtype in HALF and dtypes == {torch.float32}
+            wrapper = _Forward(module, self, in_fp32=in_fp32, block_name=blocks.get(module))
+            vars(module)["forward"] = wrapper
+            undo.callback(_unwrap, weakref.ref(wrapper))
 
-    def run(self, entry: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any], *, again: bool) -> Any:
-        """`again` is for a checkpoint's second run, in backward."""
-        with contextlib.ExitStack() as stack:
-            if self.store.spills and not again:
+    def run(self, entry: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An outermost call. In backward it is a checkpoint's second run."""
+        with ExitStack() as stack:
+            if self.store.spills and not in_backward():
                 self._announce(entry.key, (args, kwargs))
                 if torch.is_grad_enabled() and self._should_store_activations():
                     stack.enter_context(self._saved.storing())
-            if self.dtype is not None or self.device is not None:
-                convert = converter(torch.float32 if entry.in_fp32 else self.dtype, self.device)
-                args, kwargs = stack.enter_context(lent(convert, (args, kwargs)))
-            if self.dtype in HALF:
-                stack.enter_context(torch.autocast(self.store.device.type, self.dtype))
-            if self.team is not None:
-                self.team.check_same_batch((args, kwargs))
-                stack.enter_context(self.team.random_stream(self.store.device))
-            self.inside.value = True
-            try:
-                result = entry.call(args, kwargs)
-            finally:
-                self.inside.value = False
-            result = cast(result, torch.float32) if self.dtype in HALF else result
+            # A 16-bit model's inputs keep their bits: autocast rounds each where it has to.
+            input_dtype = None if self.dtype in HALF else self.dtype
+            if input_dtype is not None or self.device is not None:
+                args, kwargs = stack.enter_context(
+                    mapped_arguments(converter(input_dtype, self.device), (args, kwargs))
+                )
+            if self.parallel is not None:
+                self.parallel.check_same_batch((args, kwargs))
+                stack.enter_context(self.parallel.random_stream(self.store.device))
+            stack.callback(_entered.reset, _entered.set(_entered.get() | {self}))
+            result = self._call_in_16_bits(entry, args, kwargs) if self.dtype in HALF else entry.call(args, kwargs)
             for budget in self.store.budgets:
                 budget.check_peak()
-            return result if self.team is None else self.team.hand_out(result)
+            return result if self.parallel is None else self.parallel.finish_forward(result)
+
+    def _call_in_16_bits(self, entry: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = tensors_in((args, kwargs))
+        promotes = any(tensor.is_floating_point() and tensor.dtype != self.dtype for tensor in inputs)
+        self._promotes |= promotes
+        with torch.autocast(self.store.device.type, self.dtype), computing_in_16_bits():
+            if promotes:
+                with PromoteDtypes() as mode:
+                    result = entry.call(args, kwargs)
+                mode.cover_backward(inputs, result)
+            else:
+                result = entry.call(args, kwargs)
+            return cast(result, torch.float32)
 
     def _announce(self, key: int, inputs: Any) -> None:
-        store, training = self.store, torch.is_grad_enabled()
+        """Tells the budgets how large this call is, and the store which earlier call it will resemble."""
+        store = self.store
+        training = torch.is_grad_enabled()
         graph_alive = store.usage(None, "activations") > 0
         for budget in store.budgets:
             if not graph_alive:
-                budget.end_survey()
+                budget.end_profiling()
             tensors = [tensor for tensor in tensors_in(inputs) if not tensor.is_nested]
+            numel = sum(tensor.numel() for tensor in tensors)
             longest = max((size for tensor in tensors for size in tensor.shape), default=0)
-            budget.expect((key, training), (sum(tensor.numel() for tensor in tensors), longest))
+            budget.expect((key, training), (numel, longest))
         # The first call after a step also does the deferred updates, so its order is a different one.
-        store.begin((key, training, self.stepped, graph_alive))
-        self.stepped = False
+        store.begin((key, training, self._stepped, graph_alive))
+        self._stepped = False
 
     def _should_store_activations(self) -> bool:
+        """With "auto", saved activations go to the store until it is known that memory has room for them."""
         store = self.store
         if self.activations in ("keep", "spill"):
             return self.activations == "spill"
-        unknown = not self._saved.most_bytes or any(budget.surveying for budget in store.budgets)
+        unknown = not self._saved.most_bytes or any(budget.profiling for budget in store.budgets)
         tight = store.has_evicted or store.spare_bytes < 2 * self._saved.most_bytes + _ROOMY_BYTES
-        stored, self._storing = self._storing, unknown or tight
-        if stored and not self._storing:
+        if self._storing and not (unknown or tight):
             store.drop_idle_buffers()
+        self._storing = unknown or tight
         return self._storing
 
 
 class _Forward(StandIn):
-    """Stands in for one module's `forward`."""
+    """Stands in for one module's `forward`. A module `in_fp32` is one whose weights are all in `keep_fp32`."""
 
-    def __init__(self, module: nn.Module, scope: ForwardContext, *, in_fp32: bool, recomputed: bool) -> None:
+    def __init__(self, module: nn.Module, context: ForwardContext, *, in_fp32: bool, block_name: str | None) -> None:
         inner = module.forward
         self.__wrapped__ = inner.__wrapped__ if isinstance(inner, _Forward) else inner
-        self.module, self.scope, self.in_fp32, self.recomputed = module, scope, in_fp32, recomputed
+        self.module = module
+        self.context = context
+        self.in_fp32 = in_fp32
+        self.block_name = block_name  # None unless it is recomputed
         self.key = new_key()
         self._was_outermost = False
 
@@ -132,24 +167,51 @@ class _Forward(StandIn):
         vars(twin).update(copy.deepcopy(vars(self), memo), key=new_key())
         return twin
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @disable_dynamo  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self.scope.inside, "value", False):
+        if self.context in _entered.get():
             self._was_outermost = False
             return self.call(args, kwargs)
-        again = torch._C._current_graph_task_id() != -1
-        if again and not self._was_outermost:
+        if in_backward() and not self._was_outermost:  # the second run of a checkpoint inside the model
             return self.call(args, kwargs)
         self._was_outermost = True
-        return self.scope.run(self, args, kwargs, again=again)
+        return self.context.run(self, args, kwargs)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with contextlib.ExitStack() as stack:
+        store = self.context.store
+        with ExitStack() as stack:
             if self.in_fp32:
-                args, kwargs = stack.enter_context(lent(converter(torch.float32), (args, kwargs)))
-                stack.enter_context(torch.autocast(self.scope.store.device.type, enabled=False))
-            if any(budget.surveying for budget in self.scope.store.budgets):
-                self.scope.store.settle()
-            if self.recomputed:
-                return recompute.recomputed(self.module, self.__wrapped__, args, kwargs)
-            return self.__wrapped__(*args, **kwargs)
+                args, kwargs = stack.enter_context(mapped_arguments(converter(torch.float32), (args, kwargs)))
+                stack.enter_context(torch.autocast(store.device.type, enabled=False))
+            if any(budget.profiling for budget in store.budgets):
+                store.settle()
+            if self.block_name is not None:
+                return recompute(self.module, self.block_name, self._forward, args, kwargs)
+            return self._forward(*args, **kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.context._promotes and in_backward():  # a second run has to succeed where the first did
+            with PromoteDtypes():
+                return self.__wrapped__(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _unwrap(reference: weakref.ref[_Forward]) -> None:
+    wrapper = reference()
+    if wrapper is None:
+        return
+    module = wrapper.module
+    is_outermost = vars(module).get("forward") is wrapper
+    if not is_outermost:
+        # Another library has wrapped it since, and goes on calling it.
+        wrapper.__class__ = _PassThrough  # type: ignore[assignment]
+        wrapper.__dict__ = {"__wrapped__": wrapper.__wrapped__}
+    elif wrapper.__wrapped__ == type(module).forward.__get__(module):
+        del vars(module)["forward"]
+    else:
+        vars(module)["forward"] = wrapper.__wrapped__
+
+
+class _PassThrough(StandIn):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)

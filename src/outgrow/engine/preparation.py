@@ -1,155 +1,255 @@
-"""`prepare`: each feature is one step, in the order in which they apply."""
+"""`plan`, `prepare` and `release`. Each feature of `prepare` is one step, in the order in which they apply."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from outgrow import comm, system
-from outgrow.devices import accelerator
-from outgrow.engine.convert import Converter, check_values_exist, convert_state, has_16_bit_weights
+from outgrow import devices
+from outgrow.comm import Group
+from outgrow.engine import process
+from outgrow.engine.convert import check_values_exist, convert_model, has_16_bit_weights
+from outgrow.engine.engine import Engine
 from outgrow.engine.forward import ForwardContext
+from outgrow.engine.stores import close_if_empty, lift_budget, loading, store_for
 from outgrow.errors import InputError
-from outgrow.formats import open_weights
-from outgrow.memory import MARGIN_BYTES, Budget, DeviceStore, Store, trim_heap
-from outgrow.memory.disk import Disk
-from outgrow.memory.tracing import announce_model, announce_store
-from outgrow.optim.optimizer import NativeOptimizer
-from outgrow.parallel.layouts import made_whole
-from outgrow.parallel.reducer import Reducer
+from outgrow.formats import Reader, open_weights
+from outgrow.fused import fuse_modules, native_replacements
+from outgrow.memory.tracing import registry
+from outgrow.parallel import made_whole
 from outgrow.parallel.team import Team
-from outgrow.planning import inputs as planning
+from outgrow.planning import inputs
+from outgrow.planning.inventory import check_kinds
 from outgrow.planning.options import DTYPES, Options
 from outgrow.planning.plans import Plan
-from outgrow.precision.scaler import LossScaler, Scale
 from outgrow.step.optimizer import PreparedOptimizer, hyperparameters, parameters_of
+from outgrow.step.preparation import check_optimizers, prepare_optimizers
 
 M = TypeVar("M", bound=nn.Module)
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+
+def plan(model: nn.Module, optimizer: Optimizers = None, **options: Any) -> Plan:
+    """What `prepare` would do on this rank. Changes nothing; a budget that is too small shows in `.fits`."""
+    optimizers = _as_list(optimizer)
+    check_kinds(model, optimizers)
+    store = process.budgeted_store()
+    checked = inputs.within_container(Options.parse(options))
+    checked = process.join_budget(checked, store, inputs.compute_device(model, checked))
+    return inputs.plan_for(model, optimizers, checked, store)
 
 
 @overload
-def prepare(model: M, optimizer: torch.optim.Optimizer, **options: Any) -> tuple[M, PreparedOptimizer]: ...
+def prepare(model: M, optimizer: Optimizer, **options: Any) -> tuple[M, PreparedOptimizer]: ...
+@overload
+def prepare(model: M, optimizer: Sequence[Optimizer], **options: Any) -> tuple[M, list[PreparedOptimizer]]: ...
 @overload
 def prepare(model: M, optimizer: None = None, **options: Any) -> tuple[M, None]: ...
-def prepare(
-    model: M, optimizer: torch.optim.Optimizer | None = None, **options: Any
-) -> tuple[M, PreparedOptimizer | None]:
+def prepare(model: M, optimizer: Optimizers = None, **options: Any) -> tuple[M, Any]:
     """Makes `model` train in the given precision, budget and mesh, in place. Use the optimizer that comes back.
 
-    With `optimizer=None` the model is frozen. The options are listed in docs/training.md.
+    A list of optimizers over separate parameters comes back as a list, and `None` freezes the model. The options are
+    listed in docs/training.md; `plan=` takes what `og.plan` returned in their place.
     """
-    mesh = planning.mesh_of(Options(mesh=options.get("mesh")))
-    team = Team(mesh) if len(mesh.ranks) > 1 else None
-    together = team.together if team else contextlib.nullcontext
-    with contextlib.ExitStack() as stack:
-        with together("og.prepare()"):
-            checked = Options.parse(options)
-            if model in planning.stores or isinstance(optimizer, PreparedOptimizer):
-                raise InputError(
-                    "og.prepare(): this model or optimizer is prepared already. Prepare each once, with one "
-                    "optimizer that covers all parameters."
-                )
-            situation = planning.survey(model, optimizer, checked)
-            plan = situation.plan()
-            readers = {} if checked.weights is None else stack.enter_context(open_weights(checked.weights)).bind(model)
-        if team is not None:
-            team.check_same(_description(model, optimizer, checked))
-            plan = situation.agreed(team).plan()
-        with together("og.prepare()"):
-            if plan.refusal is not None:
-                raise plan.refusal
-            check_values_exist(model, optimizer, readers)
-        if team is not None:
-            own = (*model.named_parameters(), *model.named_buffers())
-            tensors = dict.fromkeys((*(tensor for _, tensor in own), *parameters_of(optimizer)))
-            read = {tensor for name, tensor in own if name in readers}
-            team.take_first_ranks([tensor for tensor in tensors if tensor not in read], "the initial weights")
+    optimizers = _as_list(optimizer)
+    group = _group_for(options)
+    plan = _agree_on_plan(model, optimizers, options, group)
+    with ExitStack() as files:
+        readers = _open_weights(model, optimizers, plan, group, files)
+        # Nothing has changed so far, so every refusal leaves the model as it was.
+        _broadcast_initial_values(model, optimizers, readers, group)
+        engine = _start_engine(model, plan, group)
         casts = plan.precision != "fp32" or has_16_bit_weights(model)
-        store = _store_for(plan)
-        announce_store(store)
-        if optimizer is None:
-            model.requires_grad_(False)
-        with together("Loading the weights"), _loading(store, plan), _loading_device(store, plan):
-            Converter(plan, store, readers, team.replicas if team else None, comm.rank()).convert(model)
-    planning.stores[model] = store
-    announce_model(model, optimizer)
-    for layer in situation.summing:
-        layer.register_forward_hook(lambda layer, inputs, output: made_whole(output), prepend=True)
-    moves = checked.device is not None or plan.device.type != "cpu"
-    dtype = DTYPES[plan.precision] if casts else None
-    scope = ForwardContext(store, plan.activations, dtype, plan.device if moves else None, team)
-    scope.install(model)
-    if team is not None:
-        team.adopt(model, plan.device)
-    if optimizer is None:
-        return model, None
-    convert_state(optimizer)
-    if team is not None:
-        team.reducer = Reducer(team.replicas, team.everyone, store, plan.zero)
-    scale = Scale.start(checked.scaler or (LossScaler() if plan.precision == "fp16" else None))
-    own_norm = optimizer.max_grad_norm if isinstance(optimizer, NativeOptimizer) else None
-    return model, PreparedOptimizer(optimizer, model, scope, plan, scale, checked.max_grad_norm or own_norm)
+        _convert_parameters(engine, model, readers, frozen=not optimizers)
+    process.register(model, engine)
+    patches = _speed_up_cpu(engine, model)
+    _sum_tensor_parallel_outputs(engine, model)
+    context = _wrap_forward(engine, model, patches, casts=casts)
+    engine.optimizers = prepared = _wrap_optimizers(engine, model, optimizers, context)
+    if isinstance(optimizer, list | tuple):
+        return model, prepared
+    return model, next(iter(prepared), None)
 
 
-def _description(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> dict[str, str]:
+def release(model: M) -> M:
+    """Undoes `prepare`: plain parameters with the master values, plain optimizer state, and no patch left behind.
+
+    The optimizer that was passed to `prepare` can go on, and both can be prepared again. Every rank must call it.
+    """
+    engine = process.engine_of(model) if isinstance(model, nn.Module) else None
+    if engine is None or engine.model() is not model:
+        raise InputError(f"og.release(): this {type(model).__name__} is not prepared. Pass what og.prepare() returned.")
+    shares_store = any(other.store is engine.store for other in process.engines() - {engine})
+    with engine.group.together("og.release()"):
+        engine.check_release_fits(within_budget=shares_store)
+    if not shares_store:
+        lift_budget(engine.store)
+    registry.remove_model(model)
+    engine.release()
+    if not shares_store:
+        close_if_empty(engine.store)
+    return model
+
+
+def _as_list(optimizer: Any) -> list[Optimizer]:
+    if isinstance(optimizer, list | tuple):
+        return list(optimizer)
+    return [] if optimizer is None else [optimizer]
+
+
+def _group_for(options: Mapping[str, Any]) -> Group:
+    """The ranks that prepare the model together, and fail together."""
+    given = options.get("plan")
+    mesh = given.options.mesh if isinstance(given, Plan) else options.get("mesh")
+    return Group(inputs.mesh_of(Options(mesh=mesh)).ranks, name="og.prepare()")
+
+
+def _agree_on_plan(model: nn.Module, optimizers: list[Optimizer], options: dict[str, Any], group: Group) -> Plan:
+    given = options.pop("plan", None)
+    with group.together():
+        check_kinds(model, optimizers)
+        if (earlier := process.engine_of(model)) is not None and earlier.model() is model:
+            raise InputError(
+                "og.prepare(): this model is prepared already. Prepare it once, with a list if it has several "
+                "optimizers, or call og.release(model) first."
+            )
+        check_optimizers(optimizers)
+        chosen = plan(model, optimizers, **options) if given is None else _given_plan(given, model, optimizers, options)
+    if group.size > 1:
+        asked = {"precision": options.get("precision", "fp32"), "zero": options.get("zero", "auto")}
+        asked = asked if given is None else {"plan": "a plan"}
+        group.check_same({f"the option {name}": repr(value) for name, value in asked.items()})
+        group.check_same(_description(model, optimizers, chosen))
+        if given is None:
+            chosen = inputs.agreed(chosen)
+        group.check_same({"the plan's precision": chosen.precision, "the plan's ZeRO stage": str(chosen.zero)})
+    with group.together():
+        if chosen.refusal is not None:
+            raise chosen.refusal
+    return chosen
+
+
+def _given_plan(given: object, model: nn.Module, optimizers: list[Optimizer], options: dict[str, Any]) -> Plan:
+    checked = inputs.checked_plan(given, model, optimizers, options)
+    joined = process.join_budget(checked.options, process.budgeted_store(), checked.device)
+    if (joined.memory, joined.device_memory) != (checked.options.memory, checked.options.device_memory):
+        raise InputError(
+            "og.prepare(): since this plan was made, another model has put the process under a budget. "
+            "Call og.plan() again."
+        )
+    return checked
+
+
+def _description(model: nn.Module, optimizers: list[Optimizer], plan: Plan) -> dict[str, str]:
     """What the ranks must have in common. Budgets and folders are each rank's own."""
-    shared = ("precision", "keep_fp32", "scaler", "max_grad_norm", "zero", "mesh", "tensor_parallel")
-    return {
-        **{f"the option {name}": repr(getattr(options, name)) for name in shared},
-        "whether weights= is given": repr(options.weights is not None),
-        "the optimizer": f"{type(optimizer).__name__} with {hyperparameters(optimizer)}",
-        **{
-            f"the tensor {name}": f"{tensor.dtype} {tuple(tensor.shape)}{' trainable' * tensor.requires_grad}"
-            for name, tensor in (*model.named_parameters(), *model.named_buffers())
-        },
-    }
+    description = {"whether weights= is given": repr(plan.options.weights is not None)}
+    for name in ("keep_fp32", "scaler", "max_grad_norm", "mesh", "tensor_parallel"):
+        description[f"the option {name}"] = repr(getattr(plan.options, name))
+    description["the optimizer"] = "; ".join(f"{type(o).__name__} with {hyperparameters(o)}" for o in optimizers)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        trainable = " trainable" if tensor.requires_grad else ""
+        description[f"the tensor {name}"] = f"{tensor.dtype} {tuple(tensor.shape)}{trainable}"
+    return description
 
 
-def _store_for(plan: Plan) -> Store:
-    gpu = accelerator.accelerator_for(plan.device)
-    store = planning.budgeted_store() or (DeviceStore(gpu, plan.disk) if gpu else Store(plan.disk, device=plan.device))
-    if store.disk is None and plan.disk is not None:  # an earlier model bounded only the GPU
-        store.disk = Disk(plan.disk)
-    caches = [cache for cache in (store.cache_bytes, plan.host_cache_bytes) if cache is not None]
-    store.cache_bytes = min(caches, default=None)
-    return store
+def _open_weights(
+    model: nn.Module, optimizers: list[Optimizer], plan: Plan, group: Group, files: ExitStack
+) -> Mapping[str, Reader]:
+    """A reader for each of the model's tensors that `weights=` holds."""
+    with group.together():
+        weights = plan.options.weights
+        readers = {} if weights is None else files.enter_context(open_weights(weights)).bind(model)
+        check_values_exist(model, optimizers, readers)
+    return readers
 
 
-@contextlib.contextmanager
-def _loading(store: Store, plan: Plan) -> Iterator[None]:
-    """A model built in memory may start above the ceiling, so the process is measured afresh once it has moved."""
-    if plan.memory_bytes is None:
-        yield
-        return
-    cache = store.cache_bytes
-    if system.resident_bytes() - store.pool.nbytes + 2 * MARGIN_BYTES < plan.memory_bytes:
-        store.budget = Budget(plan.memory_bytes, store.pool)
-    else:
-        store.budget, store.cache_bytes = None, 0
-    try:
-        store.settle()
-        yield
-    finally:
-        trim_heap()
-        store.budget, store.cache_bytes = Budget(plan.memory_bytes, store.pool), cache
-    store.settle()
-    store.make_room(MARGIN_BYTES, "The model, with all that can be on disk there,")
+def _broadcast_initial_values(
+    model: nn.Module, optimizers: list[Optimizer], readers: Mapping[str, Reader], group: Group
+) -> None:
+    """Ranks that were seeded differently all begin with the first one's values."""
+    named = [*model.named_parameters(), *model.named_buffers()]
+    from_file = {tensor for name, tensor in named if name in readers}
+    tensors = [tensor for _, tensor in named]
+    tensors += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+    group.broadcast([tensor for tensor in dict.fromkeys(tensors) if tensor not in from_file], "the initial weights")
 
 
-@contextlib.contextmanager
-def _loading_device(store: Store, plan: Plan) -> Iterator[None]:
-    """Likewise for a model that was built on the GPU: until it has moved, the limit counts from what is there."""
-    if not isinstance(store, DeviceStore) or (limit := plan.device_memory_bytes) is None:
-        yield
-        return
-    outside = store.accelerator.used_bytes() - store.device_pool.nbytes
-    store.limit_device(limit if outside < limit // 2 else limit + outside).expect("loading", (1,))
-    try:
-        yield
-    finally:
-        store.limit_device(limit)
-    store.make_compute_room(0, "The model, with all that can leave the GPU gone,")
+def _start_engine(model: nn.Module, plan: Plan, group: Group) -> Engine:
+    store = store_for(plan, process.budgeted_store())
+    registry.add_store(store)
+    parallel = Team(inputs.mesh_of(plan.options)) if group.size > 1 else None
+    engine = Engine(model, plan, store, group, parallel)
+    inputs.stores[model] = store  # SHIM
+    engine.undo.callback(lambda model: inputs.stores.pop(model()), engine.model)  # type: ignore
+    if parallel is not None:
+        parallel.adopt(model, plan.device)
+        engine.undo.callback(parallel.close)
+    return engine
+
+
+def _convert_parameters(engine: Engine, model: nn.Module, readers: Mapping[str, Reader], *, frozen: bool) -> None:
+    """Puts each parameter where the plan says, in the plan's dtype."""
+    if frozen:
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        model.requires_grad_(False)
+        for parameter in trainable:
+            engine.undo.callback(parameter.requires_grad_)
+    replicas = engine.parallel.replicas if engine.parallel else None
+    with engine.group.together("Loading the weights"), loading(engine.store, engine.plan):
+        convert_model(model, engine.plan, engine.store, readers, replicas, engine.undo)
+
+
+def _speed_up_cpu(engine: Engine, model: nn.Module) -> process.CpuPatches | None:
+    """Fuses the layers that have a native kernel, and takes up the process-wide patches."""
+    if engine.plan.device.type != "cpu":
+        return None
+    dtype = DTYPES[engine.plan.precision]
+    if engine.group.size > 1:  # kernels differ in their last bits, so the ranks of a machine choose them alike
+        for choices in reversed(engine.group.gather(devices.get_choices(torch.float32, dtype))):
+            devices.set_choices(choices)
+    fuse_modules(model, engine.undo)
+    patches = process.CpuPatches(dtype, native_replacements(model))
+    engine.undo.callback(patches.close)
+    return patches
+
+
+def _sum_tensor_parallel_outputs(engine: Engine, model: nn.Module) -> None:
+    for name in engine.plan.inventory.summing_layers:
+        hook = model.get_submodule(name).register_forward_hook(lambda _, inputs, out: made_whole(out), prepend=True)
+        engine.undo.enter_context(hook)
+
+
+def _wrap_forward(engine: Engine, model: nn.Module, patches: object, *, casts: bool) -> ForwardContext:
+    plan = engine.plan
+    moves_inputs = plan.options.device is not None or plan.device.type != "cpu"
+    context = ForwardContext(
+        engine.store,
+        plan.activations,
+        dtype=DTYPES[plan.precision] if casts else None,
+        device=plan.device if moves_inputs else None,
+        parallel=engine.parallel,
+        patches=patches,
+    )
+    context.install(model, engine.undo)
+    return context
+
+
+def _wrap_optimizers(
+    engine: Engine, model: nn.Module, optimizers: list[Optimizer], context: ForwardContext
+) -> list[PreparedOptimizer]:
+    registry.add_model(model, optimizers)
+    return prepare_optimizers(
+        optimizers,
+        model,
+        store=engine.store,
+        team=engine.parallel,  # type: ignore[arg-type]
+        plan=engine.plan,
+        scaler=engine.plan.options.scaler,
+        max_grad_norm=engine.plan.options.max_grad_norm,
+        after_step=context.after_step,
+    )

@@ -46,26 +46,38 @@ class Geometry:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, slab_numel: int | None = None) -> Geometry:
-        """Keeps the tensor's order of dims in memory. A tensor whose rows are not consecutive is one slab."""
+        """Cuts `tensor` into slabs of about `slab_numel` elements, keeping its order of dims in memory.
+
+        A tensor whose rows are not consecutive is one slab.
+        """
         if not is_dense(tensor.shape, tensor.stride()):
             tensor = torch.empty(tensor.shape, device="meta")
-        shape, stride, numel = tuple(tensor.shape), tensor.stride(), tensor.numel()
+        shape = tuple(tensor.shape)
+        stride = tensor.stride()
+        numel = tensor.numel()
         whole = Box.whole(shape)
         if slab_numel is None or numel <= slab_numel or not shape or stride[0] * shape[0] != numel:
             return cls(shape, stride, (whole,), (0, numel))
-        unit = ALIGNMENT // math.gcd(ALIGNMENT, stride[0])
-        most = max(1, slab_numel // (unit * stride[0])) * unit
-        rows = -(-shape[0] // (-(-shape[0] // most) * unit)) * unit
-        starts = [row for row in range(0, shape[0], rows) if not row or (shape[0] - row) * stride[0] >= ALIGNMENT]
-        edges = [*starts, shape[0]]
+        rows = shape[0]
+        row_numel = stride[0]
+        aligned_rows = ALIGNMENT // math.gcd(ALIGNMENT, row_numel)
+        most_rows = max(1, slab_numel // (aligned_rows * row_numel)) * aligned_rows
+        slabs = math.ceil(rows / most_rows)
+        rows_per_slab = math.ceil(rows / (slabs * aligned_rows)) * aligned_rows  # equal slabs, as far as can be
+        # A remainder of less than one aligned run goes to the slab before.
+        inner_edges = [
+            row for row in range(rows_per_slab, rows, rows_per_slab) if (rows - row) * row_numel >= ALIGNMENT
+        ]
+        edges = [0, *inner_edges, rows]
         boxes = tuple(whole.narrow(0, first, last - first) for first, last in itertools.pairwise(edges))
-        return cls(shape, stride, boxes, tuple(edge * stride[0] for edge in edges))
+        return cls(shape, stride, boxes, tuple(edge * row_numel for edge in edges))
 
     @classmethod
     def runs(cls, numels: Sequence[int]) -> Geometry:
         """A flat array in slabs of the given lengths."""
         bounds = (0, *itertools.accumulate(numels))
-        return cls((bounds[-1],), (1,), tuple(Box((at,), (n,)) for at, n in zip(bounds, numels, strict=False)), bounds)
+        boxes = tuple(Box((start,), (numel,)) for start, numel in zip(bounds, numels, strict=False))
+        return cls((bounds[-1],), (1,), boxes, bounds)
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -76,13 +88,15 @@ class Geometry:
 
     @property
     def row_numel(self) -> int:
-        """0 unless rows are consecutive in memory."""
+        """The elements in one row, or 0 unless rows are consecutive in memory."""
         return self.stride[0] if self.shape and self.numel and self.stride[0] * self.shape[0] == self.numel else 0
 
     def shaped(self, index: int, flat: torch.Tensor) -> torch.Tensor:
+        """A flat slab, viewed in the shape of its box."""
         return flat.as_strided(self.boxes[index].shape, self.stride)
 
     def rows(self, index: int) -> slice:
+        """The tensor's rows that the slab holds."""
         box = self.boxes[index]
         return slice(box.start[0], box.start[0] + box.shape[0])
 

@@ -1,4 +1,8 @@
-"""A gradient in the store: a sum whose terms are added slab by slab, so that none has to exist whole."""
+"""A gradient in the store, which never has to exist whole.
+
+A layer's backward does not compute its weight's gradient. It returns a `Gradient` that only lists `LazyGrad`s, the
+terms of a sum. When autograd adds that to `.grad`, each term is computed slab by slab, straight into the stored slabs.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from outgrow._torch import queue_callback
 from outgrow.memory import Access, Residency, Store
 from outgrow.optim import pieces
 from outgrow.params.geometry import Geometry
@@ -36,7 +41,10 @@ def blend(out: torch.Tensor, value: torch.Tensor, alpha: float, beta: float) -> 
 
 @dataclass(frozen=True)
 class LazyGrad:
-    """`add(index, out, alpha, beta)` blends the term into a shaped slab. It is zero outside `indices`, if given."""
+    """One term of a gradient, not yet computed. It is zero outside the slabs `indices`, if those are given.
+
+    `add(index, out, alpha, beta)` sets `out`, a shaped slab, to `beta * out + alpha * term`.
+    """
 
     add: Callable[[int, torch.Tensor, float, float], None]
     indices: Collection[int] | None = None
@@ -56,7 +64,7 @@ class LazyGrad:
 
 
 class Sum(Slabs):
-    """What autograd can add to."""
+    """A gradient that autograd can add to: one rank's `Gradient`, or one that awaits its sum over ranks."""
 
     @abstractmethod
     def add(self, terms: Sequence[LazyGrad]) -> None: ...
@@ -66,31 +74,35 @@ class Sum(Slabs):
 
 
 class Gradient(Stored, Sum):
-    """`in_flight` is true while autograd passes it between nodes, and false once it is a parameter's `.grad`."""
+    """A weight's gradient on this rank.
+
+    `in_flight` is true while autograd passes it between nodes, and false once it is a parameter's `.grad`.
+    """
 
     def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
         super().__init__(store, geometry, dtype, "gradients", key)
         self.in_flight = False
         self._pending: Sequence[LazyGrad] = ()
         self._factors = [1.0] * len(geometry)  # not yet multiplied into the slabs
-        self._squares: list[float | torch.Tensor | None] = [0.0] * len(geometry)
+        self._squares: list[float | torch.Tensor | None] = [0.0] * len(geometry)  # each slab's sum of them, if known
 
     @classmethod
     def promise(cls, like: Slabs, terms: Sequence[LazyGrad]) -> Gradient:
-        """For a backward function to return. Its terms are computed as they are added, straight into `.grad`."""
+        """The gradient of `like` that is the sum of `terms`, for a backward function to return."""
         gradient = cls(like.store, like.geometry, gradient_dtype(like.dtype))
-        gradient.in_flight, gradient._pending = True, terms
+        gradient.in_flight = True
+        gradient._pending = terms
         if len(terms) > _MOST_PENDING_TERMS:
             gradient._compute()
         reference = weakref.ref(gradient)
 
-        def land() -> None:
+        def after_backward() -> None:
             # Somebody kept it, and after backward the tensors behind its terms may change.
             if (kept := reference()) is not None:
                 kept._compute()
                 kept.in_flight = False
 
-        torch.autograd.Variable._execution_engine.queue_callback(land)
+        queue_callback(after_backward)
         return gradient
 
     @property
@@ -99,25 +111,28 @@ class Gradient(Stored, Sum):
 
     def _compute(self) -> None:
         if self._pending:
-            terms, self._pending = self._pending, ()
+            terms = self._pending
+            self._pending = ()
             self.add(terms)
 
     def add(self, terms: Sequence[LazyGrad]) -> None:
         self._compute()
         for index, block in enumerate(self.blocks):
-            if touching := [term for term in terms if term.indices is None or index in term.indices]:
-                if work := self.due.get(index):
-                    work()
-                beta = 0.0 if block.residency is Residency.BLANK else self._factors[index]
-                flat = self.store.fetch(block, Access.UPDATE if beta else Access.REPLACE)
-                self._factors[index], self._squares[index] = 1.0, None
-                with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
-                    for term in touching:
-                        term.add(index, self.geometry.shaped(index, flat), term.alpha, beta)
-                        beta = 1.0
-                if (self.store.has_evicted or self.store.device_budget) and not self.in_flight:
-                    # Now, while the slab is at hand: the step's norm then reads nothing from disk.
-                    self._squares[index] = self._sum_squares(flat)
+            touching = [term for term in terms if term.indices is None or index in term.indices]
+            if not touching:
+                continue
+            self.finish_update(index)
+            beta = 0.0 if block.residency is Residency.BLANK else self._factors[index]
+            flat = self.store.fetch(block, Access.UPDATE if beta else Access.REPLACE)
+            self._factors[index] = 1.0
+            self._squares[index] = None
+            with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
+                for term in touching:
+                    term.add(index, self.geometry.shaped(index, flat), term.alpha, beta)
+                    beta = 1.0
+            if (self.store.has_evicted or self.store.device_budget) and not self.in_flight:
+                # Now, while the slab is at hand: the step's norm then reads nothing from disk.
+                self._squares[index] = self._sum_squares(flat)
 
     def clear(self) -> None:
         self._pending = ()
@@ -131,14 +146,13 @@ class Gradient(Stored, Sum):
         """Multiplies by a positive, finite `factor`, when each slab is next touched."""
         self._compute()
         for index in range(len(self.blocks)):
-            if work := self.due.get(index):
-                work()
+            self.finish_update(index)
             self._factors[index] *= factor
 
     def fetch(self, index: int, access: Access, *, to_host: bool = False) -> torch.Tensor:
         self._compute()
-        if access is not Access.READ and (work := self.due.get(index)):
-            work()
+        if access is not Access.READ:  # a deferred update only reads the gradient
+            self.finish_update(index)
         factor = 1.0 if access is Access.REPLACE else self._factors[index]
         fetch = self.store.fetch_to_host if to_host else self.store.fetch
         flat = fetch(self.blocks[index], access if factor == 1 else Access.UPDATE)
@@ -159,4 +173,5 @@ class Gradient(Stored, Sum):
     def _sum_squares(self, flat: torch.Tensor) -> float | torch.Tensor:
         if self.store.accelerator is None:
             return pieces.sum_squares([flat])[0]
-        return torch.linalg.vector_norm(flat).double().square()  # type: ignore[no-any-return]  # read later: that waits
+        # Left as a tensor, since reading a GPU's number waits for the GPU.
+        return torch.linalg.vector_norm(flat).double().square()  # type: ignore[no-any-return]

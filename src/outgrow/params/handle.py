@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
 
+from outgrow import _torch
+from outgrow._torch import DisableTorchFunctionSubclass
 from outgrow.errors import OutgrowError
 from outgrow.memory import Access
 from outgrow.params.geometry import span
 from outgrow.params.gradient import Gradient, LazyGrad, gradient_dtype
 from outgrow.params.slabs import Slabs, Stored
 
-unobserved = torch._C.DisableTorchFunctionSubclass
-
 
 class Handle(torch.Tensor):
     """A strided view of `source`, with no memory of its own.
 
     Data is fetched in `__torch_dispatch__`, below autograd, so custom functions, hooks and version counters see an
-    ordinary tensor. `functions` may replace a call above autograd with a differentiable one that works in slabs.
+    ordinary tensor. Two hooks do the work, and the modules that know how fill them in:
+
+    - `functions` replaces calls above autograd, such as `F.linear`, by differentiable ones that work slab by slab.
+    - `run_operator` (operators.py) runs every operator that gets below autograd.
     """
 
     source: Slabs
@@ -31,26 +36,27 @@ class Handle(torch.Tensor):
 
     @staticmethod
     def __new__(cls: type[Handle], source: Slabs, view: torch.Tensor | None = None) -> Handle:
-        shape, stride, offset, dtype = (
-            (source.geometry.shape, source.geometry.stride, 0, source.dtype)
-            if view is None
-            else (view.shape, view.stride(), view.storage_offset(), view.dtype)
-        )
-        handle = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides=stride, storage_offset=offset, dtype=dtype, device=source.store.device
-        )
+        """All of `source`, or the part of it that has the shape, strides, offset and dtype of `view`."""
+        device = source.store.device
+        if view is None:
+            geometry = source.geometry
+            handle = _torch.make_wrapper_subclass(
+                cls, geometry.shape, geometry.stride, dtype=source.dtype, device=device
+            )
+        else:
+            handle = _torch.make_wrapper_subclass(
+                cls, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=device
+            )
+            _torch.set_conj(handle, view.is_conj())
+            _torch.set_neg(handle, view.is_neg())
         handle.source = source
-        if view is not None and dtype.is_complex and view.is_conj():
-            torch._C._set_conj(handle, True)
-        if view is not None and view.is_neg():
-            torch._C._set_neg(handle, True)
-        return handle
+        return handle  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(not issubclass(cls, kind) and not issubclass(kind, torch.nn.Parameter) for kind in types):
             return NotImplemented
-        with unobserved():
+        with DisableTorchFunctionSubclass():
             if replacement := cls.functions.get(func):
                 result = replacement(*args, **(kwargs or {}))
                 if result is not NotImplemented:
@@ -61,11 +67,12 @@ class Handle(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(not issubclass(cls, kind) for kind in types):
             return NotImplemented
-        with unobserved():
+        with DisableTorchFunctionSubclass():
             return Handle.run_operator(func, args, kwargs or {})
 
     @property
     def is_whole(self) -> bool:
+        """Whether this views all of its source, as that is laid out."""
         geometry = self.source.geometry
         return (
             self.shape == geometry.shape
@@ -76,11 +83,12 @@ class Handle(torch.Tensor):
         )
 
     def slab_indices(self) -> range:
+        """The slabs that this view reaches."""
         if self.source.collective:  # another rank's view may reach other slabs
             return range(len(self.source.geometry))
         first, end = span(self)
-        mine, theirs = self.dtype.itemsize, self.source.dtype.itemsize
-        return self.source.geometry.covering(first * mine // theirs, -(-end * mine // theirs))
+        ratio = self.dtype.itemsize / self.source.dtype.itemsize  # not 1 for a view of the bits
+        return self.source.geometry.covering(math.floor(first * ratio), math.ceil(end * ratio))
 
     def view_of(self, flat: torch.Tensor, first_slab: int) -> torch.Tensor:
         """This view, taken of the joined slabs from `first_slab` on."""
@@ -106,22 +114,22 @@ class Handle(torch.Tensor):
 
         @property
         def data(self):
-            with unobserved(), torch.inference_mode(False):
+            with DisableTorchFunctionSubclass(), torch.inference_mode(False):
                 return Handle(self.source, self)
 
         @data.setter
         def data(self, value):
-            with unobserved():
+            with DisableTorchFunctionSubclass():
                 _rebind(self, value)
 
         @property
         def grad(self):
-            with unobserved():
+            with DisableTorchFunctionSubclass():
                 return torch.Tensor.grad.__get__(self)
 
         @grad.setter
         def grad(self, value):
-            with unobserved():
+            with DisableTorchFunctionSubclass():
                 torch.Tensor.grad.__set__(self, _as_grad(self, value))
 
         @grad.deleter
@@ -171,8 +179,7 @@ class Handle(torch.Tensor):
             raise RuntimeError("Only tensors created explicitly by the user (graph leaves) support deepcopy.")
         source = self.source
         if id(source) not in memo:
-            memo[id(source)] = fresh = source.blank_twin()
-            fresh.exact.fill_from(source.exact)
+            memo[id(source)] = _copy_of(source)
         twin = memo[id(self)] = Handle(memo[id(source)], self)
         twin.__dict__.update({key: copy.deepcopy(value, memo) for key, value in vars(self).items() if key != "source"})
         if isinstance(self, torch.nn.Parameter):
@@ -182,15 +189,25 @@ class Handle(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A pickler keeps every tensor until it ends, so a model that does not fit is refused here, by the budget.
         self.source.store.make_room(self.numel() * self.dtype.itemsize, "Pickling (og.export() streams instead)")
-        values = self.detach().clone()
+        values = self.detach().to(self.dtype, copy=True)  # clone() would give the master
         if isinstance(self, torch.nn.Parameter):
             values = torch.nn.Parameter(values, self.requires_grad)
         return values.__reduce_ex__(protocol)
 
 
+def _copy_of(source: Slabs) -> Slabs:
+    twin = source.blank_twin()
+    if twin.exact.collective and not twin.collective:
+        # ZeRO stages 1 and 2 shard the master alone. The copy gets all of it, which a moving average reads.
+        twin = Stored(source.store, source.geometry, source.dtype, "weights")
+        twin.add_master()
+    twin.exact.fill_from(source.exact)
+    return twin
+
+
 def whole_source(tensor: Any) -> Slabs | None:
     """The source of a handle that views all of it as it is laid out."""
-    with unobserved():
+    with DisableTorchFunctionSubclass():
         return tensor.source if isinstance(tensor, Handle) and tensor.is_whole else None
 
 
@@ -202,17 +219,21 @@ def terms_of(tensor: torch.Tensor, like: Slabs) -> Sequence[LazyGrad]:
     return source.terms if isinstance(source, Gradient) else [LazyGrad.of_slabs(source)]
 
 
-def make_trainable(parameter: torch.Tensor) -> None:
-    """Has autograd's results for `parameter` kept in the store."""
-    if parameter.is_floating_point():
-        wanted = parameter.requires_grad
-        parameter.requires_grad_().register_post_accumulate_grad_hook(_keep_gradient)
-        parameter.grad_dtype = gradient_dtype(parameter.dtype)
-        parameter.requires_grad_(wanted)
+def make_trainable(parameter: torch.Tensor, undo: ExitStack | None = None) -> None:
+    """Has the gradient that autograd computes for `parameter` kept in the store, until `undo` is closed."""
+    if not parameter.is_floating_point():
+        return
+    requires_grad = parameter.requires_grad
+    parameter.requires_grad_()  # or it could take no hook, and it may be unfrozen later
+    hook = parameter.register_post_accumulate_grad_hook(_store_gradient)
+    parameter.grad_dtype = gradient_dtype(parameter.dtype)
+    parameter.requires_grad_(requires_grad)
+    if undo is not None:
+        undo.callback(hook.remove)
 
 
-def _keep_gradient(parameter: torch.Tensor) -> None:
-    parameter.grad = parameter.grad
+def _store_gradient(parameter: torch.Tensor) -> None:
+    parameter.grad = parameter.grad  # the setter of `Handle.grad` moves it into the store
 
 
 def stored_gradient(source: Slabs, value: torch.Tensor) -> Gradient:
@@ -226,13 +247,14 @@ def stored_gradient(source: Slabs, value: torch.Tensor) -> Gradient:
 
 
 def _as_grad(parameter: Handle, value: torch.Tensor | None) -> torch.Tensor | None:
+    """What `parameter.grad = value` assigns: a handle to a stored gradient, wherever that can be."""
     # A gradient that is part of a graph has to stay the tensor that the graph knows.
     if value is None or value.requires_grad or value.is_sparse or value.shape != parameter.shape:
         return value
     given = whole_source(value)
-    if (given is not None and given.collective) or not (
-        isinstance(parameter, torch.nn.Parameter) and parameter.is_whole
-    ):
+    if given is not None and given.collective:
+        return value
+    if not (isinstance(parameter, torch.nn.Parameter) and parameter.is_whole):
         return value
     gradient = stored_gradient(parameter.source, value)
     return value if given is gradient else Handle(gradient)
@@ -240,7 +262,8 @@ def _as_grad(parameter: Handle, value: torch.Tensor | None) -> torch.Tensor | No
 
 def _rebind(handle: Handle, value: torch.Tensor) -> None:
     """`handle.data = value`. Earlier aliases keep the old values, as they do in PyTorch."""
-    old, new = handle.source, whole_source(value)
+    old = handle.source
+    new = whole_source(value)
     if value.shape != handle.shape or not handle.is_whole:
         raise OutgrowError(
             f"Cannot set .data of a prepared tensor of shape {tuple(handle.shape)} to one of {tuple(value.shape)}. "
@@ -259,7 +282,7 @@ def _kind(source: Slabs) -> tuple[object, ...]:
     return type(source), source.geometry, source.dtype, source.exact.dtype, source.owned.geometry
 
 
-def _same_kind(parameter: torch.Tensor, converted: torch.Tensor) -> bool:
+def _refuse_conversion(parameter: torch.Tensor, converted: torch.Tensor) -> bool:
     # Module.to() asks this first, and on a "no" would replace the parameter that the optimizer holds.
     if (parameter.dtype, parameter.device) != (converted.dtype, converted.device):
         raise OutgrowError(
@@ -269,4 +292,4 @@ def _same_kind(parameter: torch.Tensor, converted: torch.Tensor) -> bool:
     return True
 
 
-Handle.functions[torch._has_compatible_shallow_copy_type] = _same_kind
+Handle.functions[_torch.has_compatible_shallow_copy_type] = _refuse_conversion

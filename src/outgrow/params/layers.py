@@ -7,15 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from outgrow._torch import in_transform, is_legacy_batchedtensor
 from outgrow.devices.upcast import is_slow
 from outgrow.kernels.matmul import addmm_, takes
 from outgrow.params.gradient import HALF, Gradient, LazyGrad, blend, gradient_dtype
 from outgrow.params.handle import Handle, whole_source
 from outgrow.params.slabs import Slabs
-from outgrow.params.widened import Widened
 
 
 def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which products of `dtype` run: fp32 on a CPU that is slow in 16 bits."""
     return torch.float32 if dtype in HALF and device.type == "cpu" and is_slow(dtype) else dtype
 
 
@@ -30,9 +31,7 @@ def add_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: floa
 def matrix_source(weight: torch.Tensor, *inputs: torch.Tensor) -> Slabs | None:
     """The slabs of `weight` if it is a whole stored matrix, and `inputs` are ordinary tensors beside it."""
     source = whole_source(weight)
-    if source is None or weight.dim() != 2 or not weight.numel() or torch._C._are_functorch_transforms_active():
-        return None
-    if torch.autograd.forward_ad._current_level >= 0 or not weight.is_floating_point():
+    if source is None or weight.dim() != 2 or not weight.numel() or not weight.is_floating_point() or in_transform():
         return None
     plain = (torch.Tensor, torch.nn.Parameter)
     usable = (type(x) in plain and x.layout == torch.strided and not x.is_nested for x in inputs)
@@ -40,48 +39,64 @@ def matrix_source(weight: torch.Tensor, *inputs: torch.Tensor) -> Slabs | None:
 
 
 def matrix_slab(source: Slabs, index: int, dtype: torch.dtype) -> torch.Tensor:
-    """The slab, rounded to `dtype`. Where it is kept in fewer bits it stays so: the product widens it as it reads."""
-    flat = source.read_stored(index) if isinstance(source, Widened) else source.read(index)
+    """A slab of a matrix, rounded to `dtype`. One of fewer bits stays so: the product upcasts it as it reads."""
+    flat = source.read_for_matmul(index)
     return source.geometry.shaped(index, flat if flat.dtype.itemsize < dtype.itemsize else flat.to(dtype))
+
+
+def _needs_plain_formula(grad: torch.Tensor) -> bool:
+    """Whether this backward is itself differentiated or vectorised, which writes to slabs would escape."""
+    return torch.is_grad_enabled() or is_legacy_batchedtensor(grad)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        source, dtype = weight.source, matmul_dtype(x.dtype, x.device)
+        source = weight.source
+        dtype = matmul_dtype(x.dtype, x.device)
         result = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
-        rows, out = x.reshape(-1, x.shape[-1]).to(dtype), result.view(-1, weight.shape[0])
+        tokens = x.reshape(-1, x.shape[-1]).to(dtype)
+        out = result.view(-1, weight.shape[0])
         if bias is not None:
             out.copy_(bias.fetched() if isinstance(bias, Handle) else bias)
         for index in range(len(source.geometry)):
             slab = matrix_slab(source, index, x.dtype)
-            add_product(out[:, source.geometry.rows(index)], rows, slab.T, 1, int(bias is not None))
+            add_product(out[:, source.geometry.rows(index)], tokens, slab.T, alpha=1, beta=int(bias is not None))
         return result.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         x, weight = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        flat, source = grad.reshape(-1, grad.shape[-1]), whole_source(weight)
-        grad_bias = flat.sum(0, dtype=gradient_dtype(flat.dtype)) if wants_bias else None
-        if torch.is_grad_enabled() or source is None or torch._C._functorch.is_legacy_batchedtensor(grad):
-            grad_weight = flat.T @ x.reshape(-1, x.shape[-1]) if wants_weight else None
-            return grad @ weight.to(grad.dtype) if wants_x else None, grad_weight, grad_bias
-        dtype, rows = matmul_dtype(grad.dtype, grad.device), source.geometry.rows
-        flat, grad_x, grad_weight = flat.to(dtype), None, None
+        source = whole_source(weight)
+        grad_out = grad.reshape(-1, grad.shape[-1])
+        grad_x = grad_weight = grad_bias = None
+        if wants_bias:
+            grad_bias = grad_out.sum(0, dtype=gradient_dtype(grad.dtype))
+        if source is None or _needs_plain_formula(grad):
+            if wants_x:
+                grad_x = grad @ weight.to(grad.dtype)
+            if wants_weight:
+                grad_weight = grad_out.T @ x.reshape(-1, x.shape[-1])
+            return grad_x, grad_weight, grad_bias
+        geometry = source.geometry
+        dtype = matmul_dtype(grad.dtype, grad.device)
+        grad_out = grad_out.to(dtype)
         if wants_x:
-            total_dtype = dtype if len(source.geometry) == 1 else gradient_dtype(dtype)
-            grad_x = grad.new_empty((*grad.shape[:-1], weight.shape[1]), dtype=total_dtype)
-            for index in range(len(source.geometry)):
+            sum_dtype = dtype if len(geometry) == 1 else gradient_dtype(dtype)
+            grad_x = grad.new_empty((*grad.shape[:-1], weight.shape[1]), dtype=sum_dtype)
+            out = grad_x.view(-1, weight.shape[1])
+            for index in range(len(geometry)):
                 slab = matrix_slab(source, index, grad.dtype)
-                add_product(grad_x.view(-1, weight.shape[1]), flat[:, rows(index)], slab, 1, min(index, 1))
+                add_product(out, grad_out[:, geometry.rows(index)], slab, alpha=1, beta=int(index > 0))
         if wants_weight:
-            inputs = x.reshape(-1, x.shape[-1]).to(dtype)
-            term = LazyGrad(
-                lambda index, out, alpha, beta: add_product(out, flat[:, rows(index)].T, inputs, alpha, beta)
-            )
-            grad_weight = Handle(Gradient.promise(source, [term]))
+            tokens = x.reshape(-1, x.shape[-1]).to(dtype)
+
+            def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
+                add_product(out, grad_out[:, geometry.rows(index)].T, tokens, alpha, beta)
+
+            grad_weight = Handle(Gradient.promise(source, [LazyGrad(add)]))
         return grad_x, grad_weight, grad_bias
 
 
@@ -113,7 +128,9 @@ class _Embedding(torch.autograd.Function):
     def forward(ctx: Any, ids: torch.Tensor, weight: Handle, padding: int | None, by_frequency: bool) -> torch.Tensor:
         source = weight.source
         ctx.save_for_backward(ids)
-        ctx.source, ctx.padding, ctx.by_frequency = source, padding, by_frequency
+        ctx.source = source
+        ctx.padding = padding
+        ctx.by_frequency = by_frequency
         result = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
         reached = _by_slab(source, ids.flatten().long())
         for index in range(len(source.geometry)) if source.collective else reached:
@@ -125,16 +142,15 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        source, ids = ctx.source, ctx.saved_tensors[0]
-        if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad):
-            padding, count = -1 if ctx.padding is None else ctx.padding, source.geometry.shape[0]
-            return (
-                None,
-                torch.ops.aten.embedding_dense_backward(grad, ids, count, padding, ctx.by_frequency),
-                None,
-                None,
-            )
-        ids, values = ids.flatten().long(), grad.reshape(-1, grad.shape[-1]).to(gradient_dtype(source.dtype))
+        source = ctx.source
+        (ids,) = ctx.saved_tensors
+        if _needs_plain_formula(grad):
+            padding = -1 if ctx.padding is None else ctx.padding
+            count = source.geometry.shape[0]
+            grad_weight = torch.ops.aten.embedding_dense_backward(grad, ids, count, padding, ctx.by_frequency)
+            return None, grad_weight, None, None
+        ids = ids.flatten().long()
+        values = grad.reshape(-1, grad.shape[-1]).to(gradient_dtype(source.dtype))
         if ctx.by_frequency:
             _, inverse, counts = ids.unique(return_inverse=True, return_counts=True)
             values = values / counts[inverse, None]
@@ -144,8 +160,10 @@ class _Embedding(torch.autograd.Function):
 
         def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
             at, rows = reached[index]
-            if beta != 1:
-                out.mul_(beta) if beta else out.zero_()
+            if beta == 0:
+                out.zero_()
+            elif beta != 1:
+                out.mul_(beta)
             out.index_add_(0, rows, values[at], alpha=alpha)
 
         return None, Handle(Gradient.promise(source, [LazyGrad(add, reached.keys())])), None, None
@@ -163,7 +181,8 @@ def _embedding(
     source = matrix_source(weight, input)
     if source is None or sparse or input.dtype not in (torch.int32, torch.int64) or not input.numel():
         return NotImplemented
-    count, (low, high) = weight.shape[0], torch.aminmax(input)
+    count = weight.shape[0]
+    low, high = torch.aminmax(input)
     if low < 0 or high >= count:
         raise IndexError(f"index out of range in self: ids {int(low)} to {int(high)} in an embedding of {count} rows")
     if padding_idx is not None and not -count <= padding_idx < count:

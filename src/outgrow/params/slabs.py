@@ -1,4 +1,7 @@
-"""Where a tensor's elements come from, one slab at a time."""
+"""Where a handle's elements come from, one slab at a time.
+
+A weight that trains in 16 bits has an fp32 master. The 16-bit weight is part of it, and only the rest is stored beside.
+"""
 
 from __future__ import annotations
 
@@ -18,20 +21,36 @@ new_key = itertools.count().__next__
 
 
 class Slabs(ABC):
-    """Slabs are flat tensors. One stays in memory for as long as it, or a view of it, is alive."""
+    """The elements of one tensor, handed out in slabs. `key` names it in the store's record of accesses.
+
+    A slab is a flat tensor. It stays in memory for as long as it, or a view of it, is alive.
+    """
 
     collective = False
     """Whether every rank must read the same slabs, in the same order."""
 
     def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
-        self.store, self.geometry, self.dtype = store, geometry, dtype
+        self.store = store
+        self.geometry = geometry
+        self.dtype = dtype
         self.key = new_key() if key is None else key
 
     @abstractmethod
-    def read(self, index: int) -> torch.Tensor: ...
+    def read(self, index: int) -> torch.Tensor:
+        """A slab that must not be written to."""
 
     @abstractmethod
-    def edit(self, index: int, access: Access = Access.UPDATE) -> AbstractContextManager[torch.Tensor]: ...
+    def edit(self, index: int, access: Access = Access.UPDATE) -> AbstractContextManager[torch.Tensor]:
+        """A slab to write to, which takes effect when the context ends. For REPLACE it may hold anything."""
+
+    def write(self, index: int, values: torch.Tensor) -> None:
+        """Replaces a slab by the flat `values`."""
+        with self.edit(index, Access.REPLACE) as slab:
+            slab.copy_(values)
+
+    def read_for_matmul(self, index: int) -> torch.Tensor:
+        """A slab as an operand of a matrix product, which may have fewer bits than `dtype`."""
+        return self.read(index)
 
     def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
         """A new array of optimizer state for this tensor, in as many slabs."""
@@ -70,17 +89,14 @@ class Slabs(ABC):
         yield flat
         if access is not Access.READ:
             for index, part in zip(indices, flat.split(sizes), strict=True):
-                with self.edit(index, Access.REPLACE) as slab:
-                    slab.copy_(part)
+                self.write(index, part)
 
     def _scratch(self, index: int) -> torch.Tensor:
         return scratch(self.store, self.geometry.boxes[index].numel, self.dtype, (self.key, type(self), index))
 
     def fill_from(self, source: Slabs) -> None:
         for index in range(len(self.geometry)):
-            values = source.read(index)
-            with self.edit(index, Access.REPLACE) as slab:
-                slab.copy_(values)
+            self.write(index, source.read(index))
 
 
 def scratch(store: Store, numel: int, dtype: torch.dtype, key: Hashable, what: str = "A buffer") -> torch.Tensor:
@@ -107,7 +123,10 @@ class Plain(Slabs):
 
 
 class Stored(Slabs):
-    """One block a slab. `due` holds work that must be done before a slab is next touched: a deferred update."""
+    """A tensor in the store, with one block for each slab.
+
+    `due` holds each slab's deferred optimizer update, which runs before the slab is next touched.
+    """
 
     def __init__(
         self, store: Store, geometry: Geometry, dtype: torch.dtype, kind: Kind, key: Hashable = None, fill: float = 0.0
@@ -118,16 +137,22 @@ class Stored(Slabs):
             StoreBlock(box, dtype, kind, (self.key, index), fill) for index, box in enumerate(geometry.boxes)
         ]
         self.due: dict[int, Callable[[], None]] = {}
-        self.master: Stored | None = None
+        self.master: Stored | None = None  # the part of the fp32 master that the 16-bit weight lacks
         self.pinned: torch.Tensor | None = None  # held because somebody has its address
 
     def __del__(self) -> None:
         self.store.release(getattr(self, "blocks", ()))
 
     def fetch(self, index: int, access: Access, *, to_host: bool = False) -> torch.Tensor:
-        if work := self.due.get(index):
-            work()
-        return (self.store.fetch_to_host if to_host else self.store.fetch)(self.blocks[index], access)
+        """A slab, in the memory that computes or, with `to_host`, in RAM."""
+        self.finish_update(index)
+        fetch = self.store.fetch_to_host if to_host else self.store.fetch
+        return fetch(self.blocks[index], access)
+
+    def finish_update(self, index: int) -> None:
+        """Runs the slab's deferred update, if it has one."""
+        if update := self.due.get(index):
+            update()
 
     def read(self, index: int) -> torch.Tensor:
         return self.fetch(index, Access.READ)
@@ -156,10 +181,12 @@ class Master(Slabs):
 
     def __init__(self, weight: Stored, rest: Stored) -> None:
         super().__init__(weight.store, weight.geometry, torch.float32, (weight.key, "exact"))
-        self._weight, self._rest = weight, rest
+        self._weight = weight
+        self._rest = rest
 
     def read(self, index: int) -> torch.Tensor:
-        weight, values = self._weight.read(index), self._scratch(index)
+        weight = self._weight.read(index)
+        values = self._scratch(index)
         pieces.join_master(weight, self._rest.read(index), values)
         return values
 

@@ -18,11 +18,12 @@ from outgrow.params import HALF, Handle, Slabs
 
 
 def converter(dtype: torch.dtype | None, device: torch.device | None = None) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Puts a floating tensor in `dtype`, and any tensor on `device`."""
+    """The function that puts a floating tensor in `dtype`, and any tensor on `device`."""
     return lambda tensor: tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
+    """`value`, with every floating tensor in it in `dtype`."""
     return map_tensors(converter(dtype), value)
 
 
@@ -38,13 +39,13 @@ def refine(master: Slabs, values: torch.Tensor, dtype: torch.dtype) -> None:
 
 
 def _norm(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Widens, so that fp32 statistics and weights keep their bits and are updated in place."""
+    """A norm over mixed dtypes, in fp32, so that fp32 statistics keep their bits and are updated in place."""
     tensors = tensors_in((args, kwargs))
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) == 1 or dtypes.isdisjoint(HALF):
         return NotImplemented
-    statistics = func in (F.batch_norm, F.instance_norm) and len(args) > 2 and args[1] is not None
-    if statistics and args[1].dtype in HALF:
+    has_statistics = func in (F.batch_norm, F.instance_norm) and len(args) > 2 and args[1] is not None
+    if has_statistics and args[1].dtype in HALF:
         return func(*cast(args, args[1].dtype), **cast(kwargs, args[1].dtype)).to(tensors[0].dtype)
     # Batch norm takes 16-bit input beside fp32 weights, and then saves half as much for backward.
     first = args[:1] if func is F.batch_norm else cast(args[:1], torch.float32)
@@ -52,7 +53,7 @@ def _norm(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _layer(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Narrows to the weights' dtype, as for a hidden state that `forward` makes with `torch.zeros`."""
+    """A layer over mixed dtypes, in its weights' 16 bits. A hidden state from `torch.zeros`, for one, is fp32."""
     tensors = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
     dtype = next((t.dtype for t in tensors if isinstance(t, Handle) and t.dtype in HALF), None)
     if dtype is None or all(tensor.dtype == dtype for tensor in tensors):
@@ -62,18 +63,13 @@ def _layer(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 _NORMS = (F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm, F.instance_norm)
-_CELLS = (torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell)
 _LAYERS: tuple[Callable[..., Any], ...] = (
-    torch.lstm,
-    torch.gru,
-    torch.rnn_tanh,
-    torch.rnn_relu,
-    *_CELLS,
-    torch.bilinear,
-    F.embedding_bag,
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
+    *(torch.bilinear, F.embedding_bag),
+    # Autocast covers these, but is off in a method that is not `forward`, and in the user's code around the model.
+    *(torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.mm, torch.addmm, torch.einsum),
+    *(torch.conv1d, torch.conv2d, torch.conv3d),
 )
 Handle.functions.update({func: functools.partial(_norm, func) for func in _NORMS})
-# Autocast is off in a method that is not `forward`, and in the user's own code around the model.
-_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.mm, torch.addmm, torch.einsum)
-_LAYERS += (*_PRODUCTS, torch.conv1d, torch.conv2d, torch.conv3d)
 Handle.functions.update({func: functools.partial(_layer, func) for func in _LAYERS})

@@ -67,6 +67,7 @@ class Scale:
             self.good_steps = self.overflows = 0
 
     def after_overflow(self) -> None:
-        self.good_steps, self.overflows = 0, self.overflows + 1
+        self.good_steps = 0
+        self.overflows += 1
         if self.can_back_off and self.overflows >= self.rules.hysteresis:
             self.value = float(max(self.value * self.rules.backoff_factor, self.rules.min_scale))

@@ -1,0 +1,125 @@
+"""Frozen weights that are stored in fewer bits than they compute in.
+
+A `Codec` says how the stored bytes of one slab become its values. `Encoded` is the weight: it decodes a slab for each
+use, so the store, the disk and the other ranks only ever carry the small form.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from outgrow.memory import Access
+from outgrow.params.geometry import Geometry
+from outgrow.params.slabs import Slabs, Stored
+
+
+class Codec(Protocol):
+    """How one slab of a frozen weight is stored. All slabs here are flat."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the stored form."""
+
+    def stored_geometry(self, geometry: Geometry) -> Geometry:
+        """The stored form of a weight that is cut as `geometry` says, in as many slabs."""
+
+    def encode(self, values: torch.Tensor, stored: torch.Tensor) -> None:
+        """Fills `stored` with the nearest that it can hold to `values`."""
+
+    def decode(self, stored: torch.Tensor, values: torch.Tensor) -> None:
+        """Fills `values` from `stored`."""
+
+
+@dataclass(frozen=True)
+class PlainCodec:
+    """One element for each value, in the dtype that the weight came in: 16 bits under fp32 compute."""
+
+    dtype: torch.dtype
+
+    def stored_geometry(self, geometry: Geometry) -> Geometry:
+        return geometry
+
+    def encode(self, values: torch.Tensor, stored: torch.Tensor) -> None:
+        stored.copy_(values)
+
+    def decode(self, stored: torch.Tensor, values: torch.Tensor) -> None:
+        values.copy_(stored)
+
+
+class Encoded(Slabs):
+    """A frozen weight of `geometry` and `dtype`, which `codec` decodes from `stored`.
+
+    `allocate(geometry, dtype)` makes a blank weight that the ranks share as they are to share this one.
+    """
+
+    def __init__(
+        self,
+        codec: Codec,
+        geometry: Geometry,
+        dtype: torch.dtype,
+        allocate: Callable[[Geometry, torch.dtype], Slabs],
+        stored: Slabs | None = None,
+    ) -> None:
+        self.stored = allocate(codec.stored_geometry(geometry), codec.dtype) if stored is None else stored
+        super().__init__(self.stored.store, geometry, dtype, self.stored.key)
+        self.codec = codec
+        self.collective = self.stored.collective
+        self._allocate = allocate
+
+    def read(self, index: int) -> torch.Tensor:
+        return self._decoded(index, self.stored.read(index))
+
+    def read_for_matmul(self, index: int) -> torch.Tensor:
+        # The matrix product upcasts a 16-bit operand as it reads it.
+        return self.stored.read(index) if isinstance(self.codec, PlainCodec) else self.read(index)
+
+    def _decoded(self, index: int, stored: torch.Tensor) -> torch.Tensor:
+        values = self._scratch(index)
+        self.codec.decode(stored, values)
+        return values
+
+    @contextlib.contextmanager
+    def edit(self, index: int, access: Access = Access.UPDATE) -> Iterator[torch.Tensor]:
+        """An edit is never rounded: where the codec cannot hold it, the weight stops being encoded."""
+        values = self._scratch(index) if access is Access.REPLACE else self.read(index)
+        yield values
+        if isinstance(self, Encoded):  # another edit that was open at the same time may have ended that
+            encoded = self.stored._scratch(index)
+            self.codec.encode(values, encoded)
+            if self._decoded(index, encoded).equal(values):
+                self.stored.write(index, encoded)
+                return
+            self.decode_for_good()
+        self.write(index, values)
+
+    def blank_twin(self, key: Hashable = None) -> Slabs:
+        return Encoded(self.codec, self.geometry, self.dtype, self._allocate, self.stored.blank_twin(key))
+
+    def decode_for_good(self) -> None:
+        """Becomes an ordinary weight, which can hold any value and can train. Needs no other rank."""
+        decoded = self._allocate(self.geometry, self.dtype)
+        old = held_here(self.stored)
+        new = held_here(decoded)
+        for index in range(len(old.geometry)):
+            self.codec.decode(old.read(index), new.fetch(index, Access.REPLACE))
+        # Every view of the weight refers to this object, so it is the one that has to change.
+        self.__class__, decoded.__class__ = type(decoded), type(self)  # type: ignore[assignment]
+        self.__dict__, decoded.__dict__ = decoded.__dict__, self.__dict__
+
+    widen = decode_for_good  # SHIM
+
+    @property
+    def narrow(self) -> Slabs:  # SHIM
+        return self.stored
+
+
+def held_here(weight: Slabs) -> Stored:
+    """The blocks that this rank keeps of a weight: its shard, or all."""
+    held = weight.owned if weight.collective else weight
+    assert isinstance(held, Stored)
+    return held
