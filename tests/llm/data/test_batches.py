@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from outgrow.llm.data.batches import BatchOrder, MicroBatching
 from outgrow.llm.data.corpus import TokenCache
 from outgrow.llm.data.examples import IGNORED, Tokens
-from outgrow.llm.options import Options
+from outgrow.llm.options import JobOptions
 from outgrow.llm.run.schedule import learning_rate
 
 
@@ -83,5 +83,5 @@ def test_the_cache_returns_what_it_was_given_and_leaves_no_file(tmp_path):
     [("constant", [1, 2, 2, 2, 2]), ("linear", [1, 2, 2, 4 / 3, 2 / 3]), ("cosine", [1, 2, 2, 1.5, 0.5])],
 )
 def test_schedules(schedule, rates):
-    options = Options(model="m", data="d", out="o", lr=2, warmup=2, schedule=schedule)
+    options = JobOptions(model="m", data="d", out="o", lr=2, warmup=2, schedule=schedule)
     assert [learning_rate(options, step, 5) for step in range(5)] == pytest.approx(rates)

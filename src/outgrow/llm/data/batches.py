@@ -86,6 +86,3 @@ class MicroBatching:
             groups[-1].append(tokens)
             room -= 1
         return groups
-
-
-Order = BatchOrder  # SHIM

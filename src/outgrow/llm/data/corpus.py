@@ -1,6 +1,5 @@
 """A job's token sequences, kept on disk and read back by number. Memory use does not depend on how many there are."""
 
-import importlib
 import math
 import struct
 import tempfile
@@ -10,13 +9,12 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from outgrow.errors import DiskError, InputError
 from outgrow.llm.data.examples import IGNORED, Tokens
 from outgrow.llm.data.files import Notify
 from outgrow.llm.data.sequences import Encoder
-from outgrow.llm.options import Options
+from outgrow.llm.options import JobOptions
 
 _SPAN = struct.Struct("qq")  # a sequence's first byte and its length in bytes
 _QUIET_SECONDS = 15
@@ -101,7 +99,7 @@ class Corpus:
         self.held_out.close()
 
 
-def load_corpus(options: Options, encoder: Encoder, folder: Path, notify: Notify) -> Corpus:
+def load_corpus(options: JobOptions, encoder: Encoder, folder: Path, notify: Notify) -> Corpus:
     """Tokenises the data into `folder`, and says what a user should know of it."""
     assert options.data is not None
     corpus = Corpus(folder)
@@ -138,14 +136,3 @@ def load_corpus(options: Options, encoder: Encoder, folder: Path, notify: Notify
     if steps < _FEW_STEPS and options.steps is None and options.epochs is None:
         notify(f"One epoch of this data is {steps} step{'s' * (steps > 1)}, which teaches little. Try --epochs 3.")
     return corpus
-
-
-def tokenise(options: Options, encoder: Encoder, training: TokenCache, held_out: TokenCache, notify: Notify) -> Any:
-    # SHIM
-    corpus = load_corpus(options, encoder, training._folder, notify)
-    training.__dict__, corpus.training.__dict__ = corpus.training.__dict__, training.__dict__
-    held_out.__dict__, corpus.held_out.__dict__ = corpus.held_out.__dict__, held_out.__dict__
-    corpus.close()
-    encoder.reply_end_id = lambda: corpus.reply_end_id
-    workload = importlib.import_module("outgrow.llm.forecast.workload")
-    return workload.Lengths(longest=corpus.longest, mean=corpus.mean_length)

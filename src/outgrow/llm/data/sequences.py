@@ -25,7 +25,6 @@ class Encoder:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.seq_len = seq_len
-        self.reply_end_id: Any = None  # SHIM
         self.bypassed_template = False  # whether a prompt and completion were read for a model that has one
         self.chat_format: ChatFormat | None = None  # set by the first chat that is read
         self._leading_ids = [] if tokenizer is None else leading_ids(tokenizer)

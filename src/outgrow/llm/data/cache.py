@@ -1,1 +1,0 @@
-from outgrow.llm.data.corpus import TokenCache as TokenCache  # SHIM
