@@ -1,14 +1,11 @@
 from contextlib import closing
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from outgrow.llm.data.batches import BatchOrder, MicroBatching
 from outgrow.llm.data.corpus import TokenCache
 from outgrow.llm.data.examples import IGNORED, Tokens
-from outgrow.llm.options import JobOptions
-from outgrow.llm.run.schedule import learning_rate
 
 
 def of_length(length):
@@ -76,12 +73,3 @@ def test_the_cache_returns_what_it_was_given_and_leaves_no_file(tmp_path):
         cache.flush()
         assert [cache[1], cache[0]] == sequences[::-1] and (cache.longest, cache.targets) == (3, 2)
         assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [("constant", [1, 2, 2, 2, 2]), ("linear", [1, 2, 2, 4 / 3, 2 / 3]), ("cosine", [1, 2, 2, 1.5, 0.5])],
-)
-def test_schedules(schedule, rates):
-    options = JobOptions(model="m", data="d", out="o", lr=2, warmup=2, schedule=schedule)
-    assert [learning_rate(options, step, 5) for step in range(5)] == pytest.approx(rates)

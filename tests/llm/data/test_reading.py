@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from outgrow.errors import InputError
 from outgrow.llm.data import json_rows
 from outgrow.llm.data.examples import Completion
-from outgrow.llm.data.files import MAX_ROW_CHARS
+from outgrow.llm.data.files import MAX_ROW_CHARS, Location
 from outgrow.llm.data.json_rows import MAX_DEPTH
 from outgrow.llm.data.reading import read_examples
 from outgrow.llm.options import DataOptions
@@ -49,6 +50,12 @@ SAVED = {
     "keys.jsonl": JSONL.replace('"prompt"', '" Prompt"').replace('"1.50"', "1.50") + "{}\n",
     "array.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"data": ROWS}),
+    "versioned.json": json.dumps({"version": 1, "about": {"a": [1]}, "Data": ROWS, "count": 4}, indent=1),
+    "long-versioned.json.gz": gzip.compress(
+        json.dumps({"note": "\\" * 99_999, "data": ROWS, "n": 4}).encode(), mtime=0
+    ),
+    "few-shot.jsonl": "".join(json.dumps({"id": 1, "examples": [ROWS[0]]} | row) + "\n" for row in ROWS),
+    "wide.csv": table([(*[0] * 999, *pair) for pair in PAIRS], [*["a column"] * 999, "prompt", "completion"]),
     "packed.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "no-suffix": JSONL,
     "rows.parquet": parquet([row | {"other": 1.5} for row in ROWS]),
@@ -83,7 +90,23 @@ def test_any_text_survives_csv_and_json(tmp_path_factory, pairs, separator, inde
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "CHUNK", 3)
+        patch.setattr(json_rows, "_LOOKAHEAD_CHARS", 30)
         assert examples(folder / "any.json", json.dumps(rows, indent=indent)) == want
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-999, 999) | st.floats(allow_nan=False, allow_infinity=False) | CELL
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(CELL, inner), max_leaves=20)
+
+
+@given(VALUES, st.sampled_from([None, 1]), st.booleans(), st.integers(1, 50), st.integers(0, 400))
+def test_a_value_read_in_pieces_is_the_standard_librarys(value, indent, escaped, chunk, cut):
+    text, location = json.dumps([value], indent=indent, ensure_ascii=escaped), Location(Path("a"), 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "CHUNK", chunk)
+        patch.setattr(json_rows, "_LOOKAHEAD_CHARS", 30)
+        assert json_rows.json_value(text, location) == [value]
+        with pytest.raises(InputError, match="line 1: the row is not valid JSON"):
+            json_rows.json_value(text[: cut % len(text)], location)
 
 
 def test_a_chat_in_a_cell_may_be_spelt_as_pandas_saves_it(read):
@@ -157,6 +180,11 @@ BAD = {
     "line 1: the token id -1 is outside": ("a.jsonl", '{"input_ids": [1, -1]}'),
     "line 1: each label must equal its id": ("a.jsonl", '{"input_ids": [1, 2], "labels": [2, -100]}'),
     "line 1: message 1 of messages has the role 'me'": ("a.jsonl", '{"messages": [{"role": "me", "content": "a"}]}'),
+    "line 3: the row is not valid JSON (": ("a.json", '{"v": 1, "data": [\n' + GOOD + '{"text" "a"}]}'),
+    "line 1: the object holds the lists ['train', 'test']": ("a.json", json.dumps({"train": ROWS, "test": ROWS})),
+    "line 1: messages has 4,097 messages": ("a.jsonl", json.dumps({"messages": [{}] * 4097})),
+    "line 1: the header is over the limit": ("a.csv", "text" + ",a" * 40_000 + "\nb\n"),
+    "row 1: text is 1.5, not text": ("a.parquet", parquet([{"text": 1.5}])),
     "line 2: the file ends before its closing ]": ("a.json", "[" + GOOD),
     "line 2: the row is longer than": ("a.jsonl", GOOD + '{"text": "' + "a" * (2 * MAX_ROW_CHARS)),
     "line 1: the row is nested deeper": ("a.jsonl", '{"text": "a", "x": ' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}"),

@@ -81,6 +81,16 @@ def test_a_prompt_keeps_the_tokens_that_it_has_alone(read, style, prompt, comple
     assert tokenizer.decode(got.input_ids) == f"{tokenizer.decode(alone)}{completion}</s>"
 
 
+@pytest.mark.parametrize("style", ["bytes", "pieces"])
+def test_a_long_prompt_is_tokenised_only_as_far_as_needed(monkeypatch, style):
+    monkeypatch.setattr(tokenising, "_PIECE_CHARS", 100)
+    tokenizer = merging(style)
+    whole = tokenizer.encode(PROSE[:3000], add_special_tokens=False)
+    assert tokenising.encode_bounded(tokenizer, PROSE[:3000], None) == whole
+    start = tokenising.encode_bounded(tokenizer, PROSE[:3000], 50)
+    assert start[:51] == whole[:51] and len(start) < 250 < len(whole)
+
+
 def test_real_end_tokens_count_although_they_are_the_padding_id(read):
     (got,) = read([{"prompt": "a", "completion": "b<|eos|>c"}])
     assert tiny.tokenizer().pad_token_id == tiny.EOS and counted(got) == ["b<|eos|>c<|eos|>"]

@@ -16,6 +16,7 @@ _MARK = "\ue000reply\ue001"
 _TODAY = datetime.datetime(2026, 1, 1)  # A run that is resumed on another day must get the same tokens.
 _CLOCK_READING = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _LONGEST_END_CHARS = 64
+_MAX_TEMPLATE_BYTES = 1 << 18  # Jinja takes hundreds of bytes for each
 _CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
@@ -31,6 +32,8 @@ TEMPLATES = {"chatml": _CHATML, "plain": _PLAIN}
 def template_text(flag: str) -> str:
     """What --chat-template names: a built-in template, a Jinja file, or Jinja source."""
     if os.path.isfile(flag):
+        if os.path.getsize(flag) > _MAX_TEMPLATE_BYTES:
+            raise InputError(f"--chat-template {flag} is over {_MAX_TEMPLATE_BYTES:,} bytes. Check the path.")
         try:
             return Path(flag).read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:

@@ -99,9 +99,12 @@ class Corpus:
         self.held_out.close()
 
 
-def load_corpus(options: JobOptions, encoder: Encoder, folder: Path, notify: Notify) -> Corpus:
-    """Tokenises the data into `folder`, and says what a user should know of it."""
+def load_corpus(
+    options: JobOptions, encoder: Encoder, folder: Path, notify: Notify, memory_bytes: int | None = None
+) -> Corpus:
+    """Tokenises the data into `folder`, and says what a user should know of it. `memory_bytes` is the budget."""
     assert options.data is not None
+    encoder.memory_bytes = memory_bytes
     corpus = Corpus(folder)
     training, held_out = corpus.training, corpus.held_out
     share = options.eval if isinstance(options.eval, float) else 0.0

@@ -12,6 +12,7 @@ from outgrow.llm.data.json_rows import Number, json_cell
 from outgrow.llm.options import DataOptions
 
 IGNORED = -100
+MAX_MESSAGES = 4096
 Message = dict[str, Any]
 RowKind = Literal["text", "completion", "instruction", "chat", "ids"]
 # The columns that make each kind of row. The last holds what is learnt.
@@ -68,15 +69,19 @@ class Tokens:
     @property
     def targets(self) -> int:
         """How many tokens count in the loss. Nothing predicts the first, so it never does."""
-        return sum(label != IGNORED for label in self.labels[1:])
+        return len(self.labels) - self.labels.count(IGNORED) - sum(label != IGNORED for label in self.labels[:1])
 
 
 Example = Document | Completion | Chat | Tokens
 
 
-@lru_cache(maxsize=256)
 def canonical(name: str) -> str:
     """A column's name in lower case, with underscores between its words."""
+    return _canonical(name) if len(name) <= 256 else name  # The cache must not hold on to long ones.
+
+
+@lru_cache(maxsize=256)
+def _canonical(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip(" \t\n\xa0\ufeff\u200b").casefold())
 
 
@@ -99,6 +104,9 @@ class Columns:
     def _use_only(self, kind: RowKind, *names: str) -> None:
         self.kinds = {tuple(map(canonical, names)): kind}
         self.advice = f"The flags ask for {' and '.join(map(canonical, names))}"
+
+    def uses(self, name: str) -> bool:
+        return canonical(name) in self.known
 
     def suffice(self, names: Iterable[str]) -> bool:
         return any(map({canonical(name) for name in names}.issuperset, self.kinds))
@@ -158,7 +166,7 @@ def example_of(row: Any, location: Location, columns: Columns) -> Example | None
 
 
 def _blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    return value is None or value == [] or (isinstance(value, str) and (not value or value.isspace()))
 
 
 def _by_canonical_name(value: dict[str, Any], location: Location) -> dict[str, Any]:
@@ -185,7 +193,7 @@ def _text(value: Any, location: Location, name: str) -> str:
 
 def _list(value: Any, location: Location, name: str) -> list[Any]:
     if isinstance(value, str):
-        value = json_cell(value, location, name) if value.strip() else []
+        value = json_cell(value, location, name) if not _blank(value) else []
     if not isinstance(value, list):
         raise location.error(f"{name} is {brief(value)}. It must be a list")
     return value
@@ -193,6 +201,8 @@ def _list(value: Any, location: Location, name: str) -> list[Any]:
 
 def _messages(value: Any, location: Location, name: str) -> list[Message]:
     turns = _list(value, location, name)
+    if len(turns) > MAX_MESSAGES:
+        raise location.error(f"{name} has {len(turns):,} messages, over the limit of {MAX_MESSAGES:,}. Split the chat")
     return [_message(turn, location, f"message {number} of {name}") for number, turn in enumerate(turns, 1)]
 
 
@@ -215,14 +225,14 @@ def _tokens(fields: dict[str, Any], name: str, location: Location) -> Tokens:
         for value in values:
             if type(value) is not int and not (isinstance(value, float) and value.is_integer()):
                 raise location.error(f"{column} holds {brief(value)}. It must hold whole numbers only")
-        return list(map(int, values))
+        return values if all(type(value) is int for value in values) else list(map(int, values))
 
     ids = integers(name)
     labels = integers("labels") or ids
-    mask = integers("attention_mask") or [1] * len(ids)
-    if not len(ids) == len(labels) == len(mask):
+    mask = integers("attention_mask")
+    if len(labels) != len(ids) or len(mask) not in (0, len(ids)):
         raise location.error(f"{name} has {len(ids)} values. Give labels and attention_mask as many, or leave them out")
-    tokens = Tokens(list(compress(ids, mask)), list(compress(labels, mask)))
+    tokens = Tokens(ids, labels) if all(mask) else Tokens(list(compress(ids, mask)), list(compress(labels, mask)))
     if any(label not in (token, IGNORED) for token, label in zip(tokens.input_ids, tokens.labels, strict=True)):
         raise location.error(f"each label must equal its id or be {IGNORED}. Do not shift the labels")
     return tokens

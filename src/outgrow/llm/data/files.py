@@ -46,10 +46,10 @@ Notify = Callable[[str], None]
 Rows = Iterator[tuple[Location, Any]]
 
 
-def brief(value: object) -> str:
+def brief(value: object, most_chars: int = 60) -> str:
     """A user's value, short enough for a message."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    text = repr(value[:most_chars] if isinstance(value, str | list) else value)
+    return text if len(text) <= most_chars else text[: most_chars - 3] + "..."
 
 
 def data_files(path: Path, notify: Notify, any_name: bool = False) -> list[Path]:

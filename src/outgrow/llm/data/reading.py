@@ -1,7 +1,7 @@
 """The one door through which data files are read. A CSV cell is always text: 007, 1.50 and NA stay as typed."""
 
 import csv
-import os
+import itertools
 import re
 import zlib
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import IO
 
 from outgrow.errors import InputError
 from outgrow.llm.data import files
+from outgrow.llm.data.arrow_rows import parquet_rows
 from outgrow.llm.data.examples import Columns, Document, Example, canonical, example_of
 from outgrow.llm.data.files import MAX_ROW_CHARS, TOO_LONG, Location, Notify, Rows, brief
 from outgrow.llm.data.json_rows import json_rows
@@ -19,26 +20,30 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # decoded text never holds a lone surrogate
 _HEADER_WITHIN_LINES = 50
+_MAX_HEADER_CHARS = 1 << 16
+_MAX_CELLS = 1 << 16
 
 
-def read_examples(path: Path, options: DataOptions, notify: Notify) -> Iterator[tuple[Location, Example]]:
+def read_examples(
+    path: Path, options: DataOptions, notify: Notify, memory_bytes: int | None = None
+) -> Iterator[tuple[Location, Example]]:
     """Every example under `path`, in order. A Document must be read before the next example is asked for."""
     columns = Columns(options)
     for file in files.data_files(path, notify, any_name=options.format is not None):
         try:
-            for location, row in _file_rows(file, options, columns, notify):
+            for location, row in _file_rows(file, options, columns, notify, memory_bytes):
                 if example := example_of(row, location, columns):
                     yield location, example
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _file_rows(file: Path, options: DataOptions, columns: Columns, notify: Notify) -> Rows:
+def _file_rows(file: Path, options: DataOptions, columns: Columns, notify: Notify, memory_bytes: int | None) -> Rows:
     format = options.format or files.named_format(file)
     with files.open_bytes(file) as stream:
         head = stream.read(4096)
     if format == "parquet" or (format is None and head.startswith(b"PAR1")):
-        yield from _parquet_rows(file, columns)
+        yield from parquet_rows(file, columns, memory_bytes)
         return
     with files.open_text(file, files.encoding_of(file, head, options.encoding, notify)) as text:
         if options.format is None and format in (None, "text"):
@@ -51,7 +56,7 @@ def _file_rows(file: Path, options: DataOptions, columns: Columns, notify: Notif
         if format == "text":
             yield Location(file, 1), Document(files.text_chunks(text))
         elif format == "json":
-            yield from json_rows(file, text)
+            yield from json_rows(text, Location(file, 1), columns.uses, columns.suffice)
         else:
             yield from _csv_rows(file, text, columns)
 
@@ -68,7 +73,7 @@ def _format_by_content(text: IO[str], columns: Columns) -> Format:
 
 def _header_separator(line: str, columns: Columns) -> str | None:
     """The separator that makes `line` a header of usable columns, if one does."""
-    cells = {s: next(csv.reader([line[:4096].rstrip("\n")], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS}
+    cells = {s: next(csv.reader([line.rstrip("\n")], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS}
     usable = [separator for separator, names in cells.items() if columns.suffice(names)]
     best = max(usable, key=lambda separator: len(cells[separator]), default=None)
     # A file of one column has no separator, and a spreadsheet may have left its commas unquoted.
@@ -79,17 +84,24 @@ def _csv_rows(file: Path, text: IO[str], columns: Columns) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
     header_line, header, separator = _find_header(file, text, columns)
     start = header_line
-    row_chars = 0
+    row_chars = row_cells = 0
+    cell_pattern = re.compile(f'(?: *"(?:[^"]++|"")*+"?|[^{separator}]*+)(?:[{separator}]|(?P<last>$))')
 
     def lines() -> Iterator[str]:
-        nonlocal row_chars
+        nonlocal row_chars, row_cells
         yield header
         while line := text.readline(MAX_ROW_CHARS + 1):
             row_chars += len(line)
             if row_chars > MAX_ROW_CHARS:
                 raise Location(file, start).error(f"a quote is never closed, or {TOO_LONG}")
+            if row_chars > _MAX_CELLS:
+                # The csv module would make them all, at 80 bytes each. A row's later lines begin inside quotes.
+                cells = cell_pattern.finditer(line if row_chars == len(line) else f'"{line}')
+                row_cells += sum(match["last"] is None for match in itertools.islice(cells, _MAX_CELLS + 1))
+                if row_cells > _MAX_CELLS:
+                    raise Location(file, start).error(f"the row has over {_MAX_CELLS:,} cells. Remove unused columns")
             # Outside a cell, these are the end-of-file mark of DOS and the end of a Markdown code block.
-            if row_chars == len(line) and line.strip() in ("\x1a", "```"):
+            if row_chars == len(line) < 16 and line.strip() in ("\x1a", "```"):
                 line = "\n"
             yield line.removeprefix("\ufeff")
 
@@ -100,7 +112,7 @@ def _csv_rows(file: Path, text: IO[str], columns: Columns) -> Rows:
         for cells in reader:
             location = Location(file, start)
             start = header_line + reader.line_num
-            row_chars = 0
+            row_chars = row_cells = 0
             if not names:
                 names = [canonical(cell) for cell in cells]
                 if twice := next((n for n in names if n in columns.known and names.count(n) > 1), None):
@@ -124,36 +136,15 @@ def _repeats_header(cells: list[str], names: list[str]) -> bool:
 def _find_header(file: Path, text: IO[str], columns: Columns) -> tuple[int, str, str]:
     first = None
     for number in range(1, _HEADER_WITHIN_LINES + 1):
-        line = text.readline(1 << 16)
+        line = text.readline(_MAX_HEADER_CHARS)
         if line.strip():
             first = first or (number, line.strip())
             if separator := _header_separator(line, columns):
+                if len(line) == _MAX_HEADER_CHARS:
+                    raise Location(file, number).error(
+                        f"the header is over the limit of {_MAX_HEADER_CHARS:,} characters. Remove unused columns"
+                    )
                 return number, line, separator
     if first is None:
         raise InputError(f"{file} is empty. Add a header and rows.")
     raise Location(file, first[0]).error(f"found {brief(first[1])} and no header below it. {columns.advice}")
-
-
-def _parquet_rows(file: Path, columns: Columns) -> Rows:
-    # Imported on demand: it adds some 30 MiB to the process, and its own allocator would keep 20 more.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    import pyarrow  # type: ignore[import-untyped]
-    import pyarrow.parquet  # type: ignore[import-untyped]
-
-    try:
-        with pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
-            names = table.schema_arrow.names
-            if not columns.suffice(names):
-                raise InputError(f"{file} has the columns {brief(names)}. {columns.advice}.")
-            wanted = [name for name in names if canonical(name) in columns.known]
-            batches = table.iter_batches(batch_size=16, columns=wanted, use_threads=False)
-            rows = (batch.slice(index, 1) for batch in batches for index in range(len(batch)))
-            for number, row in enumerate(rows, 1):
-                location = Location(file, number, "row")
-                if row.nbytes > 4 * MAX_ROW_CHARS:
-                    raise location.error(TOO_LONG)
-                yield location, row.to_pylist()[0]
-    except (pyarrow.ArrowException, UnicodeError) as error:
-        raise InputError(f"{file} is not a whole Parquet file ({error}). Write it again.") from None
-    finally:
-        pyarrow.default_memory_pool().release_unused()

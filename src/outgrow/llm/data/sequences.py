@@ -10,10 +10,9 @@ from outgrow.llm.data.chat import ChatFormat
 from outgrow.llm.data.examples import IGNORED, Chat, Completion, Document, Tokens
 from outgrow.llm.data.files import Location, Notify
 from outgrow.llm.data.reading import read_examples
-from outgrow.llm.data.tokenising import TokenStream, leading_ids, pieces
+from outgrow.llm.data.tokenising import UNSETTLED_TOKENS, TokenStream, leading_ids, pieces
 from outgrow.llm.options import DataOptions
 
-_UNSETTLED_TOKENS = 64  # at the end of a text, which what follows may still change
 _CUT = "were cut to --seq-len {}; what remains of them counts"
 _SKIPPED = "have no target within --seq-len {} and were skipped"
 
@@ -25,6 +24,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.seq_len = seq_len
+        self.memory_bytes: int | None = None  # the budget, for files that can unpack to any size
         self.bypassed_template = False  # whether a prompt and completion were read for a model that has one
         self.chat_format: ChatFormat | None = None  # set by the first chat that is read
         self._leading_ids = [] if tokenizer is None else leading_ids(tokenizer)
@@ -35,7 +35,7 @@ class Encoder:
         rows = kept = 0
         remarks = Counter[str]()
         first: dict[str, Location] = {}
-        for location, example in read_examples(path, options, notify):
+        for location, example in read_examples(path, options, notify, self.memory_bytes):
             rows += 1
             if self.tokenizer is None and not isinstance(example, Tokens):
                 raise location.error("the row is text, and the model has no tokenizer. Add its files or give input_ids")
@@ -74,7 +74,7 @@ class Encoder:
             if not started:
                 yield self._lead(stream.input_ids)
                 started = True
-            yield stream.take(keep=_UNSETTLED_TOKENS).input_ids
+            yield stream.take(keep=UNSETTLED_TOKENS).input_ids
         if started:
             yield stream.input_ids + self._end(stream.input_ids)
 
@@ -103,7 +103,7 @@ class Encoder:
         for text, counts in segments:
             for index, piece in enumerate(pieces([text])):
                 stream.add(piece, counts, merge or index > 0)
-                if len(stream.input_ids) > self.seq_len + _UNSETTLED_TOKENS:
+                if len(stream.input_ids) > self.seq_len + UNSETTLED_TOKENS:
                     stream.add_ids([0], True)
                     return stream.take()
         return stream.take()

@@ -9,6 +9,7 @@ from outgrow.llm.data.examples import IGNORED, Tokens
 # A tokenizer needs some 200 bytes of memory for each character of its input.
 _PIECE_CHARS = 1 << 14
 _CONTEXT_CHARS = 128
+UNSETTLED_TOKENS = 64  # at the end of a text, which what follows may still change
 _LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
@@ -74,10 +75,24 @@ def pieces(texts: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
+def encode_bounded(tokenizer: Any, text: str, most_tokens: int | None) -> list[int]:
+    """The ids of `text` without special tokens around it, in bounded memory. Stops soon after `most_tokens`."""
+    stream = TokenStream(tokenizer)
+    for piece in pieces([text]):
+        stream.add(piece, counts=True)
+        if most_tokens is not None and len(stream.input_ids) > most_tokens + UNSETTLED_TOKENS:
+            break
+    return stream.input_ids
+
+
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """How many items the two have in common at their start."""
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    length = 0
+    shortest = min(len(first), len(second))
+    for step in (4096, 256, 16, 1):  # Slices are compared in C.
+        while length + step <= shortest and first[length : length + step] == second[length : length + step]:
+            length += step
+    return length
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
