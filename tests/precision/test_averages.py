@@ -72,7 +72,7 @@ def test_an_average_is_that_of_the_masters(start_average, tier):
 def _on_ranks():
     check(by_hand, 3e-7, zero=0)
     check(by_swa_utils, 3e-7, lambda: torch.nn.Linear(16, 16, bias=False), zero=3)
-    check(by_hand, 3e-7, zoo.Branches, mesh=og.Mesh({"tp": 2}), tensor_parallel={"a": "column", "b": "row"})
+    check(by_swa_utils, 3e-7, zoo.Branches, mesh=og.Mesh({"tp": 2}), tensor_parallel={"a": "column", "b": "row"})
     # Here each rank has only a part of the masters, so it averages the rounded weights, in fp32.
     check(by_hand, 2**-9, zero=1)
     check(by_swa_utils, 2**-8, zero=1)
@@ -92,6 +92,15 @@ def test_a_backup_by_clone_keeps_the_masters():
         parameter.data.zero_().copy_(backup)
     twins.tolerance = {"rtol": 0, "atol": 0}
     twins.check_weights()
+
+
+def test_a_weight_equals_its_copy():
+    weight = Twins(zoo.mlp, precision="bf16").model[0].weight
+    start = weight.detach().clone()
+    assert torch.equal(weight, start) and torch.allclose(start, weight, rtol=0, atol=0) and (weight == start).all()
+    penalty = (weight - start).square().sum() + torch.dist(weight, start)
+    penalty.backward()
+    assert penalty == 0 and not weight.grad.any()
 
 
 def test_inside_the_model_a_copy_has_16_bits():

@@ -28,6 +28,7 @@ aten = torch.ops.aten
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
+_WIDE = (torch.float32, torch.float64)
 _FILLS = {aten.copy_, aten.fill_, aten.zero_, aten.uniform_, aten.normal_}
 _LIKE = {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.clone}
 # These write to the running statistics without saying so in their schemas.
@@ -115,6 +116,8 @@ def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _whole(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Any operator, on plain tensors that hold all that its operands reach."""
     written = _written(func, args, kwargs)
+    if _reads_masters(_tensors(args, kwargs), written):
+        return _call(func, args, kwargs, _as_master)
     exact = any(map(_has_master, written))
     handles: dict[int, torch.Tensor] = {}
     with contextlib.ExitStack() as stack:
@@ -154,7 +157,8 @@ def _elementwise(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Operators in which each element of the result depends on the same element of the operands alone."""
     tensors = _tensors(args, kwargs)
     written = _written(func, args, kwargs)
-    if _reads_masters(func, tensors, written):
+    # PyTorch's own functions count on the dtype of a clone.
+    if _reads_masters(tensors, written, widens=func.overloadpacket not in _LIKE):
         return _call(func, args, kwargs, _as_master)
     first = whole_source(next(tensor for tensor in tensors if isinstance(tensor, Handle)))
     if first is None or len(written) > 1 or kwargs.get("memory_format") not in (None, torch.preserve_format):
@@ -178,14 +182,14 @@ def _elementwise(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return _whole(func, args, kwargs)
 
 
-def _reads_masters(func: OpOverload, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
-    if not any(map(_stands_for_master, tensors)):
-        return False
-    if written:  # a write to a master reads masters anyway
-        return not any(tensor.dtype in HALF for tensor in written)
-    # PyTorch's own functions count on the dtype of a clone, and autograd's formulas on that of any result.
-    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return not recorded and func.overloadpacket not in _LIKE
+def _reads_masters(tensors: list[torch.Tensor], written: list[torch.Tensor], *, widens: bool = False) -> bool:
+    """Whether a call should get masters in place of weights: if they meet an fp32 tensor, or if it `widens` them."""
+    if not any(map(_stands_for_master, tensors)) or any(tensor.dtype in HALF for tensor in written):
+        return False  # a write to a master reads masters anyway
+    if any(tensor.dtype in _WIDE and tensor.dim() for tensor in tensors):
+        return True
+    # Autograd's formulas count on the dtype of a result.
+    return widens and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
 def _slab_by_slab(
@@ -234,7 +238,7 @@ def _slab_by_slab(
 
 def _convert(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """A conversion to fp32 or more keeps all the bits that the weight has."""
-    if kwargs.get("dtype") in (torch.float32, torch.float64) and _stands_for_master(args[0]):
+    if kwargs.get("dtype") in _WIDE and _stands_for_master(args[0]):
         return _call(func, args, kwargs, _as_master)
     return _whole(func, args, kwargs)
 
@@ -244,7 +248,7 @@ def _foreach(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     results: list[Any] = []
     for at in range(len(args[0])):
         own = [arg[at : at + 1] if isinstance(arg, list | tuple) else arg for arg in args]
-        if _reads_masters(func, _tensors(own), _written(func, own, kwargs)):
+        if _reads_masters(_tensors(own), _written(func, own, kwargs), widens=True):
             results.extend(_call(func, own, kwargs, _as_master) or ())
         else:
             results.extend(_whole(func, own, kwargs) or ())
