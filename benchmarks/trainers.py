@@ -26,8 +26,8 @@ _PARTS = {
     "outgrow/kernels": "optimizer",
     "outgrow/memory": "store",
     "threading": "store",
-    "training/activations": "store",
-    "training/recipes": "store",
+    "activations/spill": "store",
+    "activations/remat": "store",
     "": "other operators and Python",
 }
 
@@ -138,12 +138,12 @@ class _Profile:
 def _command(args, flags):
     from outgrow import cli, system
     from outgrow.cli import progress
-    from outgrow.llm.events import Step
+    from outgrow.llm.events import StepMetrics
 
     profile = _Profile() if args.profile else None
 
     def watch(display, event):
-        if isinstance(event, Step):
+        if isinstance(event, StepMetrics):
             signal.setitimer(signal.ITIMER_REAL, 0)
             parts = dict(profile.seconds) if profile else {}
             _report_and_stop(loss=event.loss, grad_norm=event.grad_norm, seconds=event.seconds, parts=parts)
