@@ -12,7 +12,7 @@ from outgrow.errors import InputError
 from outgrow.layout import Grid, plan_redistribution
 from outgrow.tensor.exchange import exchange, scatter
 from tests.comm.worlds import TRANSPORTS, run_over
-from tests.layout.cases import assemble, draw_case, make_pieces
+from tests.layout.cases import assemble, draw_case, make_pieces, numel_sent
 from tests.ranks import run
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.int16, torch.complex64]
@@ -30,7 +30,7 @@ def _exchange_sample(count):
         kept, before = local.clone(), comm.bytes_sent()
         results.append(exchange(local, shape, source, target))
         assert local.equal(kept) and results[-1].shape == target.box(shape, og.rank()).shape
-        planned = plan_redistribution(shape, source, target).numel_sent(og.rank())
+        planned = numel_sent(plan_redistribution(shape, source, target), og.rank())
         assert comm.bytes_sent() - before == planned * dtype.itemsize
     return results
 

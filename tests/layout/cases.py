@@ -53,3 +53,7 @@ def assemble(shape, layout, pieces):
             whole[box.slices()] += pieces[rank]
         assert pieces[rank].equal(seen.setdefault((box, layout.term(rank)), pieces[rank]))
     return whole
+
+
+def numel_sent(plan, rank):
+    return sum(t.box.numel for t in plan.fetch + plan.share if rank in t.sources and rank != t.destination)

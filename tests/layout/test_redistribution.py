@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outgrow.layout import Grid, Layout, plan_redistribution
-from tests.layout.cases import assemble, draw_case, make_pieces
+from tests.layout.cases import assemble, draw_case, make_pieces, numel_sent
 
 randoms = st.randoms(use_true_random=True)
 UNWRITTEN = -1
@@ -28,7 +28,7 @@ def carry_out(plan, old):
 
 def traffic(shape, source, target):
     plan = plan_redistribution(shape, source, target)
-    return [plan.numel_sent(rank) for rank in source.mesh.ranks]
+    return [numel_sent(plan, rank) for rank in source.mesh.ranks]
 
 
 @settings(max_examples=400)

@@ -42,9 +42,6 @@ class Redistribution:
     fetch: tuple[Transfer, ...]
     share: tuple[Transfer, ...]
 
-    def numel_sent(self, rank: int) -> int:
-        return sum(t.box.numel for t in self.fetch + self.share if rank in t.sources and rank != t.destination)
-
     def __str__(self) -> str:
         lines = [f"{self.shape} from {self.source} to {self.target}"]
         for name, transfers in (("fetch", self.fetch), ("share", self.share)):

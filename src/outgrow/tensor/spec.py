@@ -17,6 +17,8 @@ from outgrow.errors import InputError
 from outgrow.layout import Grid, Layout
 from outgrow.tensor.cuts import Axes, Cut, axes_of, length, regular
 
+_cached = functools.lru_cache(maxsize=4096)
+
 
 @dataclass(frozen=True, eq=False)
 class Spec:
@@ -45,8 +47,11 @@ class Spec:
         summed = tuple(axis for axis in mesh.axes if axis in partial)
         return _intern(mesh, self.shape, self.stride, self.offset, self.dtype, tuple(cuts), summed)
 
+    @_cached
     def in_layout(self, layout: Layout) -> Spec:
-        return _in_layout(self, layout)
+        shard = layout.resolved(self.ndim).shard
+        cuts = [regular(size, shard.get(dim, ())) for dim, size in enumerate(self.shape)]
+        return self.placed(cuts, layout.partial, layout.mesh)
 
     def recut(self, dim: int, cut: Cut) -> Spec:
         return self.placed((*self.cuts[:dim], cut, *self.cuts[dim + 1 :]), self.partial)
@@ -96,16 +101,20 @@ class Spec:
         """The dims from the outermost in memory to the innermost."""
         return tuple(sorted(range(self.ndim), key=lambda dim: -self.stride[dim]))
 
+    @_cached
     def whole(self) -> Spec:
-        return _whole(self)
+        return self.placed(((),) * self.ndim)
 
     def summed(self) -> Spec:
         """With no sum pending, which is also where this tensor's gradient belongs."""
         return self.placed(self.cuts) if self.partial else self
 
+    @_cached
     def dense(self) -> Spec:
         """The spec of a clone."""
-        return _dense(self)
+        like = self.meta()
+        order = torch.contiguous_format if like.is_contiguous() else torch.preserve_format
+        return Spec.of(torch.empty_like(like, memory_format=order), self.mesh, self.cuts, self.partial)
 
     def new_piece(self, device: torch.device) -> Tensor:
         """Uninitialised memory for this rank's piece."""
@@ -124,25 +133,6 @@ def _intern(*fields: object) -> Spec:
         with _INTERNING:
             spec = _SPECS.setdefault(fields, Spec(*fields))  # type: ignore[arg-type]
     return spec
-
-
-@functools.lru_cache(maxsize=4096)
-def _in_layout(spec: Spec, layout: Layout) -> Spec:
-    shard = layout.resolved(spec.ndim).shard
-    cuts = [regular(size, shard.get(dim, ())) for dim, size in enumerate(spec.shape)]
-    return spec.placed(cuts, layout.partial, layout.mesh)
-
-
-@functools.lru_cache(maxsize=4096)
-def _whole(spec: Spec) -> Spec:
-    return spec.placed(((),) * spec.ndim)
-
-
-@functools.lru_cache(maxsize=4096)
-def _dense(spec: Spec) -> Spec:
-    like = spec.meta()
-    dense = torch.empty(spec.shape, dtype=spec.dtype, device="meta") if like.is_contiguous() else torch.empty_like(like)
-    return Spec.of(dense, spec.mesh, spec.cuts, spec.partial)
 
 
 def checked_layout(layout: object, call: str) -> Layout:
