@@ -15,16 +15,16 @@ from torch.testing import assert_close
 
 import outgrow as og
 from outgrow import comm
+from outgrow.engine import engine_of
 from outgrow.formats import stored as stored_files
-from outgrow.parallel import reducer, replicas
-from outgrow.parallel.partition import ZeroPartition
+from outgrow.parallel import ZeroPartition, reducer, replicas
 from outgrow.params import Geometry
-from outgrow.planning import inputs as planning
 from outgrow.planning import planner
 from tests.comm.worlds import TRANSPORTS, fresh_world
 from tests.ranks import run
 from tests.step.test_parity import OPTIMIZERS
 from tests.support import zoo
+from tests.support.slabs import forget_models
 from tests.support.twins import TIERS, Twins, adamw, built, data, sgd
 
 STAGES = (0, 1, 2, 3)
@@ -35,7 +35,7 @@ def _in_small_pieces(fn, args):
         stack.enter_context(mock.patch.object(planner, "SLAB_NUMEL", 512))
         for module in (replicas, reducer):
             stack.enter_context(mock.patch.object(module, "BUCKET_BYTES", 3000))
-        stack.callback(planning.stores.clear)
+        stack.callback(forget_models)
         return fn(*args)
 
 
@@ -44,7 +44,7 @@ def on(world, fn, *args):
 
 
 def parallel_state(team):
-    return team.optimizer._team
+    return engine_of(team.model).parallel
 
 
 class Team(Twins):

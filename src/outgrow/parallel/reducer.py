@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from outgrow._torch import in_backward, queue_callback
 from outgrow.comm import Communicator, RankError, Work
 from outgrow.errors import InputError, OutgrowError
 from outgrow.memory import Access, Residency, Store
@@ -32,6 +33,7 @@ from outgrow.parallel.replicas import BUCKET_BYTES, Replicas
 from outgrow.parallel.slabs import Replicated, Sharded
 from outgrow.parallel.tensor_parallel import local_part, shaped_like
 from outgrow.params import (
+    Encoded,
     Geometry,
     Gradient,
     Handle,
@@ -43,12 +45,7 @@ from outgrow.params import (
     whole_source,
 )
 from outgrow.params.gradient import Sum
-from outgrow.params.widened import Widened
 from outgrow.tensor import DTensor
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class DistributedGrad(Sum):
@@ -272,7 +269,7 @@ class Reducer:
         """Called in backward, first from the model's outputs: the pass of a reentrant checkpoint ends too early."""
         if not self._watching:
             self._watching = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+            queue_callback(self._end_backward)
 
     def end_failed_backward(self) -> None:
         """End a pass that raised. Its round is finished, since the other ranks may have gone through with theirs."""
@@ -304,7 +301,7 @@ class Reducer:
         grad = member.param.grad
         if grad is not None and isinstance(source := whole_source(local_part(grad)), DistributedGrad):
             return source
-        weight = member.slabs.narrow if isinstance(member.slabs, Widened) else member.slabs
+        weight = member.slabs.stored if isinstance(member.slabs, Encoded) else member.slabs
         partition = weight.partition if isinstance(weight, Sharded | Replicated) else None
         gradient = DistributedGrad(member.slabs, partition, member.name)
         if grad is not None:

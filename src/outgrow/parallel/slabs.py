@@ -18,9 +18,8 @@ from outgrow.memory import Access, Store
 from outgrow.optim import pieces
 from outgrow.parallel.partition import ZeroPartition
 from outgrow.parallel.replicas import AllGather, Replicas
-from outgrow.params import Geometry, Handle, Slabs, Stored, scratch, whole_source
+from outgrow.params import Encoded, Geometry, Handle, Slabs, Stored, scratch, whole_source
 from outgrow.params.slabs import Master
-from outgrow.params.widened import Widened
 from outgrow.tensor import DTensor, from_local, piece
 
 
@@ -65,8 +64,7 @@ class Sharded(Slabs):
         yield flat
         self.replicas.drop_prefetched()
         self.replicas.check_write(self.name, flat)
-        with self.shard.edit(index, Access.REPLACE) as mine:
-            mine.copy_(self.partition.mine(index, flat))
+        self.shard.write(index, self.partition.mine(index, flat))
 
     def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
         partition = self.partition.like(geometry)
@@ -214,8 +212,8 @@ class TensorParallelSlabs(Slabs):
 
 def owned_slabs(source: Slabs) -> tuple[Slabs, tuple[Box, ...]]:
     """What this rank owns of `source`, at the highest precision that is kept, and the box of `source` in each slab."""
-    if isinstance(source, Widened):
-        return owned_slabs(source.narrow)
+    if isinstance(source, Encoded):
+        return owned_slabs(source.stored)
     if isinstance(source, TensorParallelSlabs):
         slabs, boxes = owned_slabs(source._piece)
         return slabs, tuple(box.inside(source.box) for box in boxes)

@@ -11,8 +11,9 @@ from torch import nn
 
 from outgrow import devices
 from outgrow._nested import tensors_in
+from outgrow._torch import in_backward
 from outgrow.comm import Group, Mesh, RankError
-from outgrow.parallel.reducer import Reducer, in_backward
+from outgrow.parallel.reducer import Reducer
 from outgrow.parallel.replicas import Replicas, same_on_all_ranks
 from outgrow.parallel.tensor_parallel import made_whole
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
+from outgrow._torch import OpOverload, pytree
 from outgrow.layout import Grid
 from outgrow.tensor.dtensor import DTensor
 from outgrow.tensor.spec import Spec
@@ -78,7 +77,7 @@ class OpCall:
         self.op, self.mesh, self.schema = op, mesh, schema_of(op)
         self.specs = [t._state.spec if isinstance(t, DTensor) else Spec.of(t, mesh) for t in tensors]
         given = [*zip(self.schema.names, args, strict=False), *kwargs.items()]
-        self.names = [name for name, value in given for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+        self.names = [name for name, value in given for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
         # Cached plans may keep the call, so it must not keep the tensors.
         self._given = substitute(args, kwargs, self.specs)
         self._arguments = self.schema.bind(*self._given)

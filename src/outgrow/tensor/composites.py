@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from outgrow._torch import OpOverload
 from outgrow.errors import InputError
 from outgrow.tensor.dtensor import DTensor
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from outgrow._torch import OpOverload, in_backward
 from outgrow.errors import InputError
 from outgrow.tensor import rules
 from outgrow.tensor.call import Args, Kwargs, NoRule, OpCall, Plan
@@ -84,8 +84,7 @@ def _is_dense(x: Tensor) -> bool:
 
 def _may_be_recording() -> bool:
     """Grad mode does not tell: a custom autograd function runs its forward pass with that off."""
-    in_backward = torch._C._current_graph_task_id() != -1
-    return torch.is_grad_enabled() or not (in_backward or torch.is_inference_mode_enabled())
+    return torch.is_grad_enabled() or not (in_backward() or torch.is_inference_mode_enabled())
 
 
 def _plan(op: OpOverload, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Plan:

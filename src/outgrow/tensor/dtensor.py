@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from outgrow import comm
+from outgrow._torch import make_wrapper_subclass
 from outgrow.errors import InputError
 from outgrow.layout import Layout
 from outgrow.tensor.move import move_to_new
@@ -20,7 +21,6 @@ from outgrow.tensor.state import State, moved
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor as TorchDTensor
 
-_make_wrapper = Tensor._make_wrapper_subclass
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 _REQUIRES_GRAD: Any = vars(torch._C.TensorBase)["requires_grad"]
 
@@ -164,7 +164,7 @@ class DTensor(Tensor):
 
 def wrap(state: State, device: torch.device) -> DTensor:
     spec = state.spec
-    x: DTensor = _make_wrapper(DTensor, spec.shape, spec.stride, spec.offset, dtype=spec.dtype, device=device)
+    x: DTensor = make_wrapper_subclass(DTensor, spec.shape, spec.stride, spec.offset, dtype=spec.dtype, device=device)
     x._state = state
     return x
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch.utils._pytree import tree_map_only
 
+from outgrow._torch import pytree
 from outgrow.errors import InputError
 from outgrow.tensor.call import Args, Kwargs, OpCall, substitute
 from outgrow.tensor.dtensor import DTensor, become, wrap
@@ -45,10 +45,10 @@ class Fallback:
             result = self.op(*args, **kwargs)
         for i in self.written:
             self._write(tensors[i], wholes[i])
-        originals = {id(wholes[i]): tensors[i] for i in self.written}
+        written = {id(wholes[i]): tensors[i] for i in self.written}
         if self.op is torch.ops.aten._pack_padded_sequence.default:
             return self._share(result[0]), result[1]  # Recurrent layers read the batch sizes straight from memory.
-        return tree_map_only(Tensor, lambda t: originals[id(t)] if id(t) in originals else self._share(t), result)
+        return pytree.tree_map_only(Tensor, lambda t: written[id(t)] if id(t) in written else self._share(t), result)
 
     def _whole(self, x: Tensor, copy: bool) -> Tensor:
         if not isinstance(x, DTensor):

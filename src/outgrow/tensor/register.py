@@ -4,8 +4,8 @@ import functools
 import re
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
+from outgrow._torch import OpOverload, OpOverloadPacket
 from outgrow.errors import InputError
 from outgrow.tensor.call import OpCall, Plan
 from outgrow.tensor.dispatch import PLANS

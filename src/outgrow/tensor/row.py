@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from outgrow import comm
+from outgrow._torch import OpOverload
 from outgrow.tensor.call import NoRule
 from outgrow.tensor.cuts import Axes, Cut, axes_of, length, normal, regular, runs
 from outgrow.tensor.move import communicator, members, positions

@@ -1,7 +1,6 @@
 """The rules, one module for each family of operators."""
 
-from torch._ops import OpOverload
-
+from outgrow._torch import OpOverload
 from outgrow.tensor.rules import along, creation, joining, linear, losses, norms, queries, reductions, spatial, views
 from outgrow.tensor.rules.pointwise import foreach, is_pointwise, pointwise
 from outgrow.tensor.rules.table import BUILT_IN, REGISTERED, Rule

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from outgrow._torch import OpOverload
 from outgrow.tensor.call import Args, Kwargs, NoRule, OpCall, Plan
 from outgrow.tensor.execute import plan_row
 from outgrow.tensor.row import Row, Site, letters

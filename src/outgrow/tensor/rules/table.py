@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch._ops import OpOverload
-
+from outgrow._torch import OpOverload
 from outgrow.tensor.call import OpCall, Plan
 from outgrow.tensor.row import Row
 
