@@ -145,8 +145,14 @@ class DTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
         if not self.is_leaf:
             raise RuntimeError("deepcopy(): as for plain tensors, only graph leaves can be copied. Detach it first.")
+        state = self._state
         with torch.no_grad():
-            result = memo[id(self)] = relaid(self, self._state.spec)
+            if state.parent is None and type(state.local) is not Tensor:
+                # The piece keeps its data elsewhere, perhaps with more bits than its dtype shows.
+                result = wrap(State(state.spec, copy.deepcopy(state.local, memo)), self.device)
+            else:
+                result = relaid(self, state.spec)
+        memo[id(self)] = result
         own = {name: value for name, value in vars(self).items() if name not in ("_state", "_gradient_hook")}
         vars(result).update(copy.deepcopy(own, memo))
         if not isinstance(self, torch.nn.Parameter):  # a plain parameter's copy has no gradient either
