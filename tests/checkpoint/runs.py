@@ -10,10 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.formats import spool, writing
-from outgrow.planning import inputs as planning
+from outgrow.formats import checkpoint_writer, files
 from outgrow.planning import planner
 from tests.ranks import run
+from tests.support.slabs import forget_models
 from tests.support.twins import adamw, data, ids
 
 
@@ -86,8 +86,8 @@ def small_pieces():
     """Even these models then have several slabs a tensor, pieces a slab and buffers a file."""
     with (
         mock.patch.object(planner, "SLAB_NUMEL", 512),
-        mock.patch.object(writing, "MAX_PIECE_BYTES", 1500),
-        mock.patch.object(spool, "CHUNK_BYTES", 16384),
+        mock.patch.object(checkpoint_writer, "MAX_PIECE_BYTES", 1500),
+        mock.patch.object(files, "CHUNK_BYTES", 16384),
     ):
         yield
 
@@ -97,7 +97,7 @@ def _in_small_pieces(fn, args):
         with small_pieces():
             return fn(*args)
     finally:
-        planning.stores.clear()
+        forget_models()
 
 
 def on(world, fn, *args):

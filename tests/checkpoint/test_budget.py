@@ -8,8 +8,8 @@ from torch import nn
 
 import outgrow as og
 from outgrow import system
-from outgrow.formats.extraction import extract
-from outgrow.formats.reading import Checkpoint
+from outgrow.formats.checkpoint_reader import Checkpoint
+from outgrow.formats.export import export_checkpoint
 
 ROOM_BYTES = 176 << 20
 
@@ -32,7 +32,7 @@ def _round_trip(folder):
     og.load(folder / "ckpt", model, optimizer)
     step()
     with Checkpoint(folder / "ckpt") as checkpoint:
-        extract(checkpoint, folder / "model", torch.bfloat16)
+        export_checkpoint(checkpoint, folder / "model", torch.bfloat16)
     assert model(torch.tensor([19_999])).equal(want)
     return system.peak_resident_bytes(), budget
 

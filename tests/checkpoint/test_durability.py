@@ -14,9 +14,10 @@ from torch import nn
 
 import outgrow as og
 from outgrow import system
-from outgrow.checkpoint import setting
+from outgrow.checkpoint import context
+from outgrow.engine import engine_of
 from outgrow.errors import DiskError, InputError
-from outgrow.formats import files, folders, is_checkpoint, read_extra, remove_checkpoint, staging, verify
+from outgrow.formats import checkpoint_writer, files, is_checkpoint, read_extra, remove_checkpoint, staging, verify
 from tests.checkpoint.runs import assert_same, start, train, weights
 
 CHANGES = ("mkdir", "rename", "replace", "unlink", "rmdir", "fsync", "pwrite", "link")
@@ -120,7 +121,7 @@ def test_a_child_that_is_forked_during_a_save_does_not_hold_up_the_next(ckpt, mo
 
     og.save(ckpt, model := nn.Linear(2, 2), None)
     copies = [os.open(ckpt, os.O_RDONLY)]
-    monkeypatch.setattr(folders, "lock", shared_as_by_a_fork)
+    monkeypatch.setattr(checkpoint_writer, "lock", shared_as_by_a_fork)
     og.save(ckpt, model, None)
     assert len(copies) == 2 and files.lock(copies[0])
     for descriptor in copies:
@@ -191,15 +192,15 @@ def test_a_background_save_holds_no_more_than_it_may(ckpt, monkeypatch):
         borrowed.append(nbytes)
         return borrow(self, nbytes)
 
-    borrowed, borrow = [], setting.Setting.borrow
-    monkeypatch.setattr(setting.Setting, "borrow", counted)
+    borrowed, borrow = [], context.BufferMemory.borrow
+    monkeypatch.setattr(context.BufferMemory, "borrow", counted)
     monkeypatch.setattr("outgrow.checkpoint.saving.SPOOL_BYTES", 16384)
     train(*(pair := start(host_cache=0)), range(2))
     want = weights(pair[0])
     saving = og.save(ckpt, *pair, wait=False)
     train(*pair, range(1))
     saving.result()
-    assert sum(borrowed) <= 2 * 16384 and pair[1]._scope.store.usage(None, "other") == 0
+    assert sum(borrowed) <= 2 * 16384 and engine_of(pair[0]).store.usage(None, "other") == 0
     og.load(ckpt, *pair)
     assert_same(weights(pair[0]), want)
 
@@ -252,7 +253,7 @@ def test_the_portable_paths_resume_too(ckpt, monkeypatch, lacking):
 
     monkeypatch.setattr(system.files, "_MOST_DIRTY_BYTES", 20_000)
     if lacking == "linux":
-        monkeypatch.setattr(system, "LINUX", False)
+        monkeypatch.setattr(system.platforms, "LINUX", False)
     else:
         for name in ("read", "write"):
             move = getattr(files.PagedFile, name)

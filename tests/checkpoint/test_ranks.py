@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import outgrow as og
 from outgrow.errors import DiskError, InputError
-from outgrow.formats import DamagedCheckpointError, files, pieces, verify
+from outgrow.formats import DamagedCheckpointError, checkpoint_reader, files, verify
 from tests.checkpoint.runs import Net, assert_same, on, start, train, weights
 from tests.support.twins import adamw, sgd
 
@@ -107,12 +107,12 @@ def test_8_bit_state_moves_between_layouts(ckpt):
 
 
 def _bytes_read(path, zero):
-    def fetch(self, piece, buffer, real=pieces.PieceReader._fetch):
+    def fetch(self, piece, buffer, real=checkpoint_reader.PieceReader._fetch):
         read.append((piece, (data := real(self, piece, buffer)).nbytes))
         return data
 
     (pair, _), read = _start("adamw", zero=zero), []
-    with mock.patch.object(pieces.PieceReader, "_fetch", fetch):
+    with mock.patch.object(checkpoint_reader.PieceReader, "_fetch", fetch):
         og.load(path, *pair)
     return sum(dict(read).values())  # weights that are not kept are read twice
 

@@ -14,8 +14,7 @@ from torch import nn
 
 import outgrow as og
 from outgrow.errors import InputError
-from outgrow.formats import DamagedCheckpointError, manifest, read_extra, verify, writing
-from outgrow.layout import Box
+from outgrow.formats import DamagedCheckpointError, checkpoint_writer, manifest, read_extra, verify
 from tests.checkpoint import format_1
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
 from tests.support.twins import sgd
@@ -105,7 +104,7 @@ def test_a_generator_of_another_pytorch_costs_only_a_warning(ckpt, monkeypatch, 
 
 
 def test_what_could_not_be_loaded_is_not_saved(saved, monkeypatch):
-    monkeypatch.setattr(writing, "MAX_HEADER_BYTES", 1000)
+    monkeypatch.setattr(checkpoint_writer, "MAX_HEADER_BYTES", 1000)
     with pytest.raises(InputError, match="more than one file can list"):
         og.save(saved, *start())
     assert read_extra(saved)["tensor"].sum() == 3 and len(os.listdir(saved)) == 3
@@ -176,17 +175,3 @@ def test_any_manifest_loads_or_is_refused_before_a_change(copy_of_format_1, path
         og.load(copy_of_format_1, model, optimizer)
     except InputError:
         assert_same(dict(model.named_parameters()), before)
-
-
-EDGES = st.tuples(st.integers(0, 3), st.integers(1, 3))
-
-
-@given(st.lists(st.tuples(EDGES, EDGES), max_size=2), st.integers(1, 12), st.data())
-def test_boxes_tile_exactly_when_each_element_is_covered_once(more, most, data):
-    boxes = list(manifest.cut(Box.whole((3, 4)), most))
-    assert manifest.tiles(boxes, (3, 4)) and max(box.numel for box in boxes) <= most
-    boxes = boxes[data.draw(st.integers(0, 1)) :] + [Box(*zip(*edges, strict=True)) for edges in more]
-    counts = torch.zeros(6, 6)
-    for box in boxes:
-        counts[box.slices()] += 1
-    assert manifest.tiles(boxes, (3, 4)) == (counts[:3, :4].eq(1).all() and counts.sum() == 12)

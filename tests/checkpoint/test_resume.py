@@ -13,9 +13,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.checkpoint import moments, setting
+from outgrow.checkpoint import context, moments
 from outgrow.errors import InputError
-from outgrow.formats import files, pieces, read_extra
+from outgrow.formats import checkpoint_reader, files, read_extra
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
 from tests.devices.test_device_tier import deep, on_gpu
 from tests.support import zoo
@@ -255,24 +255,24 @@ def test_checked_weights_are_kept_as_far_as_memory_comes_in_time(ckpt, monkeypat
             assert all_read.wait(60)
         return files.aligned_bytes(nbytes)
 
-    def fetch(self, piece, buffer, real=pieces.PieceReader._fetch):
+    def fetch(self, piece, buffer, real=checkpoint_reader.PieceReader._fetch):
         if piece.name == "model/weight":
             assert go.wait(60)
             reads.append(piece)
             len(reads) >= count and all_read.set()
         return real(self, piece, buffer)
 
-    def find_homes(*args, real=pieces.PieceReader._find_homes):
+    def find_homes(*args, real=checkpoint_reader.PieceReader._find_homes):
         real(*args)
         go.set()
 
     og.save(ckpt, first := nn.Embedding(60, 375), None)  # a row is a piece
     count, reads, borrowed, go, all_read = 60, [], [], threading.Event(), threading.Event()
-    monkeypatch.setattr(pieces, "_RUN_BYTES", 32768)
-    monkeypatch.setattr(pieces.PieceReader, "_fetch", fetch)
-    monkeypatch.setattr(pieces.PieceReader, "_find_homes", find_homes)
-    monkeypatch.setattr(setting.Setting, "borrow", borrow)
-    monkeypatch.setattr(setting.Setting, "spare_bytes", lambda _: 65536 if memory == "scarce" else 1 << 30)
+    monkeypatch.setattr(checkpoint_reader, "_RUN_BYTES", 32768)
+    monkeypatch.setattr(checkpoint_reader.PieceReader, "_fetch", fetch)
+    monkeypatch.setattr(checkpoint_reader.PieceReader, "_find_homes", find_homes)
+    monkeypatch.setattr(context.BufferMemory, "borrow", borrow)
+    monkeypatch.setattr(context.BufferMemory, "spare_bytes", lambda _: 65536 if memory == "scarce" else 1 << 30)
     og.load(ckpt, second := nn.Embedding(60, 375), None)
     assert_same(second.weight, first.weight)
     kept = 2 * count - len(reads)
@@ -283,7 +283,7 @@ def test_room_is_made_for_all_ordinary_state_at_once(ckpt, monkeypatch):
     train(*(first := start()), range(1))
     og.save(ckpt, *first)
     asked = []
-    monkeypatch.setattr(setting.Setting, "make_room", lambda _, nbytes: asked.append(nbytes))
+    monkeypatch.setattr(context.BufferMemory, "make_room", lambda _, nbytes: asked.append(nbytes))
     og.load(ckpt, *start(seed=1))
     assert 2 * sum(p.nbytes for p in first[0].parameters() if p.requires_grad) in asked
 

@@ -1,23 +1,29 @@
 """`og.load`. All that can refuse a checkpoint comes before the first change."""
 
-from __future__ import annotations
-
 import contextlib
 import os
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from outgrow.checkpoint import pending
-from outgrow.checkpoint.optimizers import Named
+from outgrow.checkpoint.context import BufferMemory, ranks_of, unwrapped
+from outgrow.checkpoint.optimizers import NamedOptimizer, SavedOptimizer
 from outgrow.checkpoint.randomness import set_random_state, usable
-from outgrow.checkpoint.setting import Setting, unwrapped
-from outgrow.checkpoint.states import SavedOptimizer
-from outgrow.checkpoint.weights import SavedModel
+from outgrow.checkpoint.saving import history
+from outgrow.checkpoint.shares import Fill, blank_like, fill_in_turn, pieces_for, share_of
+from outgrow.engine import engine_of
 from outgrow.errors import InputError
-from outgrow.formats.pieces import READER_BYTES
-from outgrow.formats.reading import Checkpoint
+from outgrow.formats.checkpoint_reader import READER_BYTES, Checkpoint, SavedTensor
+from outgrow.formats.manifest import PieceRecord
+from outgrow.formats.values import Reference
+from outgrow.formats.weights import first_few
+from outgrow.kernels.masters import master_dtype
+from outgrow.optim.state import MASTER
+from outgrow.parallel import Replicas, Replicated, local_part
+from outgrow.params import Encoded, whole_source
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
@@ -26,49 +32,142 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     Every rank calls it. It restores the random generators too, unless `optimizer` is None and the checkpoint has
     one: that loads the weights alone.
     """
-    setting = Setting("og.load()", model := unwrapped(model), reads_only=True)
-    with contextlib.ExitStack() as stack:
-        with setting.together():
-            pending.finish_earlier_saves()
-            named = None if optimizer is None else Named("og.load()", model, optimizer)
-            setting.begin(READER_BYTES)
+    model = unwrapped("og.load()", model)
+    group, index = ranks_of("og.load()", model, reads_only=True)
+    memory = BufferMemory("og.load()", model)
+    replicas = engine.parallel.replicas if (engine := engine_of(model)) and engine.parallel else None
+    with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+        # Compare the checkpoint with the model and the optimizer.
+        with group.together():
+            history.finish_running_saves()
+            named = None if optimizer is None else NamedOptimizer("og.load()", model, optimizer)
+            memory.begin(READER_BYTES)
             checkpoint = stack.enter_context(Checkpoint(path))
             with checkpoint.checking():
-                weights, state = SavedModel(checkpoint, model), None
+                weights = SavedModel(checkpoint, model)
+                state = None
                 if named is not None:
-                    state = SavedOptimizer(checkpoint, named, setting, weights.saved)
+                    state = SavedOptimizer(checkpoint, checkpoint.section("optimizer"), named, memory)
                     weights.add(named.outside, state.outside)
                 random = checkpoint.section("random")
-                random = usable(checkpoint.resolved(random[setting.index % len(random)]))
+                random = usable(checkpoint.resolved(random[index % len(random)]))
             extra = checkpoint.resolved(checkpoint.section("extra"))
-        if len(set(everyone := setting.gather(checkpoint.identity))) > 1:
+        if len(set(group.gather(checkpoint.identity))) > 1:
             raise InputError(f"og.load(): the ranks have opened different checkpoints, this one {checkpoint.folder}.")
-        # A new optimizer takes its state in the pass that checks it. One with state would hold it twice.
+
+        # Check every byte. A new optimizer takes its state in this pass; one with state would hold it twice.
         fresh = named is not None and not any(named.inner.state.values())
-        with setting.together():
-            needed, copies = weights.names, []
+        with group.together():
+            needed = weights.names
+            copies = []
             if state is not None and fresh:
                 copies = state.read()
                 needed |= state.names
             untouched_bytes = sum(out.nbytes for _, out in copies if out is not None)
-            checkpoint.pieces.copy(copies, weights.pieces(), setting.spare_bytes() - untouched_bytes, setting.borrow)
-            others = [
-                piece for name, saved in checkpoint.tensors.items() if name not in needed for piece in saved.pieces
-            ]
-            checkpoint.pieces.check(others[setting.index % len(everyone) :: len(everyone)])
-        if setting.team is not None:
-            setting.team.replicas.drop_prefetched()
-        with setting.together():
+            checkpoint.pieces.copy(copies, weights.pieces(), memory.spare_bytes() - untouched_bytes, memory.borrow)
+            others = [piece for name, t in checkpoint.tensors.items() if name not in needed for piece in t.pieces]
+            checkpoint.pieces.check(others[group.index :: group.size])
+
+        # Change the optimizer, then the weights.
+        if replicas is not None:
+            replicas.drop_prefetched()
+        with group.together():
             if named is not None and state is not None:
                 if not fresh:
                     named.inner.state.clear()
                     checkpoint.pieces.copy(state.read())
                 state.install()
             weights.load_extra_state()
-        with setting.together():
-            weights.fill(named, setting.team)
-        if setting.team is not None:
-            weights.exchange(setting.team)
+        with group.together():
+            weights.fill(named, replicas)
+        if replicas is not None:
+            weights.exchange(replicas)
         if optimizer is not None or checkpoint.state.get("optimizer") is None:
             set_random_state(random)
     return extra
+
+
+class SavedModel:
+    """A saved model, checked against a live one. Making it changes nothing."""
+
+    def __init__(self, checkpoint: Checkpoint, model: nn.Module) -> None:
+        self._checkpoint = checkpoint
+        self._model = model
+        saved: dict[str, Any] = dict(checkpoint.section("model"))
+        state = model.state_dict(keep_vars=True)
+        own = set(map(id, (*model.parameters(), *model.buffers())))
+        self._tensors: dict[int, tuple[str, Tensor, SavedTensor]] = {}
+        causes = []
+        if lacking := [name for name in state if name not in saved]:
+            causes.append(f"it lacks {first_few(lacking)}")
+        if surplus := [name for name in saved if name not in state]:
+            causes.append(f"it also has {first_few(surplus)}")
+        if causes:
+            raise self._mismatch("; ".join(causes))
+        direct = {name: t for name, t in state.items() if id(t) in own and t.layout == torch.strided}
+        self.add(direct, saved)
+        # Extra state, and whatever a hook computes, goes back in through the model's own code.
+        self._rest = OrderedDict((name, checkpoint.resolved(saved[name])) for name in state if name not in direct)
+        self._rest._metadata = getattr(state, "_metadata", None)  # type: ignore[attr-defined]
+
+    def _mismatch(self, cause: str) -> InputError:
+        return InputError(
+            f"og.load(): {self._checkpoint.folder} does not match the model: {cause}. Build the model that it was "
+            "saved from."
+        )
+
+    def add(self, tensors: dict[str, Tensor], references: dict[str, Any]) -> None:
+        """Pairs live tensors with the saved ones of the same names."""
+        differing = []
+        for name, tensor in tensors.items():
+            if tensor.is_meta or nn.parameter.is_lazy(tensor):
+                advice = "Pass weights= to og.prepare() first; a checkpoint will do."
+                raise InputError(f"og.load(): {name} has no memory yet. {advice}")
+            if not isinstance(references[name], Reference):
+                raise self._mismatch(f"its {name} is not a dense tensor")
+            saved = self._checkpoint.source(references[name].name)
+            castable = saved.dtype == tensor.dtype or (saved.dtype.is_floating_point and tensor.is_floating_point())
+            if saved.shape != tensor.shape or not castable:
+                differing.append(f"{name} (saved {_shown(saved)}, expected {_shown(tensor)})")
+            first, _, tied = self._tensors.setdefault(id(tensor), (name, tensor, saved))
+            if [piece[2:] for piece in tied.record.pieces] != [piece[2:] for piece in saved.record.pieces]:
+                raise self._mismatch(f"the model ties {name} to {first}, and they were saved apart")
+        if differing:
+            raise self._mismatch(f"they differ in {first_few(differing)}")
+
+    @property
+    def names(self) -> set[str]:
+        """The saved tensors of which every piece is needed by some rank."""
+        return {saved.record.name for _, _, saved in self._tensors.values()}
+
+    def pieces(self) -> Iterator[PieceRecord]:
+        return pieces_for([Fill(share_of(tensor), saved) for _, tensor, saved in self._tensors.values()])
+
+    def load_extra_state(self) -> None:
+        if self._rest:
+            self._model.load_state_dict(self._rest, strict=False)
+
+    def fill(self, optimizer: NamedOptimizer | None, replicas: Replicas | None) -> None:
+        """Gives this rank's own boxes their saved values."""
+        fills = []
+        for _, tensor, saved in self._tensors.values():
+            if isinstance(source := whole_source(local_part(tensor)), Encoded) and source.stored.dtype != saved.dtype:
+                source.decode_for_good()
+            master = None
+            if optimizer is not None and optimizer.keeps_master(tensor):
+                master = optimizer.inner.state[tensor][MASTER] = blank_like(tensor, master_dtype(tensor.dtype))
+            fills.append(Fill(share_of(tensor, master), saved))
+            torch.autograd.graph.increment_version(tensor)
+        with replicas.trusting() if replicas else contextlib.nullcontext():
+            self._checkpoint.pieces.copy(fill_in_turn(self._checkpoint, fills))
+
+    def exchange(self, replicas: Replicas) -> None:
+        """Completes the weights of which each rank keeps all and has read a part."""
+        sources = (whole_source(local_part(tensor)) for _, tensor, _ in self._tensors.values())
+        kept = [source.stored if isinstance(source, Encoded) else source for source in sources]
+        slabs = (parts for weight in kept if isinstance(weight, Replicated) for parts in weight.slabs_to_exchange())
+        replicas.exchange(slabs, "the loaded weights")
+
+
+def _shown(tensor: Tensor | SavedTensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from outgrow import devices
+
 
 def random_state() -> dict[str, Any]:
     state: dict[str, Any] = {"numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
     version, words, spare = random.getstate()
     state["python"] = version, np.array(words, dtype=np.int64), spare
-    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+    return state | devices.gpu_random_state()
 
 
 def set_random_state(state: dict[str, Any]) -> None:
@@ -23,25 +25,24 @@ def set_random_state(state: dict[str, Any]) -> None:
         np.random.set_state(state["numpy"])
     if "torch" in state:
         torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    devices.set_gpu_random_state(state)
 
 
 def usable(state: dict[str, Any]) -> dict[str, Any]:
-    """PyTorch does not promise to keep the layout of its generators' bytes, and they are not worth the run."""
+    """The saved state without the generators that this PyTorch refuses, whose layout it does not promise to keep."""
     if not 0 <= state["numpy"]["state"].get("pos", 0) <= 624:  # NumPy would read past its words
         raise ValueError("NumPy's position is out of range")
-    before, kept = random_state(), {key: state[key] for key in ("python", "numpy")}
+    before = random_state()
+    kept = {key: state[key] for key in ("python", "numpy")}
     try:
         set_random_state(kept)
-        for key in state.keys() & {"torch", "cuda"}:
+        for key in state.keys() & {"torch", devices.GPU_TYPE}:
             try:
                 set_random_state(kept | {key: state[key]})
                 kept[key] = state[key]
             except RuntimeError as error:
-                logging.getLogger("outgrow").warning(
-                    "og.load(): this PyTorch cannot take the saved %r generator, so dropout will differ: %s", key, error
-                )
+                message = "og.load(): this PyTorch cannot take the saved %r generator, so dropout will differ: %s"
+                logging.getLogger("outgrow").warning(message, key, error)
     finally:
         set_random_state(before)
     return kept

@@ -1,10 +1,9 @@
-"""Any tensor, as the boxes of it that this rank keeps. Reading or writing one needs no other rank."""
+"""Any tensor, as the boxes of it that this rank holds. Reading or writing one needs no other rank.
 
-from __future__ import annotations
+A save reads those boxes where they are, without a copy. A load pairs each tensor with its source in a `Fill`.
+"""
 
 import contextlib
-import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,23 +12,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outgrow import comm
+from outgrow import comm, system
 from outgrow.errors import InputError
-from outgrow.formats.manifest import cut
+from outgrow.formats.checkpoint_reader import Checkpoint, PieceCopy, SavedTensor, plain_copies
+from outgrow.formats.manifest import PieceRecord
+from outgrow.formats.tensors import TensorSource, cut
 from outgrow.kernels.masters import read_weights, write_weights
 from outgrow.layout import Box
 from outgrow.memory import Access
 from outgrow.optim.sharding import sharding_of
-from outgrow.parallel.joined import Joined
-from outgrow.parallel.shared import Replicated, Sharded
+from outgrow.parallel import owned_slabs
 from outgrow.params import Handle, Slabs, whole_source
-from outgrow.params.widened import Widened
 
 _MASTER_NUMEL = 1 << 18
 
 
-class Part(NamedTuple):
-    """`read` gives the box's values. `replace` gives a tensor of its shape, all of which is to be written.
+class HeldBox(NamedTuple):
+    """A box that this rank holds. `read` gives its values, and `replace` a tensor that is to be written in full.
 
     `plain` is the tensor that both give, if there is one that stays where it is.
     """
@@ -42,80 +41,104 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Share:
-    """Where it is `common`, ranks with the same boxes have the same values. Otherwise the first rank's count."""
+    """A tensor and this rank's boxes of it. If `common`, ranks with a box agree on it; else the first rank's count."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    parts: Sequence[Part]
+    parts: Sequence[HeldBox]
     common: bool
 
 
 def share_of(tensor: Tensor, master: Tensor | None = None) -> Share:
-    """At the highest precision that is kept. `master` is what an optimizer keeps for an ordinary 16-bit tensor."""
-    shape, sharding = tuple(tensor.shape), sharding_of(tensor)
-    with torch.no_grad():
-        local = sharding.read(tensor) if sharding.ranks else tensor
-    box = Box.whole(shape)
-    if sharding.ranks:
-        box = _box_at(sharding.coordinates(), shape)
-        if comm.rank() not in sharding.ranks:
-            return Share(shape, tensor.dtype if master is None else torch.float32, [], common=True)
-    if (source := whole_source(local)) is not None and (found := _of_slabs(source, box.start)) is not None:
-        return Share(shape, *found, common=True)
+    """The share at the highest precision kept. `master` is what an optimizer keeps for an ordinary 16-bit tensor."""
+    shape = tuple(tensor.shape)
+    dtype = tensor.dtype if master is None else torch.float32
+    sharding = sharding_of(tensor)
+    if sharding.ranks and comm.rank() not in sharding.ranks:
+        return Share(shape, dtype, [], common=True)
+    box = _box_at(sharding.coordinates(), shape) if sharding.ranks else Box.whole(shape)
+    local = sharding.read(tensor) if sharding.ranks else tensor
+    if (source := whole_source(local)) is not None:
+        slabs, boxes = owned_slabs(source)
+        if not slabs.collective:
+            parts = [_slab(slabs, i, at.inside(box)) for i, at in enumerate(boxes) if slabs.geometry.boxes[i].numel]
+            return Share(shape, slabs.dtype, parts, common=True)
     local = local.fetched() if isinstance(local, Handle) else local.detach()
     if master is None:
-        parts = [Part(box, lambda: local, lambda: contextlib.nullcontext(local), local)] if box.numel else []
-        return Share(shape, tensor.dtype, parts, common=bool(sharding.ranks))
-    rest = sharding.read(master)
-    parts = [_with_master(at, local[at.slices(box)], rest[at.slices(box)]) for at in cut(box, _MASTER_NUMEL)]
-    return Share(shape, torch.float32, parts, common=bool(sharding.ranks))
+        parts = [HeldBox(box, lambda: local, lambda: contextlib.nullcontext(local), local)] if box.numel else []
+    else:
+        rest = sharding.read(master)
+        parts = [_with_master(at, local[at.slices(box)], rest[at.slices(box)]) for at in cut(box, _MASTER_NUMEL)]
+    return Share(shape, dtype, parts, common=bool(sharding.ranks))
 
 
 def _box_at(coordinates: Sequence[Tensor], shape: tuple[int, ...]) -> Box:
     if any(len(indices) and indices[-1] - indices[0] + 1 != len(indices) for indices in coordinates):
-        raise InputError(
-            f"A checkpoint cannot hold a tensor of shape {shape} whose shards interleave. Redistribute it."
-        )
+        raise InputError(f"A checkpoint cannot hold a tensor of shape {shape} whose shards interleave. Reshard it.")
     return Box(tuple(int(at[0]) if len(at) else 0 for at in coordinates), tuple(map(len, coordinates)))
 
 
-def _of_slabs(source: Slabs, origin: tuple[int, ...]) -> tuple[torch.dtype, list[Part]] | None:
-    """None for a kind that only all ranks together can read."""
-    if isinstance(source, Widened):
-        return _of_slabs(source.narrow, origin)
-    if isinstance(source, Joined):
-        return _of_slabs(source._piece, source._layout.box(source.geometry.shape, comm.rank()).start)
-    held, boxes = source.owned.exact, source.geometry.boxes
-    if held.collective:
-        return None
-    if isinstance(source, Sharded | Replicated) and source.split is not None:
-        boxes = tuple(map(source.split.box, range(len(boxes))))
-    parts = [
-        Part(
-            Box(tuple(map(operator.add, origin, box.start)), box.shape),
-            functools.partial(_read_slab, held, index),
-            functools.partial(_replace_slab, held, index),
-        )
-        for index, box in enumerate(boxes)
-        if held.geometry.boxes[index].numel
-    ]
-    return held.dtype, parts
+def _slab(slabs: Slabs, index: int, box: Box) -> HeldBox:
+    @contextlib.contextmanager
+    def replace() -> Iterator[Tensor]:
+        with slabs.edit(index, Access.REPLACE) as flat:
+            yield slabs.geometry.shaped(index, flat)
+
+    return HeldBox(box, lambda: slabs.geometry.shaped(index, slabs.read(index)), replace)
 
 
-def _read_slab(slabs: Slabs, index: int) -> Tensor:
-    return slabs.geometry.shaped(index, slabs.read(index))
-
-
-@contextlib.contextmanager
-def _replace_slab(slabs: Slabs, index: int) -> Iterator[Tensor]:
-    with slabs.edit(index, Access.REPLACE) as flat:
-        yield slabs.geometry.shaped(index, flat)
-
-
-def _with_master(box: Box, weight: Tensor, rest: Tensor) -> Part:
+def _with_master(box: Box, weight: Tensor, rest: Tensor) -> HeldBox:
     @contextlib.contextmanager
     def replace() -> Iterator[Tensor]:
         yield (values := torch.empty(box.shape, dtype=torch.float32, device=weight.device))
         write_weights(values, weight, rest)
 
-    return Part(box, lambda: read_weights(weight, rest, follow_edits=True), replace)
+    return HeldBox(box, lambda: read_weights(weight, rest, follow_edits=True), replace)
+
+
+class Fill(NamedTuple):
+    """A tensor that is to get the values of a source of its shape."""
+
+    target: Share
+    source: TensorSource
+
+
+def pieces_for(fills: Sequence[Fill]) -> Iterator[PieceRecord]:
+    """The checkpoint's pieces in the order in which `fill_in_turn` reads them."""
+    for target, source in fills:
+        if isinstance(source, SavedTensor):
+            for part in target.parts:
+                yield from source.record.meeting(part.box)
+
+
+def fill_in_turn(checkpoint: Checkpoint, fills: Sequence[Fill]) -> list[PieceCopy]:
+    """Fills the targets. If all take whole pieces byte for byte, it returns those copies for the caller to make."""
+    copies: list[PieceCopy] = []
+    others: list[Fill] = []
+    for fill in fills:
+        parts = fill.target.parts
+        plain = None
+        if isinstance(fill.source, SavedTensor) and len(parts) == 1 and parts[0].plain is not None:
+            plain = plain_copies(fill.source.record, parts[0].box, parts[0].plain)
+        if plain:
+            copies += plain
+        elif parts:
+            others.append(fill)
+    if not others:
+        return copies
+    checkpoint.pieces.copy(copies)  # first, since the store takes untouched pages for free ones
+    checkpoint.pieces.expect(pieces_for(others))
+    for target, source in others:
+        for part in target.parts:
+            with part.replace() as out:
+                source.read(part.box, out)
+    return []
+
+
+def blank_like(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """An empty tensor, distributed alike. Its pages are first touched as it is filled, while the disk is busy."""
+    sharding = sharding_of(tensor)
+    local = torch.empty_like(sharding.read(tensor), dtype=dtype)
+    if local.is_cpu:
+        system.prefer_huge_pages(local.data_ptr(), local.nbytes)
+    return sharding.wrap(local, tensor.shape)

@@ -1,20 +1,14 @@
-"""Boxes of tensors to and from safetensors, in a stream: no call here holds a whole model, or maps a file."""
+"""Tensors to and from files, in a stream: no call here holds a whole model, or maps a file.
 
-from outgrow.formats.export import export_model
-from outgrow.formats.folders import is_checkpoint, remove_checkpoint
-from outgrow.formats.manifest import DamagedCheckpointError
-from outgrow.formats.reading import read_extra, verify
-from outgrow.formats.stored import Reader
-from outgrow.formats.weights import Weights, open_weights
+Pretrained weights come in through `sources`, `safetensors` and `weights`, and go out through `export`. A checkpoint is
+specified by `manifest` and `values`. All of them read tensors through the one protocol of `tensors`.
+"""
 
-__all__ = [
-    "DamagedCheckpointError",
-    "Reader",
-    "Weights",
-    "export_model",
-    "is_checkpoint",
-    "open_weights",
-    "read_extra",
-    "remove_checkpoint",
-    "verify",
-]
+from outgrow.formats.checkpoint_reader import read_extra as read_extra
+from outgrow.formats.checkpoint_reader import verify as verify
+from outgrow.formats.checkpoint_writer import remove_checkpoint as remove_checkpoint
+from outgrow.formats.manifest import DamagedCheckpointError as DamagedCheckpointError
+from outgrow.formats.manifest import is_checkpoint as is_checkpoint
+from outgrow.formats.tensors import Reader as Reader
+from outgrow.formats.tensors import TensorSource as TensorSource
+from outgrow.formats.weights import open_weights as open_weights

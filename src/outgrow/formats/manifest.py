@@ -1,15 +1,15 @@
-"""The manifest of format 1, as docs/checkpoints.md specifies it. Released: what it accepts may never shrink."""
-
-from __future__ import annotations
+"""A checkpoint's manifest, as docs/checkpoints.md specifies it. It is released: what it accepts may never shrink."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import json
 import math
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ import torch
 import xxhash
 
 from outgrow.errors import InputError
+from outgrow.formats.files import open_regular
 from outgrow.formats.safetensors import DTYPES
 from outgrow.layout import Box
 
@@ -39,11 +40,28 @@ def damaged(path: Path, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"{path} is damaged: {cause}. Restore it, or use an earlier checkpoint.")
 
 
+def folder_named(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise InputError(f"A checkpoint's path must name a folder; got {path!r:.60}.")
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+    """Whether the folder was written as a checkpoint, whole or not."""
+    folder = folder_named(path)
+    with contextlib.suppress(OSError), open_regular(folder / MANIFEST) as file:
+        if SIGNATURE.match(file.read(256)):
+            return True
+    with contextlib.suppress(OSError):
+        return any(map(DATA_FILE.fullmatch, os.listdir(folder)))
+    return False
+
+
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-class Piece(NamedTuple):
+class PieceRecord(NamedTuple):
     """One box of the tensor `name`, which is one entry of a safetensors file."""
 
     name: str
@@ -51,29 +69,26 @@ class Piece(NamedTuple):
     box: Box
     checksum: str
 
-    @property
-    def key(self) -> str:
-        return key_of(self.name, self.box)
-
 
 def key_of(name: str, box: Box) -> str:
     return f"{name}@{','.join(map(str, box.start))}"
 
 
 @dataclass(frozen=True)
-class Saved:
-    """A logical tensor. Its `pieces` cover it exactly once, and are sorted by where they start."""
+class TensorRecord:
+    """A whole tensor of a checkpoint. Its `pieces` cover it exactly once, and are sorted by where they start."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...]
+    pieces: tuple[PieceRecord, ...]
 
     @functools.cached_property
     def _most_rows(self) -> int:
         return max((piece.box.shape[0] for piece in self.pieces), default=0)
 
-    def meeting(self, box: Box) -> Sequence[Piece]:
+    def meeting(self, box: Box) -> Sequence[PieceRecord]:
+        """The pieces that hold any of the box."""
         if not self.shape:
             return self.pieces
         first, end = (
@@ -83,17 +98,17 @@ class Saved:
         return [piece for piece in self.pieces[first:end] if piece.box.intersect(box).numel]
 
 
-class DataFile(NamedTuple):
+class FileRecord(NamedTuple):
     nbytes: int
     header_checksum: str
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`state` is what was saved, as `values.encode` writes it."""
+    """A parsed manifest. `state` is what was saved, as `values.encode` writes it."""
 
-    files: Mapping[str, DataFile]
-    tensors: Mapping[str, Saved]
+    files: Mapping[str, FileRecord]
+    tensors: Mapping[str, TensorRecord]
     state: Mapping[str, Any]
 
 
@@ -131,32 +146,31 @@ def _manifest(document: Any) -> Manifest:
             if len(files) != len(listed):
                 raise ValueError("it lists a file twice")
             names = list(files)
-            return Manifest(files, {name: _saved(name, fields, names) for name, fields in tensors.items()}, state)
+            return Manifest(files, {name: _tensor(name, fields, names) for name, fields in tensors.items()}, state)
     raise ValueError("it lacks the files, the tensors or the state")
 
 
-def _file(fields: Any) -> tuple[str, DataFile]:
+def _file(fields: Any) -> tuple[str, FileRecord]:
     match fields:
         case {"name": str(name), "bytes": nbytes, "header": str(header)} if _are_sizes([nbytes]):
             if not DATA_FILE.fullmatch(name):
                 raise ValueError(f"{name!r:.100} is not the name of one of its files, and may point outside the folder")
-            return name, DataFile(nbytes, header)
+            return name, FileRecord(nbytes, header)
     raise ValueError("an entry for a file is malformed")
 
 
-def _saved(name: str, fields: Any, files: Sequence[str]) -> Saved:
+def _tensor(name: str, fields: Any, files: Sequence[str]) -> TensorRecord:
     match fields:
-        case {"dtype": str(dtype), "shape": list(shape), "pieces": list(listed)} if dtype in DTYPES and _are_sizes(
-            shape
-        ):
+        case {"dtype": str(dtype), "shape": [*shape], "pieces": [*listed]} if dtype in DTYPES and _are_sizes(shape):
             pieces = [_piece(name, piece, files, len(shape), DTYPES[dtype].itemsize) for piece in listed]
             if not tiles([piece.box for piece in pieces], tuple(shape)):
                 raise ValueError(f"the pieces of {name!r:.100} do not cover it exactly once")
-            return Saved(name, DTYPES[dtype], tuple(shape), tuple(sorted(pieces, key=lambda piece: piece.box.start)))
+            pieces.sort(key=lambda piece: piece.box.start)
+            return TensorRecord(name, DTYPES[dtype], tuple(shape), tuple(pieces))
     raise ValueError(f"the entry for {name!r:.100} is malformed")
 
 
-def _piece(name: str, fields: Any, files: Sequence[str], ndim: int, itemsize: int) -> Piece:
+def _piece(name: str, fields: Any, files: Sequence[str], ndim: int, itemsize: int) -> PieceRecord:
     match fields:
         case [file, list(start), list(shape), str(digest)] if (
             _are_sizes([file])
@@ -167,7 +181,7 @@ def _piece(name: str, fields: Any, files: Sequence[str], ndim: int, itemsize: in
             and 0 < math.prod(shape) * itemsize <= MAX_PIECE_BYTES
             and _CHECKSUM.fullmatch(digest)
         ):
-            return Piece(name, files[file], Box(tuple(start), tuple(shape)), digest)
+            return PieceRecord(name, files[file], Box(tuple(start), tuple(shape)), digest)
     raise ValueError(f"a piece of {name!r:.100} is malformed")
 
 
@@ -194,17 +208,3 @@ def tiles(boxes: Sequence[Box], shape: tuple[int, ...]) -> bool:
         for sign, corner in zip(signs, itertools.product(*edges), strict=True):
             corners[corner] += sign * weight
     return not any(corners.values())
-
-
-def cut(box: Box, most_numel: int) -> Iterator[Box]:
-    """Boxes of at most `most_numel` elements that cover `box` in row-major order."""
-    if box.numel <= most_numel:
-        if box.numel:
-            yield box
-        return
-    dim = next(dim for dim, n in enumerate(box.shape) if n > 1)
-    length = box.shape[dim]
-    most = max(1, most_numel // (box.numel // length))
-    step = -(-length // -(-length // most))
-    for start in range(0, length, step):
-        yield from cut(box.narrow(dim, start, min(step, length - start)), most_numel)

@@ -4,18 +4,23 @@ The safetensors package maps a file to read it and wants every tensor in memory 
 """
 
 import ctypes
+import functools
 import json
 import math
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from io import FileIO
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from outgrow.errors import InputError
+from outgrow.errors import DiskError, InputError
+from outgrow.formats.tensors import SCRATCH_BYTES, LazyTensor
+from outgrow.layout import Box
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 DTYPES = {
@@ -44,7 +49,7 @@ PICKLE_ADVICE = (
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class HeaderEntry:
     """One tensor of a file. `offset` counts from the file's first byte."""
 
     dtype: torch.dtype
@@ -63,7 +68,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 def main_dtype(tensors: Iterable[tuple[torch.dtype, tuple[int, ...]]]) -> torch.dtype:
-    """Of dtypes and shapes, the floating dtype that holds the most values."""
+    """The floating dtype that holds the most values, of tensors given as dtype and shape."""
     counts = Counter({torch.float32: 0})
     for dtype, shape in tensors:
         if dtype.is_floating_point:
@@ -71,22 +76,22 @@ def main_dtype(tensors: Iterable[tuple[torch.dtype, tuple[int, ...]]]) -> torch.
     return counts.most_common(1)[0][0]
 
 
-def encode_header(tensors: Mapping[str, tuple[torch.dtype, tuple[int, ...]]]) -> tuple[bytes, dict[str, Entry]]:
+def encode_header(tensors: Mapping[str, tuple[torch.dtype, tuple[int, ...]]]) -> tuple[bytes, dict[str, HeaderEntry]]:
     """The first bytes of a file, and its entries in file order: widest dtype first, which aligns them all."""
-    spans, end = {}, 0
-    for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        spans[name] = (dtype, shape, start, end)
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    for name, (dtype, shape, start, end) in spans.items():
-        table[name] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
+    starts = {}
+    end = 0
+    for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
+        starts[name] = end
+        end += math.prod(shape) * dtype.itemsize
+        table[name] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": (starts[name], end)}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
-    return header, {name: Entry(dtype, shape, len(header) + start) for name, (dtype, shape, start, _) in spans.items()}
+    return header, {name: HeaderEntry(*tensors[name], len(header) + start) for name, start in starts.items()}
 
 
-def read_header(file: IO[bytes]) -> dict[str, Entry]:
+def read_header(file: IO[bytes]) -> dict[str, HeaderEntry]:
     """Every entry of an open file, checked to tile the rest of it exactly."""
     size = os.fstat(file.fileno()).st_size
     lead = file.read(9)
@@ -116,14 +121,14 @@ def read_header(file: IO[bytes]) -> dict[str, Entry]:
     return entries
 
 
-def _entry(file: IO[bytes], name: str, fields: Any, data_offset: int) -> Entry:
+def _entry(file: IO[bytes], name: str, fields: Any, data_offset: int) -> HeaderEntry:
     match fields:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if (
             all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end)) and len(shape) <= 64
         ):
             if dtype not in DTYPES:
                 raise InputError(f"{file.name}: {name!r} has the unknown dtype {dtype!r}. Use unquantised weights.")
-            entry = Entry(DTYPES[dtype], tuple(shape), data_offset + start)
+            entry = HeaderEntry(DTYPES[dtype], tuple(shape), data_offset + start)
             if entry.nbytes != end - start:
                 raise _damaged(file, f"{name!r} has {end - start:,} bytes, which is not {dtype} {shape}")
             return entry
@@ -132,3 +137,50 @@ def _entry(file: IO[bytes], name: str, fields: Any, data_offset: int) -> Entry:
 
 def _damaged(file: IO[bytes], cause: str) -> InputError:
     return InputError(f"{file.name} is not a whole safetensors file: {cause}. Download or export it again.")
+
+
+class SafetensorsFile:
+    """The tensors of an open file, which are read where they lie. Threads take turns."""
+
+    def __init__(self, file: FileIO) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self.entries = read_header(file)
+
+    def source(self, name: str) -> LazyTensor:
+        entry = self.entries[name]
+        return LazyTensor(entry.shape, entry.dtype, functools.partial(self._fill, entry))
+
+    def _fill(self, entry: HeaderEntry, box: Box, out: Tensor) -> None:
+        if not entry.shape:
+            return self._fill(HeaderEntry(entry.dtype, (1,), entry.offset), Box.whole((1,)), out.unsqueeze(0))
+        row_shape = entry.shape[1:]
+        row_bytes = math.prod(row_shape) * entry.dtype.itemsize
+        first = entry.offset + box.start[0] * row_bytes
+        if box.shape[1:] == row_shape and out.dtype == entry.dtype and out.is_cpu and out.is_contiguous():
+            return self._read_into(out, first)
+        within_row = Box(box.start[1:], box.shape[1:])
+        if row_bytes > SCRATCH_BYTES:
+            for row in range(len(out)):
+                self._fill(HeaderEntry(entry.dtype, row_shape, first + row * row_bytes), within_row, out[row])
+            return None
+        step = min(len(out), SCRATCH_BYTES // row_bytes)
+        scratch = torch.empty((step, *row_shape), dtype=entry.dtype, device="cpu")
+        for row in range(0, len(out), step):
+            rows = scratch[: len(out) - row]
+            self._read_into(rows, first + row * row_bytes)
+            out[row : row + step].copy_(rows[:, *within_row.slices()])
+        return None
+
+    def _read_into(self, out: Tensor, offset: int) -> None:
+        name = self._file.name
+        rest = bytes_of(out)
+        try:
+            with self._lock:
+                self._file.seek(offset)
+                while rest and (count := self._file.readinto(rest)):
+                    rest = rest[count:]
+        except OSError as error:
+            raise DiskError(f"Reading {out.nbytes:,} bytes from {name} failed: {error.strerror}.") from error
+        if rest:
+            raise DiskError(f"{name} was cut while it was being read: {len(rest):,} bytes are missing. Restore it.")

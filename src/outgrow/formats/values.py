@@ -1,7 +1,5 @@
 """Nested Python values as JSON, without pickle. An object whose one key begins with "$" stands for what JSON lacks."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import Counter
@@ -36,7 +34,7 @@ class Reference:
 
 
 def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int = 0) -> Any:
-    """`keep(tensor, path)` takes charge of a tensor and returns its name."""
+    """The value as JSON. `keep(tensor, path)` takes charge of a tensor and returns its name."""
 
     def inner(item: Any, key: Any) -> Any:
         return encode(item, f"{path}/{key}", keep, depth + 1)
@@ -73,9 +71,10 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int
             return {key: inner(item, key) for key, item in value.items()}
         case Mapping():
             return {"$dict": [[inner(key, "key"), inner(item, key)] for key, item in value.items()]}
-        case list() | tuple() | set():
-            items = [inner(item, at) for at, item in enumerate(value)]
-            return items if isinstance(value, list) else {"$tuple" if isinstance(value, tuple) else "$set": items}
+        case list():
+            return [inner(item, at) for at, item in enumerate(value)]
+        case tuple() | set():
+            return {"$tuple" if isinstance(value, tuple) else "$set": encode(list(value), path, keep, depth)}
     kind = f"a {value.layout} tensor of {value.dtype}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
     raise InputError(
         f"og.save(): {path} is {kind}, which a checkpoint cannot hold without pickle. Use numbers, text, bytes and "
@@ -84,50 +83,49 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int
 
 
 def decode(node: Any, fetch: Callable[[str], Tensor]) -> Any:
-    """Tensors come back as `Reference`s. Raises ValueError or TypeError for what `encode` cannot have written."""
+    """Undoes `encode`, with `Reference`s for tensors. Raises ValueError or TypeError for what it never writes."""
 
     @functools.cache  # or a manifest could have a large tensor copied as often as it names it
     def blob(name: str) -> bytes:
         return bytes(bytes_of(tensor)) if (tensor := fetch(name)).numel() else b""
 
-    return _decode(node, fetch, blob)
+    def inner(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inner(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if not any(key.startswith("$") for key in node):
+            return {key: inner(item) for key, item in node.items()}
+        match list(node.items()):
+            case [("$tensor", str(name))]:
+                return Reference(name)
+            case [("$float", "inf" | "-inf" | "nan" as text)]:
+                return float(text)
+            case [("$tuple", list(items))]:
+                return tuple(inner(items))
+            case [("$set", list(items))]:
+                return set(inner(items))
+            case [("$dict", list(pairs))]:
+                return dict(inner(pairs))
+            case [("$counter", list(pairs))]:
+                return Counter(dict(inner(pairs)))
+            case [("$bytes", str(name))]:
+                return blob(name)
+            case [("$array", str(name))]:
+                return fetch(name).numpy()
+            case [("$dtype", str(name))] if name in DTYPES:
+                return DTYPES[name]
+            case [("$quantized", [{"$tensor": str(codes)}, {"$tensor": str(scales)}, bool(signed)])]:
+                return Quantized(Reference(codes), Reference(scales), signed)
+            case [("$sparse", [{"$tensor": str(indices)}, {"$tensor": str(values)}, list(shape), bool(coalesced)])]:
+                parts = fetch(indices), fetch(values), shape
+                try:
+                    return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+                except RuntimeError as error:
+                    raise ValueError(f"a sparse tensor is malformed: {error}") from None
+        raise ValueError(f"it holds the unknown value {node!r:.100}")
 
-
-def _decode(node: Any, fetch: Callable[[str], Tensor], blob: Callable[[str], bytes]) -> Any:
-    if isinstance(node, list):
-        return [_decode(item, fetch, blob) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if not any(key.startswith("$") for key in node):
-        return {key: _decode(item, fetch, blob) for key, item in node.items()}
-    match list(node.items()):
-        case [("$tensor", str(name))]:
-            return Reference(name)
-        case [("$float", "inf" | "-inf" | "nan" as text)]:
-            return float(text)
-        case [("$tuple", list(items))]:
-            return tuple(_decode(items, fetch, blob))
-        case [("$set", list(items))]:
-            return set(_decode(items, fetch, blob))
-        case [("$dict", list(pairs))]:
-            return dict(_decode(pairs, fetch, blob))
-        case [("$counter", list(pairs))]:
-            return Counter(dict(_decode(pairs, fetch, blob)))
-        case [("$bytes", str(name))]:
-            return blob(name)
-        case [("$array", str(name))]:
-            return fetch(name).numpy()
-        case [("$dtype", str(name))] if name in DTYPES:
-            return DTYPES[name]
-        case [("$quantized", [{"$tensor": str(codes)}, {"$tensor": str(scales)}, bool(signed)])]:
-            return Quantized(Reference(codes), Reference(scales), signed)
-        case [("$sparse", [{"$tensor": str(indices)}, {"$tensor": str(values)}, list(shape), bool(coalesced)])]:
-            parts = fetch(indices), fetch(values), shape
-            try:
-                return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
-            except RuntimeError as error:
-                raise ValueError(f"a sparse tensor is malformed: {error}") from None
-    raise ValueError(f"it holds the unknown value {node!r:.100}")
+    return inner(node)
 
 
 def resolved(value: Any, fetch: Callable[[Reference | Quantized], Any]) -> Any:

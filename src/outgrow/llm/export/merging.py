@@ -1,57 +1,57 @@
-"""A base model with its adapter folded in, streamed from the base's own files."""
+"""A base model with its adapter folded in.
 
-from collections.abc import Iterator
+Training may keep frozen weights in a narrower dtype than their files have. A merge therefore reads them from the base
+model's own files, whether the adapter is in a live model or in a checkpoint, and both give the same bytes.
+"""
+
+import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import outgrow as og
-from outgrow.engine.convert import become
-from outgrow.formats import export_model, open_weights
+from outgrow.errors import InputError
+from outgrow.formats.checkpoint_reader import Checkpoint
+from outgrow.formats.export import described_folder
+from outgrow.formats.huggingface import description_of
+from outgrow.formats.sources import ADAPTER_CONFIG_FILE, MODEL_FILE
+from outgrow.formats.tensors import SCRATCH_BYTES, LazyTensor, cut, in_memory, read_box
+from outgrow.formats.weights import open_weights
 from outgrow.layout import Box
-from outgrow.llm.models.hub import weights_folder
+from outgrow.llm.models.hub import model_folder, weights_folder
 from outgrow.llm.models.pretrained import empty_model, load_config
 
-_PIECE_NUMEL = 1 << 20
+_PIECE_NUMEL = 0  # SHIM
 
 
 def export_merged(adapted: Any, base: str, path: Path, dtype: torch.dtype) -> None:
-    """Every rank calls this, and the first writes. Sums are made in fp32, whatever the precision of training."""
-    layers = {name: layer for name, layer in adapted.get_base_model().named_modules() if hasattr(layer, "lora_A")}
-    factors = og.state_dict(adapted, [name for name, p in adapted.named_parameters() if p.requires_grad])
-    if og.rank() != 0:
-        return
+    """Merges a live PEFT model. Every rank calls this, and the first writes."""
+    state = adapted.state_dict(keep_vars=True)
+    frozen = {key for key, p in adapted.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    trained = og.state_dict(adapted, [key for key in state if key not in frozen])
+    if og.rank() == 0:
+        with open_weights(weights_folder(base)) as weights:
+            tensors = weights.sources(adapted) | {key: in_memory(tensor) for key, tensor in trained.items()}
+            described_folder(description_of(adapted, state), "merged", tensors, dtype, {}).write(path)
+
+
+def unrounded_base(checkpoint: Checkpoint, resources: ExitStack) -> dict[str, LazyTensor]:
+    """The base model's weights that a checkpoint has in another dtype, by its keys. Refuses a base that has changed."""
+    description = checkpoint.section("export")
+    if description["merged"] is None:
+        return {}
+    base = json.loads(description["own"]["files"][ADAPTER_CONFIG_FILE])["base_model_name_or_path"]
+    keys = description["merged"]["weights"][MODEL_FILE]
     model = empty_model(base, load_config(base))
-    model.generation_config = adapted.get_base_model().generation_config
-    with open_weights(weights_folder(base)) as weights:
-        readers = weights.bind(model)
-        for parameter in model.parameters():
-            become(parameter, torch.zeros(()).expand(parameter.shape))  # a shape without memory
-        names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
-
-        def rows(tensor: Tensor) -> Iterator[Tensor]:
-            name = names[id(tensor)]
-            if name not in readers:
-                yield tensor
-                return
-            layer = layers.get(owner := name.removesuffix(".weight"))
-            for box in _row_boxes(tuple(tensor.shape)):
-                readers[name](box, piece := torch.empty(box.shape, dtype=tensor.dtype))
-                if layer is not None:
-                    a, b = (factors[f"base_model.model.{owner}.lora_{part}.default.weight"] for part in "AB")
-                    left, right = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
-                    piece.addmm_(left[box.slices()[0]], right, alpha=layer.scaling["default"])
-                yield piece
-
-        export_model(model, path, dtype, rows)
-
-
-def _row_boxes(shape: tuple[int, ...]) -> Iterator[Box]:
-    if not shape:
-        yield Box.whole(shape)
-        return
-    step = max(1, _PIECE_NUMEL // max(1, Box.whole(shape[1:]).numel))
-    for first in range(0, shape[0], step):
-        yield Box((first, *(0 for _ in shape[1:])), (min(step, shape[0] - first), *shape[1:]))
+    sources = resources.enter_context(open_weights(model_folder(base))).sources(model)  # downloads no weights
+    saved = checkpoint.model_sources(in_order=True)
+    found = {keys[name]: sources[name] for name, _ in model.named_parameters() if name in keys}
+    exact = {key: source for key, source in found.items() if source.dtype != saved[key].dtype}
+    for key, source in exact.items():
+        boxes = cut(Box.whole(source.shape), SCRATCH_BYTES // 4)
+        alike = (read_box(source, box, saved[key].dtype).equal(read_box(saved[key], box)) for box in boxes)
+        if source.shape != saved[key].shape or not all(alike):
+            raise InputError(f"{base} has other weights than the run was trained on.")
+    return exact

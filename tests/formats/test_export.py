@@ -10,15 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from outgrow.errors import DiskError, InputError
-from outgrow.formats import export, export_model
+from outgrow.formats import export
+from outgrow.formats.export import export_model
+from outgrow.formats.tensors import LazyTensor, in_memory
 from tests.support import tiny
-
-
-def rows(tensor):
-    """Pieces of two rows, in a buffer that is spoilt as soon as the next one is asked for."""
-    for piece in tensor.detach().split(2) if tensor.ndim else [tensor.detach()]:
-        yield (buffer := piece.clone())
-        buffer.zero_()
 
 
 def odd_model():
@@ -37,7 +32,7 @@ def odd_model():
 def test_a_plain_model_loads_strictly(tmp_path, monkeypatch, name, dtype):
     monkeypatch.setattr(export, "SCRATCH_BYTES", 16)
     model = odd_model()
-    export_model(model, tmp_path / name, dtype, rows)
+    export_model(model, tmp_path / name, dtype, in_memory)
     got = load_file(tmp_path / name / "model.safetensors" if name == "folder" else tmp_path / name)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     want = {key: t.to(dtype) if dtype and key in parameters else t for key, t in model.state_dict().items()}
@@ -46,7 +41,7 @@ def test_a_plain_model_loads_strictly(tmp_path, monkeypatch, name, dtype):
 
 def test_masters_of_a_16_bit_model_keep_their_bits(tmp_path):
     model, master = nn.Linear(3, 5, bias=False).bfloat16(), torch.randn(5, 3)
-    export_model(model, tmp_path, None, lambda _: rows(master))
+    export_model(model, tmp_path, None, lambda _: in_memory(master))
     assert_close(load_file(tmp_path / "model.safetensors"), {"weight": master}, rtol=0, atol=0)
 
 
@@ -54,7 +49,7 @@ def test_masters_of_a_16_bit_model_keep_their_bits(tmp_path):
 def test_from_pretrained_opens_the_folder(tmp_path, family):
     model = tiny.model(family)
     tiny.model(family, initializer_range=1.0).save_pretrained(tmp_path, max_shard_size="10KB")
-    export_model(model, tmp_path, torch.bfloat16, rows)
+    export_model(model, tmp_path, torch.bfloat16, in_memory)
     assert sorted(p.name for p in tmp_path.iterdir()) == ["config.json", "generation_config.json", "model.safetensors"]
     assert ("lm_head.weight" in load_file(tmp_path / "model.safetensors")) != model.config.tie_word_embeddings
     loaded, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
@@ -66,17 +61,19 @@ def test_peft_opens_an_adapter(tmp_path):
     lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
     model = peft.get_peft_model(tiny.model(), lora)
     model.base_model.model.model.norm.modules_to_save["default"].weight.data.normal_()
-    export_model(model, tmp_path, None, rows)
+    export_model(model, tmp_path, None, in_memory)
     assert not any("mlp" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
     assert_close(peft.PeftModel.from_pretrained(tiny.model(), tmp_path).state_dict(), model.state_dict())
 
 
 def test_a_failure_leaves_the_earlier_export_whole(tmp_path):
-    def failing(tensor):
-        yield next(rows(tensor))
+    def fail(box, out):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    export_model(tiny.model(), tmp_path, None, rows)
+    def failing(tensor):
+        return in_memory(tensor) if tensor.ndim == 2 else LazyTensor(tuple(tensor.shape), tensor.dtype, fail)
+
+    export_model(tiny.model(), tmp_path, None, in_memory)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(DiskError, match=rf"[\d,]+ bytes to {tmp_path}: No space"):
         export_model(tiny.model("gpt2"), tmp_path, None, failing)
@@ -86,7 +83,7 @@ def test_a_failure_leaves_the_earlier_export_whole(tmp_path):
 def test_what_a_killed_export_left_is_removed(tmp_path):
     with subprocess.Popen(["true"]) as gone:
         (tmp_path / f".outgrow-partial-{gone.pid}-x").mkdir()
-    export_model(nn.Linear(1, 1), tmp_path, None, rows)
+    export_model(nn.Linear(1, 1), tmp_path, None, in_memory)
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
 
 
@@ -101,5 +98,5 @@ def test_bad_requests_are_refused(tmp_path):
         ((nn.Linear(1, 1, device="meta"), tmp_path, None), "has no values"),
     ]:
         with pytest.raises(InputError, match=message):
-            export_model(*call, rows)
+            export_model(*call, in_memory)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from outgrow.errors import DiskError, InputError
-from outgrow.formats import open_weights, stored
+from outgrow.formats import open_weights, safetensors
+from outgrow.formats.tensors import in_memory
 from outgrow.layout import Box
 from tests.support import tiny
 
@@ -52,7 +53,7 @@ def test_any_box_reaches_any_output(tmp_path_factory, data, shape, scratch_bytes
     box = data.draw(boxes(shape))
     room = torch.full((*box.shape, 1 + strided), 7, dtype=data.draw(dtypes))
     with pytest.MonkeyPatch.context() as patch, open_weights(path) as weights:
-        patch.setattr(stored, "SCRATCH_BYTES", scratch_bytes)
+        patch.setattr(safetensors, "SCRATCH_BYTES", scratch_bytes)
         weights.bind(holder(w=whole))["w"](box, room[..., 0])
     assert room[..., 0].equal(whole[box.slices()].to(room.dtype))
     assert (room[..., 1:] == 7).all()
@@ -65,7 +66,7 @@ def test_rearranged_tensors_read_like_real_ones(data, stack_dim, cat_dim):
         return torch.split(torch.chunk(torch.transpose(joined, dim0=0, dim1=2), 2, dim=1)[-1], 1, dim=0)[1]
 
     real = [torch.randn(3, 4) for _ in range(3)]
-    lazy = [stored.Stored((3, 4), t.dtype, lambda box, out, t=t: out.copy_(t[box.slices()])) for t in real]
+    lazy = map(in_memory, real)
     want, got = rearrange(*real), rearrange(*lazy)
     box = data.draw(boxes(want.shape))
     got.read(box, out := torch.empty(box.shape))
