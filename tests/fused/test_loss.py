@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.devices import upcast as widen
+from outgrow.devices import upcast
 from outgrow.fused import loss
 from outgrow.planning import planner
 from tests.support import zoo
@@ -66,7 +66,7 @@ def test_a_weight_tied_to_the_embedding(tier, precision):
 @pytest.mark.parametrize("standing", ["slower", "faster"])
 @pytest.mark.parametrize("options", [{}, {"memory": "8GiB"}], ids=["no budget", "a roomy one"])
 def test_a_bf16_weight_that_fits_gets_fp32_gradients_from_one_pass(standing, options, monkeypatch):
-    monkeypatch.setattr(widen, "_standing", lambda dtype: standing)
+    monkeypatch.setattr(upcast, "speed_against_fp32", lambda dtype: standing)
     monkeypatch.setattr(planner, "SLAB_NUMEL", 256)
     monkeypatch.setattr(loss._Loss, "forward", pytest.fail)
     layer, labels = torch.nn.Linear(8, 90, bias=False).bfloat16().float(), ids(0, 90, 11)

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import xxhash
 
+from outgrow._torch import in_backward
+from outgrow.activations.saved import checksum
 from outgrow.errors import OutgrowError
 
 Operator = Callable[..., torch.Tensor]
@@ -28,9 +29,8 @@ _OPERATORS: dict[str, Callable[[Any], tuple[Operator, tuple[str, ...]]]] = {
 }
 
 
-def checksum(storage: torch.UntypedStorage) -> int:
-    raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return xxhash.xxh3_64_intdigest(raw.numpy().data)
+def storage_checksum(storage: torch.UntypedStorage) -> int:
+    return int(checksum(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)))
 
 
 def origin_of(tensor: torch.Tensor) -> Origin | None:
@@ -69,7 +69,7 @@ class Remat:
         operands = [operand() for operand in self.operands]
         with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
             result = self.operator(*operands).untyped_storage()
-        if checksum(result) == self.checksum:
+        if storage_checksum(result) == self.checksum:
             return result
         self.rules.trusted = False
         return None
@@ -83,7 +83,7 @@ class Remat:
                 "Run this batch again: from now on all activations are kept."
             )
         # In backward the last few results stay, because neighbouring nodes of the graph ask for the same ones.
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             self.result = result
             self.rules.cached.append(weakref.ref(self))
             if len(self.rules.cached) > _RESULTS_KEPT and (oldest := self.rules.cached.pop(0)()) is not None:

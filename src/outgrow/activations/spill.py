@@ -8,12 +8,12 @@ make to their own workspace.
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from outgrow.activations.remat import Origin, Remat, RematRules, checksum, origin_of
+from outgrow.activations.remat import Origin, Remat, RematRules, origin_of, storage_checksum
+from outgrow.activations.saved import SavedShard, SavedTensor, hooks_allowed, hooks_in_force, is_plain
 from outgrow.memory import KIB, MIB, Access, Store, storage_users
 from outgrow.params import Geometry, Handle, Stored, span
 from outgrow.tensor import DTensor, taken_apart
@@ -54,7 +54,7 @@ class _SavedStorage:
             return False
         depths = [saved.storage.data.depth for saved in packed if saved.is_away and type(saved.storage.data) is Remat]
         operands = [saved.unpack if saved.is_away else saved.unpack().clone().detach for saved in packed]
-        remat = Remat(rules, operator, operands, 1 + max(depths, default=0), checksum(self.data))
+        remat = Remat(rules, operator, operands, 1 + max(depths, default=0), storage_checksum(self.data))
         if remat.depth > _DEEPEST_REMAT or (not rules.proven and remat.attempt() is None):
             return False
         self.data = remat
@@ -79,21 +79,15 @@ class _SavedStorage:
             return flat.untyped_storage(), self.first
 
 
-class _Saved:
-    """A saved tensor: a view of `storage`, or else held as it is. Hooks turn off PyTorch's check of its version."""
+class _Saved(SavedTensor):
+    """A saved tensor that is a view of `storage`, or else is held as it is."""
 
     def __init__(self, tensor: torch.Tensor, storage: _SavedStorage | None = None) -> None:
-        self.alias = tensor.detach()
-        self.version = tensor._version
+        super().__init__(tensor)
         self.storage = storage
         if storage is not None:
             self.view = (tensor.storage_offset(), tensor.shape, tensor.stride())
-            # The alias goes on sharing the tensor's version counter, but no longer its memory.
-            self.alias.data = tensor.new_empty(0)
-
-    @property
-    def unchanged(self) -> bool:
-        return self.alias._version == self.version
+            self.drop_data()
 
     @property
     def in_use(self) -> bool:
@@ -112,39 +106,12 @@ class _Saved:
         return numel * self.alias.dtype.itemsize <= _LARGEST_COPIED_OPERAND_BYTES
 
     def unpack(self) -> torch.Tensor:
-        if not self.unchanged:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: a "
-                f"{self.alias.dtype} tensor is at version {self.alias._version}; expected version {self.version}. "
-                "Change a copy of it, or change it after backward."
-            )
+        self.check_version()
         if self.storage is None:
             return self.alias
         storage, skipped_bytes = self.storage.read()
         offset, shape, stride = self.view
         return self.alias.new_empty(0).set_(storage, offset - skipped_bytes // self.alias.dtype.itemsize, shape, stride)
-
-
-class _SavedShard(_Saved):
-    """A saved distributed tensor: a `shell` with its version counter, this rank's piece, and the way back."""
-
-    def __init__(self, shell: DTensor, piece: _Saved, rebuild: Callable[[torch.Tensor], DTensor]) -> None:
-        self.alias = shell
-        self.version = shell._version
-        self.storage = None
-        self._piece = piece
-        self._rebuild = rebuild
-
-    def unpack(self) -> torch.Tensor:
-        super().unpack()
-        return self._rebuild(self._piece.unpack())
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its storage, offset, shape and strides are all that there is to `tensor`."""
-    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        return False
-    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()) and tensor.numel() > 0
 
 
 class ActivationStore:
@@ -163,8 +130,7 @@ class ActivationStore:
     def storing(self) -> Iterator[None]:
         """Takes what autograd saves within this."""
         # Hooks that are already in force belong to the user, or to a checkpoint around the model, and come first.
-        autograd: Any = torch._C._autograd
-        if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
+        if not hooks_allowed() or hooks_in_force():
             yield
             return
         if not self._store.usage(None, "activations"):
@@ -177,12 +143,12 @@ class ActivationStore:
         self._rules.proven = evicting
         self.most_bytes = max(self.most_bytes, self._store.usage(None, "activations"))
 
-    def _pack(self, tensor: torch.Tensor) -> _Saved:
+    def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         self._saves += 1
         self._sweep(_PATIENCE)
         if isinstance(tensor, DTensor) and (parts := taken_apart(tensor)) is not None:
-            return _SavedShard(parts[0], self._pack(parts[1]), parts[2])
-        movable = _is_plain(tensor) and tensor.device == self._store.device
+            return SavedShard(parts[0], self._pack(parts[1]), parts[2])
+        movable = is_plain(tensor) and tensor.device == self._store.device
         if not movable or (storage := tensor.untyped_storage()).nbytes() < self._smallest_bytes:
             return _Saved(tensor)
         if (saved := self._in_place.get(storage._cdata)) is None:
@@ -213,6 +179,3 @@ class ActivationStore:
                 if not saved.try_remat(self._rules):
                     saved.move_to(self._store, (id(self), self._moves))
                 saved.origin = None
-
-
-Activations = ActivationStore  # SHIM

@@ -12,8 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from outgrow._torch import in_transform, is_legacy_batchedtensor
 from outgrow.kernels import layers
+from outgrow.kernels.launch import dry_run
 from outgrow.params import Handle
+from outgrow.precision.promotion import PromoteDtypes
 
 
 def rms_norm_formula(x: Any, weight: Any, eps: float, offset: float) -> Any:
@@ -31,12 +34,18 @@ def rotary_formula(x: Any, cos: Any, sin: Any) -> Any:
     return x * cos.unsqueeze(1) + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin.unsqueeze(1)
 
 
+def _is_watched() -> bool:
+    """Whether somebody wants to see each operator."""
+    if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and not dry_run.get()):
+        return True
+    # Our own mode acts only where dtypes differ, and may be on in just one of a block's two runs.
+    return not all(isinstance(mode, PromoteDtypes) for mode in torch.overrides._get_current_function_mode_stack())
+
+
 def are_native(*tensors: Any) -> bool:
     """Whether the kernels can take these activations, here and now."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if in_transform() or _is_watched():
         return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or torch._C._is_tracing():
-        return False  # somebody wants to see each operator
     return (
         all(type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested for x in tensors)
         and all(x.dtype == tensors[0].dtype and x.dim() and x.numel() for x in tensors)
@@ -53,7 +62,7 @@ def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
 
 
 def _needs_formula(grad: Tensor) -> bool:
-    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad) or not are_native(grad)
+    return torch.is_grad_enabled() or is_legacy_batchedtensor(grad) or not are_native(grad)
 
 
 def _gradients(formula: Callable[..., Tensor], inputs: tuple[Tensor, ...], grad: Tensor) -> tuple[Any, ...]:

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from outgrow._torch import pytree
 from outgrow.fused import functions
 from outgrow.fused.stand_in import StandIn
 from outgrow.fused.tracing import call_child, dependencies_of, formula_of, forward_on_symbols, is_observed
@@ -34,7 +34,7 @@ _Fused = Callable[..., Any]  # takes the module and its arguments, and may answe
 _matches: dict[Hashable, Any] = {}  # a cache
 
 
-def fuse_modules(model: nn.Module, undo: contextlib.ExitStack | None = None) -> None:  # SHIM: the default
+def fuse_modules(model: nn.Module, undo: contextlib.ExitStack) -> None:
     """Gives each module that the kernels can compute a fused `forward`. Closing `undo` takes those off again."""
     if library() is None:
         return
@@ -42,7 +42,7 @@ def fuse_modules(model: nn.Module, undo: contextlib.ExitStack | None = None) -> 
         # A scripted module's class has no `forward` to read.
         if "forward" not in vars(module) and not isinstance(module, torch.jit.ScriptModule) and _recognise(module):
             vars(module)["forward"] = _FusedForward(module)
-        if undo is not None and isinstance(vars(module).get("forward"), _FusedForward):  # also that of a deep copy
+        if isinstance(vars(module).get("forward"), _FusedForward):  # also that of a deep copy
             undo.callback(_unfuse, weakref.ref(module))
 
 
@@ -94,7 +94,7 @@ def _cached(match: Callable[[Any], Any], subject: Any, dependencies: Hashable) -
 
 def _match_rms_norm(module: nn.Module) -> _Fused | None:
     own = formula_of(partial(forward_on_symbols, module), 2)
-    numbers = [leaf for leaf in tree_leaves(own) if type(leaf) is float]
+    numbers = [leaf for leaf in pytree.tree_leaves(own) if type(leaf) is float]
     for eps, offset in itertools.product(numbers, (0.0, 1.0)):
         if own == formula_of(partial(functions.rms_norm_formula, eps=eps, offset=offset), 2):
             return partial(_rms_norm, eps, offset)
@@ -112,7 +112,7 @@ def _rms_norm(eps: float, offset: float, module: Any, /, *args: Any, **kwargs: A
 
 def _match_gated(module: nn.Module) -> _Fused | None:
     own = formula_of(partial(forward_on_symbols, module), 1, casts=False)
-    by_order = {order: name for name, order in itertools.pairwise(tree_leaves(own)) if name in module._modules}
+    by_order = {order: name for name, order in itertools.pairwise(pytree.tree_leaves(own)) if name in module._modules}
     gate, up, down = (by_order.get(order, "") for order in (1, 2, 3))
 
     def formula(x: Any) -> Any:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from outgrow.devices.overrides import ATTENTION, Kernel, Replacement, Token
+from outgrow.devices.overrides import ATTENTION, Kernel, Replacement
 from outgrow.fused.functions import laid_out_like
 from outgrow.kernels import attention, matmul
 from outgrow.kernels.launch import runs_natively
@@ -19,14 +18,17 @@ def native_replacements(model: nn.Module) -> list[Replacement]:
     """The fp32 kernels to override while `model` is prepared. Empty where it has nothing to gain."""
     if library() is None or sum(p.numel() for p in model.parameters() if p.dim() > 1) < _FEWEST_WEIGHTS:
         return []
-    kernels = {ATTENTION: _attention, f"{ATTENTION}_backward": _attention_backward}
-    if matmul.backend() == "native":
-        kernels |= {"mm": _mm, "addmm": _addmm}
-    return [Replacement(operator, kernel) for operator, kernel in kernels.items()]
+    return [
+        Replacement(ATTENTION, _attention),
+        Replacement(f"{ATTENTION}_backward", _attention_backward),
+        Replacement("mm", _mm, when=_multiplies_natively),
+        Replacement("addmm", _addmm, when=_multiplies_natively),
+    ]
 
 
-def use_native_operators(model: nn.Module) -> Token:  # SHIM
-    return Token(torch.float32, native_replacements(model))
+def _multiplies_natively() -> bool:
+    """Asked again when a checkpoint is loaded, which brings its run's choice."""
+    return matmul.backend() == "native"
 
 
 def _mm(original: Kernel, a: Tensor, b: Tensor) -> Any:

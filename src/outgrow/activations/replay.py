@@ -1,0 +1,255 @@
+"""Makes a call of a block a second time, as the first found things, and drops what the second changes.
+
+Recorded are the arguments, the modules' attributes and buffers, the state of every random generator in reach, and
+PyTorch's modes. So a list that grows, an attention cache, batch statistics and dropout behave as in a single call.
+Whatever else the block depends on is not recorded; `recompute` finds out if that has changed.
+"""
+
+import contextlib
+import gc
+import io
+import pickle
+import random
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn, overrides
+from torch.utils import _python_dispatch
+
+from outgrow.activations.saved import SavedTensor, hooks_in_force, is_plain
+from outgrow.devices import interface_for, is_gpu
+from outgrow.tensor import DTensor
+
+# Tensors up to this size are copied before the call, so that it may change them: the counters of a cache, for one.
+_LARGEST_COPIED_BYTES = 1024
+_CONTAINERS = frozenset((list, set, dict, OrderedDict, defaultdict, deque))
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_NOT_SEARCHED = frozenset((*vars(nn.Module()), "forward"))
+_SEARCH_DEPTH = 5
+
+
+class _State(NamedTuple):
+    """Something outside the block's arguments and attributes that can be read and put back."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+class NotReplayable(Exception):
+    """The arguments cannot be copied."""
+
+
+class Replay:
+    """One call of `block`, recorded just before it is made."""
+
+    def __init__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        pickler = _Pickler(file := io.BytesIO())
+        try:
+            pickler.dump((args, kwargs))
+        except Exception as error:  # an object's `__reduce__` may raise anything
+            raise NotReplayable from error
+        self._pickled = file.getvalue()
+        self._uncopied = pickler.uncopied
+        self._inputs = [_save_input(tensor) for tensor in pickler.tensors]
+        self._attributes = {module: _copy_attributes(vars(module)) for module in block.modules()}
+
+        own = [
+            value
+            for attributes in self._attributes.values()
+            for name, value in attributes.items()
+            if name not in _NOT_SEARCHED and not _is_copied(value)
+        ]
+        held = _search([*own, *self._uncopied])
+        parameters = list(block.parameters())
+        shared = [tensor for tensor in pickler.tensors if not _is_copied(tensor)]
+        shared += [*parameters, *(item for item in held if isinstance(item, torch.Tensor))]
+        self._versions = [(tensor, tensor._version) for tensor in shared if not tensor.is_inference()]
+
+        devices = {tensor.device for tensor in (*pickler.tensors, *parameters[:1])}
+        generators = [torch.default_generator, random, np.random, *filter(_is_generator, held)]
+        generators += [interface_for(device).generator() for device in devices if is_gpu(device)]
+        self._draws = [(state, state.read()) for state in map(_generator_state, generators)]
+        self._modes = [(state, state.read()) for state in (*_MODES, _requires_grad_state(parameters))]
+        self._autocasts = [_autocast_as_now(kind) for kind in {"cpu", *(device.type for device in devices)}]
+        self._sees_subclasses = torch._C._is_torch_function_enabled()
+
+    def seal(self) -> bool:
+        """To be called after the first call. False if it wrote to a tensor of which there is no earlier copy."""
+        unchanged = all(tensor._version == version for tensor, version in self._versions)
+        self._versions = []
+        return unchanged
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """Puts all that was recorded in place for a while, and yields copies of the arguments."""
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(torch.enable_grad())
+            if self._sees_subclasses:  # `autograd.grad` for stored weights runs with that turned off
+                undo.enter_context(torch._C._EnableTorchFunction())
+            arguments = _Unpickler(self._pickled, [restore() for restore in self._inputs], self._uncopied).load()
+            for module, attributes in self._attributes.items():
+                undo.callback(object.__setattr__, module, "__dict__", vars(module))
+                object.__setattr__(module, "__dict__", _copy_attributes(attributes))
+            for state, recorded in self._draws:
+                undo.callback(state.write, state.read())
+                state.write(recorded)
+            for state, recorded in self._modes:
+                # Most modes belong to the whole process, so they are left alone where they can be.
+                if (current := state.read()) != recorded:
+                    undo.callback(state.write, current)
+                    state.write(recorded)
+            for autocast in self._autocasts:
+                undo.enter_context(autocast())
+            yield arguments
+
+
+def save_outside(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Saves `tensor` through the hooks that are in force, such as those that spill. Returns the way to get it back."""
+    if (hooks := hooks_in_force()) is None:
+        return SavedTensor(tensor).unpack
+    pack, unpack = hooks
+    return partial(unpack, pack(tensor))
+
+
+def _save_input(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """A function that gives the second call its own version of an argument."""
+    requires_grad = tensor.requires_grad
+    if _is_copied(tensor):
+        return tensor.detach().clone().requires_grad_(requires_grad).clone
+    if isinstance(tensor, nn.Parameter) or tensor.is_inference():
+        return lambda: tensor
+    # `.data` has a version counter of its own. Other blocks may write to their parts of a cache that this one only
+    # passes by, and a write to a tensor that it does use shows in the checksums.
+    restore = save_outside(tensor.detach() if isinstance(tensor, DTensor) else tensor.data)
+    return lambda: restore().detach().requires_grad_(requires_grad)
+
+
+def _is_copied(value: Any) -> bool:
+    return type(value) is torch.Tensor and is_plain(value) and value.nbytes <= _LARGEST_COPIED_BYTES
+
+
+def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Copies a module's buffers and containers, also those of parameters and hooks, which a call may fill."""
+    copies = dict(attributes)
+    for name, value in attributes.items():
+        if type(value) in _CONTAINERS:
+            copies[name] = value.copy()
+        elif _is_copied(value):
+            copies[name] = value.clone()
+    # Batch norm writes to its statistics without a trace, so all buffers are copied, whatever their size.
+    copies["_buffers"] = {name: None if old is None else old.clone() for name, old in copies["_buffers"].items()}
+    return copies
+
+
+class _Pickler(pickle.Pickler):
+    """Copies the objects around some tensors. Tensors, generators and all that is callable are only numbered."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[torch.Tensor, int] = {}
+        self.uncopied: list[Any] = []
+
+    def persistent_id(self, item: Any) -> int | None:
+        if isinstance(item, torch.Tensor):
+            return self.tensors.setdefault(item, len(self.tensors))
+        # A bare object is a sentinel, and a copy would not be the same one.
+        if callable(item) or _is_generator(item) or type(item) is object:
+            self.uncopied.append(item)
+            return -len(self.uncopied)
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, tensors: list[torch.Tensor], uncopied: list[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._numbered = [*tensors, *reversed(uncopied)]
+
+    def persistent_load(self, number: int) -> Any:
+        return self._numbered[number]
+
+
+def _search(level: list[Any]) -> list[Any]:
+    """These objects, and what they hold a few references deep: in containers, attributes, methods and closures."""
+    found: dict[int, Any] = {}
+    for _ in range(_SEARCH_DEPTH):
+        new = {id(item): item for item in level if id(item) not in found}
+        found |= new
+        level = []
+        for item in filter(gc.is_tracked, new.values()):
+            if isinstance(item, FunctionType):
+                level += item.__closure__ or ()
+            elif not isinstance(item, (type, ModuleType, nn.Module, torch.Tensor)):
+                level += gc.get_referents(item)
+    return list(found.values())
+
+
+def _is_generator(item: Any) -> bool:
+    return issubclass(type(item), _GENERATORS) and not isinstance(item, random.SystemRandom)  # which has no state
+
+
+def _generator_state(generator: Any) -> _State:
+    if isinstance(generator, torch.Generator):
+        return _State(generator.get_state, generator.set_state)
+    if isinstance(generator, np.random.Generator):
+        return _attribute_state(generator.bit_generator, "state")
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return _State(partial(generator.get_state, legacy=False), generator.set_state)
+    return _State(generator.getstate, generator.setstate)
+
+
+def _autocast_as_now(kind: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    if not torch.amp.is_autocast_available(kind):
+        return contextlib.nullcontext
+    dtype = torch.get_autocast_dtype(kind)
+    return partial(torch.autocast, kind, dtype, torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
+
+
+def _attribute_state(owner: Any, name: str) -> _State:
+    return _State(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _requires_grad_state(parameters: list[nn.Parameter]) -> _State:
+    """Which parameters train decides what is saved. A GAN freezes its critic for a forward pass only."""
+
+    def write(flags: list[bool]) -> None:
+        for parameter, flag in zip(parameters, flags, strict=True):
+            if parameter.requires_grad != flag:
+                parameter.requires_grad_(flag)
+
+    return _State(lambda: [parameter.requires_grad for parameter in parameters], write)
+
+
+def _stack_state(read: Callable[[], list[Any]], pop: Callable[[], object], push: Callable[[Any], object]) -> _State:
+    def write(modes: list[Any]) -> None:
+        for _ in read():
+            pop()
+        for mode in modes:
+            push(mode)
+
+    return _State(read, write)
+
+
+_cuda = torch.backends.cuda  # its switches for attention hold on a CPU too
+_MODES = (
+    _State(_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+    _State(_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    _State(_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    _State(_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    _State(torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
+    _State(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    _State(torch.get_default_dtype, torch.set_default_dtype),
+    _State(torch.get_num_threads, torch.set_num_threads),
+    _attribute_state(torch.backends.mkldnn, "enabled"),
+    _attribute_state(torch.backends.cudnn, "enabled"),
+    _attribute_state(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
+    _attribute_state(_cuda.matmul, "fp32_precision"),
+    _stack_state(overrides._get_current_function_mode_stack, overrides._pop_mode, overrides._push_mode),
+    _stack_state(
+        _python_dispatch._get_current_dispatch_mode_stack, _python_dispatch._pop_mode, _python_dispatch._push_mode
+    ),
+)
