@@ -172,6 +172,11 @@ def flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 
 
+def is_hub_data(path: Path) -> bool:
+    """Whether `path` names a data set on the hub, as `hf:NAME[:SPLIT]`, and no file of that name is here."""
+    return str(path).startswith("hf:") and not os.path.lexists(path)
+
+
 def _inside(path: Path | None, folder: Path | None) -> bool:
     """A link to a file, as in the hub's cache, lies where the link does."""
     return path is not None and folder is not None and folder.resolve() in (path.parent.resolve() / path.name).parents

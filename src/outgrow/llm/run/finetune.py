@@ -57,7 +57,7 @@ def _train(
     checkpoints = Checkpoints(options, group, watch)
     saved = checkpoints.peek()
     earlier = earlier_record(options, group, saved.identity if saved else None)
-    with og.MemoryTracer() as tracer, read_inputs(options, group, remark) as inputs:
+    with og.MemoryTracer() as tracer, read_inputs(options, group, memory, remark) as inputs:
         identity = identify(inputs)
         if earlier and is_complete(options.out, identity, earlier, group, resumable=saved is not None):
             watch(f"The run in {options.out} has finished already. Pass more --steps or --epochs to go on with it.")

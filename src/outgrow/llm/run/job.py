@@ -89,7 +89,7 @@ def check_same_flags(options: JobOptions, group: Group) -> None:
 
 
 @contextmanager
-def read_inputs(options: JobOptions, group: Group, notify: Notify) -> Iterator[Inputs]:
+def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify: Notify) -> Iterator[Inputs]:
     """Tokenises the data, which stays on disk until the end of the block, and builds the empty model."""
     with ExitStack() as resources:
         with group.together():
@@ -98,7 +98,7 @@ def read_inputs(options: JobOptions, group: Group, notify: Notify) -> Iterator[I
             device = use_device(options.device, group.local_size)
             config = load_config(options.model)
             encoder = load_encoder(options.model, config, options.reading)
-            corpus = resources.enter_context(closing(load_corpus(options, encoder, disk, notify)))
+            corpus = resources.enter_context(closing(load_corpus(options, encoder, disk, notify, memory.rank_bytes)))
             task = TASKS["sft"]
             if options.lr is None:
                 options = replace(options, lr=task.lora_lr if options.lora else task.lr)
