@@ -21,7 +21,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Without contraction into fused multiply-adds, every instruction set computes the same bits.
-# The kernels of the forward and backward pass give that up for speed: they ask for them by name (csrc/arithmetic.h).
+# The kernels of the forward and backward pass give that up for speed: they ask for them by name (csrc/core/arithmetic.h).
 add_compile_options(-Wall -Wextra -fno-math-errno -ffp-contract=off)
 
 set(processor ${CMAKE_SYSTEM_PROCESSOR})
@@ -44,9 +44,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-fno-ipa-cp-clone)
 endif()
 
+include_directories(csrc)
 # NAME.isa.cpp is compiled once for each instruction set; every other source once, for the baseline.
-file(GLOB isa_sources CONFIGURE_DEPENDS csrc/*.isa.cpp)
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB isa_sources CONFIGURE_DEPENDS csrc/*/*.isa.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 list(FILTER sources EXCLUDE REGEX "\\.isa\\.cpp$")
 
 add_library(outgrow_core SHARED ${sources})

@@ -1,4 +1,4 @@
-"""Attention in fp32 that never holds all of its scores (`csrc/attention.h`). Autograd does not see it.
+"""Attention in fp32 that never holds all of its scores (`csrc/attention/attention.h`). Autograd does not see it.
 
 `q` is (B, H, T, D); `k` and `v` are (B, H / n, S, D), and each of their heads serves n adjacent heads of `q`. As in
 PyTorch's CPU flash attention, `causal` lets query i see the keys up to i, `mask` is added to the scores, and a query

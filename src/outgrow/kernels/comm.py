@@ -1,4 +1,4 @@
-"""The binding to the shared-memory engine in `csrc/comm.cpp`."""
+"""The binding to the shared-memory engine in `csrc/comm/comm.cpp`."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from outgrow.kernels.library import library, torch_function
 from outgrow.kernels.table import PLAIN
 
-# Shim in csrc/describe.cpp.
+# Shim in csrc/core/describe.cpp.
 _GETTERS = "get_layout get_device_type get_dtype get_numel is_contiguous get_data_ptr layout_strided device_type_cpu"
 _IMPLEMENTATION = attrgetter("_cdata")
 

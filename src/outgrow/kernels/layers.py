@@ -1,4 +1,4 @@
-"""The passes between a transformer's matrix products, each a single one in `csrc/layers.isa.cpp`.
+"""The passes between a transformer's matrix products, each a single one in `csrc/layers/layers.isa.cpp`.
 
 Activations may be of any of `DTYPES`; the arithmetic and all else is in fp32. Other tensors go to PyTorch operators.
 Autograd may not see these functions. Exponentials below 1e-30 become zero: denormal numbers slow a product down.

@@ -16,7 +16,7 @@ from outgrow.kernels.table import FORMATS, Table, address
 
 
 class MasterKind(IntEnum):
-    """`Master` of `csrc/weights.h`."""
+    """`Master` of `csrc/optim/weights.h`."""
 
     NONE = 0
     FP32 = 1

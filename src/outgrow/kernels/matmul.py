@@ -1,4 +1,4 @@
-"""The matrix product that training uses: ours (`csrc/matmul.isa.cpp`) or PyTorch's, whichever is faster here."""
+"""The matrix product that training uses: ours (`csrc/matmul/matmul.isa.cpp`) or PyTorch's, whichever is faster here."""
 
 import functools
 import os

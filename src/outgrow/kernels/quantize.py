@@ -1,4 +1,4 @@
-"""Moments in 8 bits, in PyTorch operators; `csrc/quantize.h` gives the same bits.
+"""Moments in 8 bits, in PyTorch operators; `csrc/optim/quantize.h` gives the same bits.
 
 Each block of `QUANT_BLOCK` values has an fp32 scale, its largest magnitude. A code counts levels below the scale, eight
 to each power of two, measured on the float's own bits: 16 powers of two for a signed moment, 32 for an unsigned one.

@@ -1,4 +1,4 @@
-"""An update's table, kept to run again with other gradients (see `csrc/replay.cpp`)."""
+"""An update's table, kept to run again with other gradients (see `csrc/optim/replay.cpp`)."""
 
 import ctypes
 from array import array

@@ -1,4 +1,4 @@
-"""What an update consists of, and its arithmetic in PyTorch operators; `csrc/update.isa.cpp` is the native twin."""
+"""What an update consists of, and its arithmetic in PyTorch operators, as in `csrc/optim/update.isa.cpp`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

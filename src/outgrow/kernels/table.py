@@ -1,4 +1,4 @@
-"""Hands lists of tensors to C++ as a table of addresses (see `csrc/table.h`). No other pointer of ours gets there."""
+"""Hands lists of tensors to C++ as a table of addresses (see `csrc/core/table.h`)."""
 
 import ctypes
 import functools

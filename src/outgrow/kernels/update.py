@@ -138,7 +138,7 @@ class _Batch:
         moments, quantized = MOMENTS[settings.rule], settings.state_bits == 8
         moment_dtype = torch.uint8 if quantized else torch.float32
         scales = tuple(map(scale_name, moments)) if quantized else ()
-        # The fields of Row in csrc/update.isa.cpp, from the lowest byte up.
+        # The fields of Row in csrc/optim/update.isa.cpp, from the lowest byte up.
         form = FORMATS[param.dtype] | kind << 8 | FORMATS[grad.dtype] << 16 | settings.rule << 24 | quantized << 28
         form |= len(self._slots) << 32
         unused_moments, unused_scales = _MAX_MOMENTS - len(moments), _MAX_MOMENTS - len(scales)

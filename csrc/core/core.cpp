@@ -1,5 +1,5 @@
 // Which instruction sets this CPU runs, the link to PyTorch's thread pool, and each thread's scratch memory.
-#include "core.h"
+#include "core/core.h"
 
 #include <cstring>
 #include <new>

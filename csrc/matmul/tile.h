@@ -1,7 +1,7 @@
 // The inner loop of every matrix product: kRows x kColumns results that stay in registers.
 #pragma once
 
-#include "arithmetic.h"
+#include "core/arithmetic.h"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // Between fp32 values and a parameter with its master.
-#include "weights.h"
+#include "optim/weights.h"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // Reads where many tensors lie, through PyTorch's stable C shim: from Python each property costs as much as all of this.
-#include "core.h"
+#include "core/core.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // One pass that scales the gradient, advances the moments and writes the weight. kernels/rules.py is the same in operators.
-#include "quantize.h"
-#include "weights.h"
+#include "optim/quantize.h"
+#include "optim/weights.h"
 
 namespace {
 

@@ -2,7 +2,7 @@
 // that softmax never sums across a vector, and keys and values are left operands, which need no transposing.
 #pragma once
 
-#include "pack.h"
+#include "matmul/pack.h"
 
 namespace {
 

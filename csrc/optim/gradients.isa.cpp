@@ -1,5 +1,5 @@
 // Passes over gradients alone: the sum of squares, and division by a loss scale.
-#include "table.h"
+#include "core/table.h"
 
 namespace {
 

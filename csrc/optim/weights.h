@@ -1,7 +1,7 @@
 // A weight in fp32, read from and written to a parameter and its master. kernels/masters.py is the same in operators.
 #pragma once
 
-#include "table.h"
+#include "core/table.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // The passes between a transformer's matrix products. kernels/layers.py has the same in PyTorch operators.
-#include "arithmetic.h"
-#include "core.h"
+#include "core/arithmetic.h"
+#include "core/core.h"
 
 namespace {
 

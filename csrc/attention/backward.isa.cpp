@@ -1,7 +1,7 @@
 // Attention's gradients, from weights that are computed again a block at a time.
 // A query's gradient sums over keys and a key's over queries. To spread one head over threads without a race, both are
 // dealt into the same number of hands; in each round, a task meets one hand of queries with a different hand of keys.
-#include "attention.h"
+#include "attention/attention.h"
 
 namespace {
 

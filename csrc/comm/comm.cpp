@@ -5,7 +5,7 @@
 // posts, reads their slots and acknowledges. Rounds are counted by pair, so any subset of the ranks can be a group.
 //
 // A call returns when it has waited for a while, and is then resumed: Python looks for dead ranks and signals between.
-#include "comm.h"
+#include "comm/comm.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -16,7 +16,7 @@
 #include <thread>
 #include <vector>
 
-#include "core.h"
+#include "core/core.h"
 
 #ifdef __linux__
 #include <linux/futex.h>

@@ -1,7 +1,7 @@
 // Moments in 8 bits. kernels/quantize.py describes the format and is the same in operators.
 #pragma once
 
-#include "simd.h"
+#include "core/simd.h"
 
 namespace {
 

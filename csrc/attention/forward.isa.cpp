@@ -1,7 +1,7 @@
 // softmax(scale * q @ k.T) @ v, a block of keys at a time, with a running maximum and sum for each query.
 #include <cmath>
 
-#include "attention.h"
+#include "attention/attention.h"
 
 namespace {
 

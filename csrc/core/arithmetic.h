@@ -5,7 +5,7 @@
 #include <limits>
 #include <utility>
 
-#include "table.h"
+#include "core/table.h"
 
 #define OG_UNROLL _Pragma("GCC unroll 16")
 #define OG_APART __attribute__((noinline, unused))

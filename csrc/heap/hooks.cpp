@@ -2,7 +2,7 @@
 //
 // No C++ type of PyTorch's is involved, and its profiler still sees every tensor. malloc and free are left alone:
 // memory profilers redirect those, and would hand the arena's addresses to libc.
-#include "core.h"
+#include "core/core.h"
 
 #if defined(__linux__) && defined(__LP64__)
 #include <link.h>
@@ -14,7 +14,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "heap.h"
+#include "heap/heap.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // What a repeated optimizer step does for each tensor besides updating it. In Python this took longer than the update.
 #include <algorithm>
 
-#include "core.h"
+#include "core/core.h"
 
 namespace {
 

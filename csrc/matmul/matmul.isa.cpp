@@ -1,6 +1,6 @@
 // out = beta * out + alpha * a @ b. Each task owns a rectangle of `out` and packs for itself, so threads never wait.
 // A result's terms are added in an order that depends on the depth alone: threads do not change its bits.
-#include "pack.h"
+#include "matmul/pack.h"
 
 namespace {
 

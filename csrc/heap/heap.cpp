@@ -1,4 +1,4 @@
-#include "heap.h"
+#include "heap/heap.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "core.h"
-#include "simd.h"
+#include "core/core.h"
+#include "core/simd.h"
 
 namespace {
 

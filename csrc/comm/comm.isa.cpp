@@ -1,9 +1,9 @@
 // Reduces the ranks' terms in rank order. 16-bit values are combined in fp32 and rounded once.
 #include <type_traits>
 
-#include "comm.h"
-#include "core.h"
-#include "simd.h"
+#include "comm/comm.h"
+#include "core/core.h"
+#include "core/simd.h"
 
 namespace {
 

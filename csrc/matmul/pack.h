@@ -1,7 +1,7 @@
 // Copies blocks of a matrix into the order in which tile.h reads them, and widens them to fp32 on the way.
 #pragma once
 
-#include "tile.h"
+#include "matmul/tile.h"
 
 namespace {
 
