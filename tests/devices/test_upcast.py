@@ -1,6 +1,6 @@
+import contextlib
 import copy
 import gc
-import pickle
 from unittest import mock
 
 import pytest
@@ -12,23 +12,22 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from outgrow.devices import upcast as widen
+from outgrow.devices import upcast
 
 pytestmark = pytest.mark.filterwarnings("error")
-STANDING, TILE_SIZES = widen._standing.__wrapped__, widen._tile_sizes.__wrapped__
+TILE_SIZES = upcast._tile_sizes.__wrapped__
 
 
 @pytest.fixture(autouse=True)
 def slow_cpu(monkeypatch):
-    monkeypatch.setattr(widen, "_standing", lambda dtype: "slower")
+    monkeypatch.setattr(upcast, "speed_against_fp32", lambda dtype: "slower")
     torch.manual_seed(0)
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16])
 def dtype(request):
-    token = widen.upcast_slow_kernels(request.param)
-    yield request.param
-    del token
+    with upcast.upcast_kernels(request.param):
+        yield request.param
 
 
 class Product(torch.autograd.Function):
@@ -72,11 +71,11 @@ def test_results_are_those_of_fp32_rounded(name, dtype, monkeypatch):
     function, shapes = CALLS[name]
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
     wants = forward_and_backward(function, inputs, torch.float32)
-    widened, call, saved = [], widen._call_widened, []
-    monkeypatch.setattr(widen, "_call_widened", lambda *args: widened.append(1) or call(*args))
+    calls, call, saved = [], upcast._call_upcast, []
+    monkeypatch.setattr(upcast, "_call_upcast", lambda *args: calls.append(1) or call(*args))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         results = forward_and_backward(function, inputs, dtype)
-    assert len(widened) >= 2  # forward and backward
+    assert len(calls) >= 2  # forward and backward
     # Attention keeps one fp32 number for each row, and differentiates its rounded output.
     assert all(tensor.dtype is dtype or tensor.shape == results[0].shape[:-1] for tensor in saved)
     assert results[0].equal(wants[0].to(dtype))
@@ -101,7 +100,7 @@ def test_recurrent_layers(layer, packed, dtype):
 
 def small_tiles(*sizes):
     """The buffers keep their size, since they may be those of another test's model."""
-    with mock.patch.object(widen, "TILE_NUMEL", 200):
+    with mock.patch.object(upcast, "TILE_NUMEL", 200):
         return TILE_SIZES(*sizes)
 
 
@@ -113,11 +112,10 @@ def test_tiles_cover_the_product(sizes, flags, beta):
     a, b = (x.T.contiguous().T if flip else x for x, flip in [(a, flip_a), (b, flip_b)])
     want = (a.double() @ b.double()) * (3 if biased else 1) + bias.double() * beta * biased
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(widen, "_SMALL_NUMEL", 0)
-        monkeypatch.setattr(widen, "_tile_sizes", small_tiles)
-        token = widen.upcast_slow_kernels(torch.float16)
-        got = torch.addmm(bias if beta else bias * torch.nan, a, b, beta=beta, alpha=3) if biased else a @ b
-        del token
+        monkeypatch.setattr(upcast, "_SMALL_NUMEL", 0)
+        monkeypatch.setattr(upcast, "_tile_sizes", small_tiles)
+        with upcast.upcast_kernels(torch.float16):
+            got = torch.addmm(bias if beta else bias * torch.nan, a, b, beta=beta, alpha=3) if biased else a @ b
     assert_close(got, want.half(), rtol=0, atol=0)
 
 
@@ -142,47 +140,27 @@ def test_bad_operands_still_raise(dtype):
             call()
 
 
-def test_the_last_token_restores_the_kernels():
-    def registrations():
-        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in ("mm", "convolution", "lstm.input")]
+def registrations():
+    return [torch._C._dispatch_dump_table(f"aten::{name}") for name in ("mm", "convolution", "lstm.input")]
 
+
+def test_the_last_user_restores_the_kernels_in_any_order():
     gc.collect()
     before = registrations()
-    assert widen.upcast_slow_kernels(torch.float32) and registrations() == before
-    first, second = widen.upcast_slow_kernels(torch.bfloat16), widen.upcast_slow_kernels(torch.float16)
-    copied, _ = copy.deepcopy(second), pickle.loads(pickle.dumps(second))
-    del first, second
-    assert all("overrides.py" in table for table in registrations())
-    del copied
+    with upcast.upcast_kernels(torch.float32):
+        assert registrations() == before
+    first = contextlib.ExitStack()
+    first.enter_context(upcast.upcast_kernels(torch.bfloat16))
+    with pytest.raises(KeyError), upcast.upcast_kernels(torch.float16):
+        first.close()
+        assert all("overrides.py" in table for table in registrations())
+        raise KeyError
     assert registrations() == before
 
 
-@pytest.fixture
-def measuring(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(widen, "_standing", STANDING)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
-
-
-@pytest.mark.parametrize(
-    ("speedup", "slow", "fastest"), [(0.1, True, "fp32"), (1.0, False, "fp32"), (4.0, False, "bf16")]
-)
-def test_the_choice_follows_the_first_measurement(speedup, slow, fastest, measuring, monkeypatch):
-    monkeypatch.setattr(widen, "_speedup", lambda dtype, readings=[speedup]: readings.pop())
-    assert (widen.is_slow(torch.bfloat16), widen.fastest_precision("cpu")) == (slow, fastest)
-
-
-def test_only_hardware_is_measured(measuring, monkeypatch):
-    monkeypatch.setattr(widen, "_RACE_SECONDS", 0)
-    assert 0 < widen._speedup(torch.bfloat16) < torch.inf
-    monkeypatch.setattr(widen, "_speedup", pytest.fail)
-    assert widen.is_slow(torch.float16)
-
-
-@pytest.mark.parametrize(("products", "widened"), [("native", True), ("torch", False)])
-def test_beside_vector_hardware_only_attention_is_widened(products, widened, monkeypatch):
-    monkeypatch.setattr(widen, "_standing", lambda dtype: "faster")
-    monkeypatch.setattr(widen, "backend", lambda dtype: products)
-    monkeypatch.setattr(widen, "Token", lambda dtype, replacements: [each.operator for each in replacements])
-    replaced = widen.upcast_slow_kernels(torch.bfloat16)
-    assert (replaced == [widen.ATTENTION, f"{widen.ATTENTION}_backward"]) == widened
+@pytest.mark.parametrize(("products", "is_upcast"), [("native", True), ("torch", False)])
+def test_beside_vector_hardware_only_attention_is_upcast(products, is_upcast, monkeypatch):
+    monkeypatch.setattr(upcast, "speed_against_fp32", lambda dtype: "faster")
+    monkeypatch.setattr(upcast, "backend", lambda dtype: products)
+    monkeypatch.setattr(upcast, "override_kernels", lambda _, listed: [r.operator for r in listed if r.when()])
+    assert upcast.upcast_kernels(torch.bfloat16) == [upcast.ATTENTION, f"{upcast.ATTENTION}_backward"] * is_upcast

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. tests/training/test_device_tier.py tests the same logic with a stand-in."""
+"""What only a real GPU can show. tests/devices/test_device_tier.py tests the same logic with a stand-in."""
 
 import copy
 
@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.devices import accelerator
+from outgrow import devices
 from outgrow.memory import MIB
 from outgrow.memory.pool import Buffer
 from tests.support.twins import adamw, built, data, sgd
@@ -37,7 +37,7 @@ def test_counts_follow_moves_to_and_from_the_gpu(wrap):
 
 
 def test_a_pinned_buffer_is_copied_in_order_with_compute():
-    gpu, buffer = accelerator.accelerator_for(torch.device("cuda", 0)), Buffer(32 * MIB)
+    gpu, buffer = devices.accelerator_for(torch.device("cuda", 0)), Buffer(32 * MIB)
     buffer.pin(gpu.pin)
     host, device = buffer.view(torch.float32, 8 * MIB).fill_(1), gpu.allocate(32 * MIB).view(torch.float32)
     torch.cuda._sleep(200_000_000)

@@ -1,12 +1,10 @@
-import itertools
-
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from outgrow.errors import InputError
-from outgrow.kernels import choices, library, matmul
+from outgrow.kernels import library, matmul
 from tests.kernels.paths import examples, needs_core, threads, use_pairs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -165,69 +163,3 @@ def test_bad_shapes_and_overlap_are_refused_and_autograd_notices_the_write():
     version = whole._version
     torch.testing.assert_close(matmul.addmm_(whole[:, :20], whole[:, 20:], b, beta=0), whole[:, 20:] @ b)
     assert whole._version > version
-
-
-@needs_core
-class TestBackend:
-    @pytest.fixture(autouse=True)
-    def fresh_cache(self, always_native, monkeypatch, tmp_path):
-        monkeypatch.delenv("OUTGROW_MATMUL")
-        monkeypatch.delenv("OUTGROW_ISA", raising=False)
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        matmul._choose.cache_clear()
-        yield
-        matmul._choose.cache_clear()
-
-    def test_it_is_measured_once_and_leaves_random_numbers_alone(self, monkeypatch, tmp_path):
-        state = torch.get_rng_state()
-        first = matmul.backend()
-        assert torch.get_rng_state().equal(state)
-        assert [path.read_text() for path in (tmp_path / "outgrow" / "choices").iterdir()] == [first]
-        matmul._choose.cache_clear()
-        monkeypatch.setattr(matmul, "_race", pytest.fail)
-        assert matmul.backend() == first
-
-    @pytest.mark.parametrize(
-        ("ours", "verdict"),
-        [([(2, 2)], "torch"), ([(1.05, 1.05)], "native"), ([(9, 1)], "native"), ([(9, 9)] * 6 + [(1, 1)], "native")],
-        ids=["slower", "about as fast", "kept waiting", "slow at first"],
-    )
-    def test_pytorch_needs_a_clear_lead(self, monkeypatch, ours, verdict):
-        times, calls = itertools.chain(ours, itertools.repeat(ours[-1])), []
-        monkeypatch.setattr(matmul, "_RACE_SECONDS", 0)
-        monkeypatch.setattr(matmul, "_time", lambda who, *_: next(times) if who is matmul._multiply else (1, 1))
-        assert matmul.backend() == verdict
-        monkeypatch.setattr(matmul, "_multiply", lambda *_: calls.append("native"))
-        matmul.addmm_(torch.zeros(9, 9), torch.ones(9, 9), torch.ones(9, 9))
-        assert calls == ["native"] * (verdict == "native")
-
-    def test_bf16_has_a_verdict_of_its_own_where_the_cpu_multiplies_it(self, monkeypatch):
-        monkeypatch.setattr(matmul, "_race", {torch.float32: "torch", torch.bfloat16: "native"}.get)
-        monkeypatch.setattr(matmul, "multiplies_pairs", lambda: False)
-        assert [matmul.backend(dtype) for dtype in DTYPES] == ["torch"] * 3
-        monkeypatch.setattr(matmul, "multiplies_pairs", lambda: True)
-        assert [matmul.backend(dtype) for dtype in DTYPES] == ["torch", "native", "torch"]
-
-    def test_the_first_writer_wins_and_a_damaged_verdict_is_replaced(self, tmp_path):
-        def overtaken():
-            assert choices.remembered("topic", "ab", lambda: "a") == "a"
-            return "b"
-
-        assert choices.remembered("topic", "ab", overtaken) == "a"
-        next(tmp_path.rglob("topic-*")).write_bytes(b"\xff")
-        assert choices.remembered("topic", "ab", lambda: "b") == "b"
-
-    def test_without_a_cache_all_agree_unmeasured(self, monkeypatch, tmp_path):
-        (tmp_path / "outgrow").touch()
-        monkeypatch.setattr(matmul, "_race", pytest.fail)
-        monkeypatch.setattr(matmul.sys, "platform", "linux")
-        assert matmul.backend() == ("torch" if library.isa() == "scalar" else "native")
-
-    def test_the_environment_overrides_it(self, monkeypatch):
-        monkeypatch.setattr(matmul, "_race", pytest.fail)
-        for name in ("torch", "native"):
-            monkeypatch.setenv("OUTGROW_MATMUL", name)
-            assert matmul.backend() == name
-        monkeypatch.setenv("OUTGROW_MATMUL", "mkl")
-        with pytest.raises(InputError, match=r"OUTGROW_MATMUL='mkl'.*native, torch"):
-            matmul.backend()

@@ -1,14 +1,11 @@
-"""Sizes, extents, and what the system says of memory."""
-
-import gc
+"""Sizes, extents and the pool."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outgrow import system
-from outgrow.memory import GIB, MIB, format_size, parse_size, trim_heap
+from outgrow.memory import GIB, MIB, format_size, parse_size
 from outgrow.memory.disk import Extents
 from outgrow.memory.pool import Pool
 
@@ -55,31 +52,3 @@ def test_the_pool_counts_a_buffer_before_it_exists_and_not_if_it_fails():
     with pytest.raises(MemoryError):
         pool.take(MIB, GIB)
     assert pool.nbytes == pool.peak_bytes == 0
-
-
-@pytest.mark.parametrize("linux", [system.LINUX, False])
-def test_resident_memory_follows_pages(monkeypatch, linux):
-    gc.collect()
-    trim_heap()  # or what earlier tests have left might go back between two readings
-    monkeypatch.setattr(system.platforms, "LINUX", linux)
-    before = system.resident_bytes()
-    pages = torch.frombuffer(system.map_pages(64 * MIB), dtype=torch.uint8).fill_(1)
-    during = system.resident_bytes()
-    del pages
-    system.trim_heap()
-    assert during - before >= 60 * MIB and during - system.resident_bytes() >= 60 * MIB
-    assert system.peak_resident_bytes() >= during - MIB and system.available_bytes() > 0
-
-
-@pytest.mark.skipif(not system.LINUX, reason="control groups are Linux's")
-@pytest.mark.parametrize(
-    ("line", "base", "name", "unlimited"),
-    [("0::/a/b", "", "memory.max", "max"), ("4:memory:/a/b", "memory", "memory.limit_in_bytes", str(2**63 - 4096))],
-)
-def test_a_limit_on_a_parent_group_counts(tmp_path, line, base, name, unlimited):
-    (tmp_path / base / "a/b").mkdir(parents=True)
-    (tmp_path / base / "a/b" / name).write_text(unlimited)
-    (proc := tmp_path / "cgroup").write_text(f"3:cpu:/\n{line}\n")
-    assert system.container_limit_bytes(proc, tmp_path) is None
-    (tmp_path / base / "a" / name).write_text(f"{GIB}\n")
-    assert system.container_limit_bytes(proc, tmp_path) == GIB

@@ -124,3 +124,56 @@ def test_a_gpu_that_is_smaller_than_the_budget_bounds_the_store():
         blocks = filled(store, 40)
         with pytest.raises(BudgetError, match="the GPU leaves it 64KiB"):
             [store.fetch(block) for block in blocks]
+
+
+def test_what_broke_the_ceiling_beside_the_cache_fits_without_it():
+    with standing_in(StandIn(), 0) as gpu:
+        gpu.limit = lambda limit_bytes: lambda: None  # as on the host, where nothing stops an allocation
+        store = store_on(gpu, 64)
+        budget, blocks = store.device_budget, filled(store, 50)
+
+        def step():
+            assert [store.fetch(block)[0].item() for block in blocks] == list(range(50))
+            temporary = gpu.allocate(30 * PAGE_BYTES)
+            budget.measure()
+            used = gpu.used
+            del temporary
+            budget.end_profiling()
+            return used
+
+        with pytest.raises(BudgetError):
+            step()
+        with store.without_cache():
+            assert step() <= 32 * PAGE_BYTES
+        budget.end_profiling()
+        assert 32 * PAGE_BYTES < step() <= 64 * PAGE_BYTES  # a smaller cache is back
+
+
+def test_a_second_breach_below_the_first_is_still_raised():
+    with standing_in(StandIn(), 0) as gpu:
+        gpu.limit = lambda limit_bytes: lambda: None
+        store = store_on(gpu, 64)
+        gpu.allocate(200 * PAGE_BYTES)
+        with store.without_cache():
+            store.device_budget.check_peak()
+            _held = gpu.allocate(100 * PAGE_BYTES)
+            store.device_budget.measure()
+            with pytest.raises(BudgetError, match="400KiB"):
+                store.device_budget.check_peak()
+
+
+def test_an_error_in_forward_names_enough_for_backward():
+    def step(pages):
+        store = store_on(gpu, pages)
+        store.device_budget.expect("model", (1,))
+        try:
+            store.make_compute_room(100 * PAGE_BYTES, "An activation")
+            _activation = gpu.allocate(100 * PAGE_BYTES)
+            store.make_compute_room(100 * PAGE_BYTES, "Its gradient")
+        finally:
+            store.close()
+
+    with standing_in(StandIn(), 0) as gpu:
+        with pytest.raises(BudgetError, match="An activation") as raised:
+            step(64)
+        step(raised.value.min_memory_bytes // PAGE_BYTES)

@@ -1,5 +1,6 @@
 """The arena under PyTorch's allocator, as the kernel measures it, in a process where no other model lives."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -22,16 +23,27 @@ from torch import nn
 
 import outgrow as og
 from outgrow import system
+from outgrow.devices import arena as heap
+from outgrow.devices import tensor_arena
 from outgrow.errors import InputError
-from outgrow.kernels import heap as native
 from outgrow.kernels.library import library
-from outgrow.memory import KIB, MIB, Budget, heap, reuse_tensor_memory, trim_heap
-from outgrow.memory.pool import Pool
+from outgrow.memory import KIB, MIB, Store, trim_heap
 
 pytestmark = pytest.mark.skipif(
     not system.LINUX or platform.machine() != "x86_64" or library() is None,
     reason="the arena is only known to install on x86-64 Linux, with the native core",
 )
+
+
+_uses = contextlib.ExitStack()  # of the running job
+
+
+def open_arena():
+    return _uses.enter_context(tensor_arena())
+
+
+def live_bytes():
+    return heap._install_hooks(library()).live_bytes()
 
 
 def _worker():
@@ -41,7 +53,8 @@ def _worker():
 def _alone(job, *args):
     gc.collect()
     trim_heap()
-    return job(*args)
+    with _uses:
+        return job(*args)
 
 
 @pytest.fixture(scope="module")
@@ -69,14 +82,13 @@ def faults():
 
 
 def in_arena(make):
-    arena = native.install_arena()
-    before = arena.live_bytes()
+    before = live_bytes()
     kept = make()  # noqa: F841
-    return arena.live_bytes() > before
+    return live_bytes() > before
 
 
 def _reuse():
-    _token = reuse_tensor_memory()
+    open_arena()
     filled(80 * MIB)
     before = faults()
     for _ in range(5):
@@ -88,7 +100,8 @@ def _reuse():
 
 
 def _stay_near_the_peak():
-    _token, before = reuse_tensor_memory(), system.resident_bytes()
+    open_arena()
+    before = system.resident_bytes()
     low, high = filled(40 * MIB), filled(MIB)
     del low  # leaves a hole that is too small for the next
     larger = filled(44 * MIB)
@@ -96,7 +109,8 @@ def _stay_near_the_peak():
 
 
 def _trim_between_live_tensors():
-    _token, before = reuse_tensor_memory(), system.resident_bytes()
+    open_arena()
+    before = system.resident_bytes()
     kept = [filled(128 * KIB, i % 251) for i in range(512)][::16]
     assert system.resident_bytes() - before > 60 * MIB
     trim_heap()
@@ -125,7 +139,8 @@ def _return_unused_pages_unasked():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(heap, "_AGE_SECONDS", 0.1)
         patch.setattr(system, "available_bytes", lambda: 128 * MIB)
-        _token, before = reuse_tensor_memory(), system.resident_bytes()
+        open_arena()
+        before = system.resident_bytes()
         kept = filled(MIB)
         filled(100 * MIB)
         assert system.resident_bytes() - before < 38 * MIB
@@ -136,14 +151,15 @@ def _return_unused_pages_unasked():
         assert holds(kept, 1)
 
 
-def _outlive_the_token():
+def _outlive_the_last_user():
     before, earlier = system.resident_bytes(), filled(MIB)
-    first, second = reuse_tensor_memory(), reuse_tensor_memory()
-    del first, earlier
+    with tensor_arena():
+        open_arena()
+    del earlier
     assert in_arena(lambda: filled(MIB))
     kept = filled(40 * MIB, 7)
     filled(40 * MIB)
-    del second
+    _uses.close()
     assert not in_arena(lambda: filled(MIB)) and system.resident_bytes() - before < 46 * MIB and holds(kept, 7)
     del kept
     assert system.resident_bytes() - before < 6 * MIB
@@ -154,14 +170,14 @@ def _outlive_the_token():
 
 
 def _keep_pytorchs_behaviour():
-    _token = reuse_tensor_memory()
+    open_arena()
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         torch.empty(1 << 60, dtype=torch.uint8)
     with torch.profiler.profile(profile_memory=True) as profile:
         assert in_arena(lambda: torch.empty(3 * MIB, dtype=torch.uint8))
     assert 3 * MIB in [event.cpu_memory_usage for event in profile.events()]
     tensor = filled(KIB, 3).resize_(MIB).resize_(5 * MIB).share_memory_()
-    assert holds(tensor[:KIB], 3) and native.install_arena().live_bytes() == 0
+    assert holds(tensor[:KIB], 3) and live_bytes() == 0
 
 
 def _churn(seed, turns):
@@ -176,7 +192,8 @@ def _churn(seed, turns):
 
 
 def _share_among_threads_and_forks():
-    token, inherited = reuse_tensor_memory(), filled(MIB, 9)
+    open_arena()
+    inherited = filled(MIB, 9)
     with ThreadPoolExecutor(3) as pool:
         churning = [pool.submit(_churn, 10 * seed, 400) for seed in range(3)]
         for _ in range(3):
@@ -185,8 +202,9 @@ def _share_among_threads_and_forks():
                     signal.alarm(30)
                     assert holds(inherited, 9) and not in_arena(lambda: torch.empty(MIB))
                     inherited.numpy()[:] = 0
-                    del inherited, token
-                    _own = reuse_tensor_memory()
+                    del inherited
+                    _uses.close()
+                    open_arena()
                     assert in_arena(lambda: torch.empty(MIB))
                     _churn(100, 20)
                     os._exit(0)
@@ -195,11 +213,13 @@ def _share_among_threads_and_forks():
             assert os.waitpid(child, 0)[1] == 0
         for each in churning:
             each.result()
-    assert holds(inherited, 9) and native.install_arena().live_bytes() == MIB
+    assert holds(inherited, 9) and live_bytes() == MIB
 
 
 def _leave_the_store_its_room():
-    budget = Budget(system.resident_bytes() + 200 * MIB, Pool(torch.device("cpu")))
+    store = _uses.enter_context(contextlib.closing(Store()))
+    store.limit_host(system.resident_bytes() + 200 * MIB)
+    budget = store.budget
     room = budget.store_bytes
     filled(120 * MIB)
     assert budget.spare_bytes() < 100 * MIB and budget.can_spare(150 * MIB) and not budget.can_spare(190 * MIB)
@@ -218,7 +238,7 @@ def _leave_the_store_its_room():
         _stay_near_the_peak,
         _trim_between_live_tensors,
         _return_unused_pages_unasked,
-        _outlive_the_token,
+        _outlive_the_last_user,
         _keep_pytorchs_behaviour,
         _share_among_threads_and_forks,
         _leave_the_store_its_room,
@@ -229,18 +249,18 @@ def test_the_arena(run, job):
 
 
 def _play(turns):
-    token, kept = reuse_tensor_memory(), {}
+    arena, kept = open_arena(), {}
     for value, (place, nbytes, action) in enumerate(turns):
         kept.pop(place, None)
         if action == "make":
             kept[place] = value, filled(nbytes, value)
             assert kept[place][1].data_ptr() % 64 == 0
         elif action != "drop":
-            getattr(token.arena, action)(*([nbytes] if action == "release" else []))
+            getattr(arena, action)(*([nbytes] if action == "release" else []))
     assert all(holds(tensor, value) for value, tensor in kept.values())
     lowest = min((tensor.data_ptr() for _, tensor in kept.values()), default=1 << 63)
     kept.clear()
-    assert token.arena.live_bytes() == 0
+    assert arena.live_bytes() == 0
     assert torch.empty(1 << 28, dtype=torch.uint8).data_ptr() <= lowest  # the holes have merged
 
 
@@ -255,31 +275,33 @@ def test_no_order_of_calls_harms_a_live_tensor(run, turns):
 
 def test_the_switch_and_the_fallback(monkeypatch):
     calls = []
-    monkeypatch.setattr(system, "keep_heap_small", lambda: calls.append(None))
+    monkeypatch.setattr(system, "small_heap", lambda: contextlib.nullcontext(calls.append(None)))
     for count, (name, value) in enumerate([("HEAP", "arena"), ("HEAP", "system"), ("ISA", "torch")]):
         monkeypatch.delenv("OUTGROW_HEAP", raising=False)
         monkeypatch.setenv(f"OUTGROW_{name}", value)
-        Budget(1 << 40, Pool(torch.device("cpu")))
+        with contextlib.closing(Store()) as store:
+            store.limit_host(1 << 40)
         assert len(calls) == count
     monkeypatch.setenv("OUTGROW_HEAP", "off")
-    with pytest.raises(InputError, match=r"OUTGROW_HEAP='off'.*'system'"):
-        reuse_tensor_memory()
+    with pytest.raises(InputError, match=r"OUTGROW_HEAP='off'.*'system'"), tensor_arena():
+        pass
 
 
 _LIFE = """
 import os, threading, torch
-from outgrow.kernels import heap
-from outgrow.memory import reuse_tensor_memory
+from outgrow.devices import arena
 
 def aligned():  # glibc puts a header before what it maps
     return torch.empty(1 << 24).data_ptr() % 4096 == 0
 
 assert not aligned() and threading.active_count() == 1
 if os.fork() == 0:  # as with a PyTorch whose tensors do not pass through the hooks
-    heap._make_and_drop_a_tensor = lambda: torch.empty(1)
-    os._exit(reuse_tensor_memory() is not None or aligned())
+    arena._make_and_drop_a_tensor = lambda: torch.empty(1)
+    with arena.tensor_arena() as opened:
+        os._exit(opened is not None or aligned())
 assert os.wait()[1] == 0
-token, kept = reuse_tensor_memory(), torch.ones(1 << 20)
+(never_ended := arena.tensor_arena()).__enter__()
+kept = torch.ones(1 << 20)
 assert aligned()
 """
 

@@ -2,6 +2,7 @@ import errno
 import os
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -10,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from outgrow import system
-from outgrow.errors import DiskError
+from outgrow.errors import DiskError, OutgrowError
 from outgrow.layout import Box
-from outgrow.memory import Access, Residency, Store, StoreBlock, spill_folder
+from outgrow.memory import GIB, Access, Residency, Store, StoreBlock, spill_folder
 from outgrow.memory.pool import PAGE_BYTES
 
 NUMEL = PAGE_BYTES // 4
@@ -132,6 +133,38 @@ def test_a_full_disk_names_the_folder_and_loses_nothing(folder, monkeypatch, cal
         except DiskError:
             continue
     assert [store.fetch(block)[-1].item() for block in blocks] == [0, 1]
+
+
+def test_a_full_disk_names_what_the_job_needs_in_all(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(system.ScratchFile, "reserve", full)
+    store = Store(tmp_path)
+    filled(store, 5)
+    store.fetch(StoreBlock(Box((0,), (2 * NUMEL,)), torch.float32, "activations", "saved"))
+    store.cache_bytes = 0
+    with pytest.raises(DiskError, match=f"at least {7 * PAGE_BYTES} bytes"):
+        store.settle()
+    store.spill_to(tmp_path, GIB)  # with gradients and state that are yet to come
+    with pytest.raises(DiskError, match=f"at least {GIB + 2 * PAGE_BYTES} bytes"):
+        store.settle()
+
+
+def test_closing_ends_threads_file_and_budget(tmp_path):
+    threads = set(threading.enumerate())
+    store = Store(tmp_path, cache_bytes=2 * PAGE_BYTES)
+    store.limit_host(1 << 40)
+    store.budget.expect("call", (1,))
+    blocks = filled(store, 6)
+    for _ in range(2):
+        store.close()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(30)
+        assert not thread.is_alive()
+    assert store.disk._file._file.closed and not store.budgets and store.usage(None) == 0
+    with pytest.raises(OutgrowError, match="released"):
+        store.fetch(next(block for block in blocks if block.residency is Residency.SPILLED))
 
 
 def test_a_short_read_is_never_used(folder):

@@ -140,3 +140,14 @@ def test_days_of_tracing_stay_small_and_keep_the_peak(monkeypatch):
     samples = m.timeline()
     assert 256 < len(samples) <= tracing.MOST_SAMPLES and samples[-1].seconds > 2 * 86400
     assert max(sample.bytes["host"]["other"] for sample in samples) == 999
+
+
+def test_a_removed_model_stops_counting_and_keeps_no_hook():
+    model = torch.nn.Linear(4, 4, bias=False)
+    with og.MemoryTracer() as m:
+        before = m.usage("host")
+        tracing.registry.add_model(model, [])
+        assert m.usage("host") == before + 64
+        tracing.registry.remove_model(model)
+        model(torch.ones(4)).sum().backward()
+        assert m.usage("host") == before and not model.weight._post_accumulate_grad_hooks

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -76,10 +77,11 @@ def tensor_arena() -> Iterator[Arena | None]:
             opening = _uses[0] if _uses else _Opening(arena)
             _uses.append(opening)
             arena.open(most_idle_bytes)
+    is_exiting = sys.is_finalizing  # a use that is never ended ends when this module's globals are gone
     try:
         yield arena
     finally:
-        if arena is not None and opening in _uses:  # in a forked child it is not
+        if arena is not None and not is_exiting() and opening in _uses:  # in a forked child it is not there
             with _lock:
                 _uses.pop()
                 if not _uses:

@@ -5,6 +5,7 @@ That is below autograd, so it covers every backward pass, recomputation and cust
 
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -64,12 +65,14 @@ _kept_alive: dict[_Slot, object] = {}
 def override_kernels(dtype: torch.dtype, replacements: Iterable[Replacement]) -> Iterator[None]:
     use = (dtype, list(replacements))
     _uses.append(use)
+    is_exiting = sys.is_finalizing  # a use that is never ended ends when this module's globals are gone
     try:
         refresh()
         yield
     finally:
-        _uses.remove(use)
-        refresh()
+        if not is_exiting():
+            _uses.remove(use)
+            refresh()
 
 
 def refresh() -> None:

@@ -54,12 +54,6 @@ def upcast_kernels(dtype: torch.dtype) -> contextlib.AbstractContextManager[None
     return override_kernels(dtype, replacements)
 
 
-def upcast_slow_kernels(dtype: torch.dtype) -> object:  # SHIM
-    held = upcast_kernels(dtype)
-    held.__enter__()
-    return held
-
-
 def fastest_precision(device: torch.device | str) -> Literal["fp32", "bf16", "fp16"]:  # SHIM
     import importlib
 

@@ -2,13 +2,13 @@
 
 from outgrow.devices.arena import reuse_tensor_memory, trim_heap  # SHIM: the first
 from outgrow.memory.block import Access, Residency, StoreBlock
-from outgrow.memory.budget import MARGIN_BYTES, Budget
+from outgrow.memory.budget import MARGIN_BYTES, SWING_SHARE, Budget
 from outgrow.memory.device_store import DeviceStore
 from outgrow.memory.disk import spill_folder
 from outgrow.memory.ledger import Kind
 from outgrow.memory.pool import storage_users
 from outgrow.memory.sizes import GIB, KIB, MIB, format_size, parse_size
-from outgrow.memory.store import Store
+from outgrow.memory.store import Store, in_flight_bytes
 from outgrow.system import free_disk_bytes as free_bytes
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "KIB",
     "MARGIN_BYTES",
     "MIB",
+    "SWING_SHARE",
     "Access",
     "Budget",
     "DeviceStore",
@@ -25,6 +26,7 @@ __all__ = [
     "StoreBlock",
     "format_size",
     "free_bytes",
+    "in_flight_bytes",
     "parse_size",
     "reuse_tensor_memory",
     "spill_folder",

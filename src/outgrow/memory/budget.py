@@ -17,12 +17,13 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from outgrow import devices
-from outgrow.devices.arena import reuse_tensor_memory
 from outgrow.errors import BudgetError
 from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB, format_size
 
 MARGIN_BYTES = 24 * MIB
+SWING_SHARE = 0.25
+"""The share of the swing that is added to the margin, since no two calls peak quite alike."""
 _PROFILING_RESERVE_BYTES = 256 * MIB
 _SAMPLE_SECONDS = 0.002
 _CEILING_CHECK_SECONDS = 0.25
@@ -36,7 +37,6 @@ class Budget:
         self.limit_bytes = limit_bytes
         self._pool = pool
         self._is_host = accelerator is None
-        self._shim = reuse_tensor_memory() if self._is_host else None  # SHIM
         self._device = accelerator or devices.interface_for(torch.device("cpu"))
         self._check_ceiling()
         self._device.release_idle(self._device.used_bytes())
@@ -47,7 +47,7 @@ class Budget:
 
         self._profiled: dict[Hashable, tuple[int, ...]] = {}  # the largest inputs of each call
         self._sampler_stop: threading.Event | None = None
-        self._sampled_peak_bytes = 0
+        self._sampled_peak_bytes = 0  # outside, since the last check
         self._idle_samples = 0
         self._input_growth: float | None = None  # over the call's last profile, if it has one
         self._last_layer_bytes = self._rest_bytes
@@ -63,13 +63,13 @@ class Budget:
             # Pages that are only kept for reuse must not shrink the store for good.
             self._device.release_idle(outside - self._outside_bytes)
             outside = self._outside_now()
-        self._outside_bytes = max(self._outside_bytes, outside)
+        self._note_outside(outside)
 
     @property
     def store_bytes(self) -> int:
         """What the pool may hold."""
         swing = self._outside_bytes - self._rest_bytes
-        room = self._ceiling_bytes - self._outside_bytes - MARGIN_BYTES - swing // 4
+        room = self._ceiling_bytes - self._outside_bytes - MARGIN_BYTES - int(swing * SWING_SHARE)
         if not self.profiling:
             return max(room, 0)
         if not self._is_caching:
@@ -97,8 +97,6 @@ class Budget:
     @property
     def profiling(self) -> bool:
         return self._sampler_stop is not None
-
-    surveying = profiling  # SHIM
 
     def expect(self, call: Hashable, sizes: tuple[int, ...]) -> None:
         """Starts to profile, unless `call` has been profiled with inputs that were as large in each of `sizes`."""
@@ -142,9 +140,9 @@ class Budget:
         self.stop_sampling()
         with contextlib.suppress(BudgetError):
             self.check_peak()
+        self._begin_profiling(None)
         self._is_caching = False
         try:
-            self._begin_profiling(None)
             yield
         finally:
             self._is_caching = True
@@ -188,6 +186,10 @@ class Budget:
         before = self._pool.nbytes
         return self._device.used_bytes() - max(before, self._pool.nbytes)
 
+    def _note_outside(self, nbytes: int) -> None:
+        self._outside_bytes = max(self._outside_bytes, nbytes)
+        self._sampled_peak_bytes = max(self._sampled_peak_bytes, nbytes)
+
     def _check_ceiling(self) -> None:
         """A container, or the other users of a GPU, may leave less than the limit."""
         left = self._device.ceiling_bytes()
@@ -213,8 +215,6 @@ class Budget:
     def _sample(reference: weakref.ref[Budget], stop: threading.Event) -> None:
         while not stop.is_set() and (budget := reference()) and budget._idle_samples < _LONGEST_IDLE_SAMPLES:
             budget._idle_samples += 1
-            outside = budget._outside_now()
-            budget._outside_bytes = max(budget._outside_bytes, outside)
-            budget._sampled_peak_bytes = max(budget._sampled_peak_bytes, outside)
+            budget._note_outside(budget._outside_now())
             del budget
             time.sleep(_SAMPLE_SECONDS)

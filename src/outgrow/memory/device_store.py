@@ -97,7 +97,7 @@ class DeviceStore(Store):
         self._device_limit = self._allocator_patches.enter_context(contextlib.ExitStack())
 
     def limit_device(self, limit_bytes: int) -> Budget:
-        """Measures the device afresh. The limit binds PyTorch's allocator too, until the store is closed."""
+        """Measures the device afresh. The limit binds PyTorch's allocator too, until `lift_limits`."""
         self._device_limit.close()
         self.device_budget = Budget(limit_bytes, self.device_pool, self.accelerator)
         self.settle()

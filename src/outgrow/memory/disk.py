@@ -80,12 +80,12 @@ class Extents:
 class Disk:
     """Opens its file at the first write, so a job that never spills never touches the folder."""
 
-    def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
+    def __init__(self, folder: Path, ledger: Ledger) -> None:
         self.folder = folder
         self.planned_bytes = 0  # of weights, gradients and state, most of which do not exist at the first write
         self.read_bytes = 0
         self.written_bytes = 0
-        self._ledger = ledger or Ledger()  # SHIM: make it required
+        self._ledger = ledger
         self._most_activation_bytes = 0
         self._is_closed = False
         self._extents = Extents()

@@ -37,6 +37,11 @@ def _working_bytes(capacity_bytes: int) -> int:
     return min(max(capacity_bytes // 12, 64 * MIB), 512 * MIB)
 
 
+def in_flight_bytes(capacity_bytes: int) -> int:
+    """The part of a store's capacity that is kept free for transfers, once it spills."""
+    return min(capacity_bytes // 3, _working_bytes(capacity_bytes))
+
+
 class Store:
     """`budget` bounds the whole process and `cache_bytes` the blocks in RAM. With neither, nothing is evicted.
 
@@ -78,10 +83,20 @@ class Store:
         self.disk.planned_bytes += planned_bytes
 
     def limit_host(self, limit_bytes: int) -> None:
-        """Measures the process afresh, and bounds it. Until the store is closed, freed tensors leave no holes."""
+        """Measures the process afresh, and bounds it. Until `lift_limits`, freed tensors leave no holes."""
         if self._allocator_patches.enter_context(devices.tensor_arena()) is None:
             self._allocator_patches.enter_context(system.small_heap())
         self.budget = Budget(limit_bytes, self.pool)
+
+    def lift_limits(self) -> None:
+        """Ends the budgets, and what they changed in the allocators. The cache in RAM grows no further."""
+        with self._lock:
+            if self.budget is not None:
+                self.cache_bytes = self.capacity_bytes
+            for budget in self.budgets:
+                budget.stop_sampling()
+            self.budget = self.device_budget = None
+            self._allocator_patches.close()
 
     @contextlib.contextmanager
     def without_cache(self) -> Iterator[None]:
@@ -108,13 +123,11 @@ class Store:
             self._collect()
             if self.disk is not None:
                 self.disk.close()
-            for budget in self.budgets:
-                budget.stop_sampling()
-            self.budget = self.device_budget = self.cache_bytes = None
+            self.lift_limits()
+            self.cache_bytes = None
             self.has_evicted = False
             self.pool.trim(0)
             self.ledger.close()
-            self._allocator_patches.close()
 
     def usage(self, tier: Tier | None, kind: Kind | None = None) -> int:
         """Bytes of the blocks in `tier`, or in all. A block counts once, in the fastest tier that has it."""
@@ -282,7 +295,7 @@ class Store:
         self._bytes_since_work = 0
         self._catch_up()
         horizon = self._trace.now + ahead
-        reserve = min(capacity // 3, _working_bytes(capacity))
+        reserve = in_flight_bytes(capacity)
         self._evict_down_to(capacity - reserve, after=horizon)
         for block in self._spilled.before(horizon):
             if self._held_bytes + block.page_bytes > capacity - reserve // 4:

@@ -59,11 +59,6 @@ class Registry:
 
 
 registry = Registry()
-announce_store, _stores, _models = registry.add_store, registry.stores, registry.models  # SHIM
-
-
-def announce_model(model: nn.Module, optimizer: Optimizer | None) -> None:  # SHIM
-    registry.add_model(model, [optimizer] if optimizer else [])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Forward and backward speed in 16 bits against fp32, on the CPU: python -m benchmarks.widen [CASE ...]"""
+"""Forward and backward speed in 16 bits against fp32, on the CPU: python -m benchmarks.upcast [CASE ...]"""
 
 import copy
 import sys
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks.common import Target, interleave, report
-from outgrow.devices.upcast import upcast_slow_kernels
+from outgrow.devices.upcast import upcast_kernels
 
 
 def language_model():
@@ -49,10 +49,9 @@ def measure(case: str) -> list[Target]:
         twin = copy.deepcopy(model).to(dtype)
 
         def run():
-            token = upcast_slow_kernels(dtype)  # fp32 runs on PyTorch's own kernels, untouched
-            loss(twin, dtype).backward()
+            with upcast_kernels(dtype):  # fp32 runs on PyTorch's own kernels, untouched
+                loss(twin, dtype).backward()
             twin.zero_grad()
-            del token
 
         return run
 

@@ -1,0 +1,132 @@
+"""The contract of every `DeviceInterface`."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import outgrow as og
+from outgrow import devices
+from outgrow.memory import MIB, trim_heap
+from outgrow.memory.pool import Buffer
+from tests.memory.stand_in import StandIn
+
+
+def played_by_the_cpu(monkeypatch):
+    """The class for any accelerator, over a `torch.accelerator` that the stand-in answers for."""
+    gpu = StandIn()
+    event = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
+    stream = SimpleNamespace(record_event=lambda: event, wait_event=lambda event: None)
+    for name, answer in {
+        "memory_allocated": gpu.used_bytes,
+        "memory_reserved": gpu.used_bytes,
+        "max_memory_allocated": gpu.peak_bytes,
+        "get_memory_info": lambda: (gpu.free_bytes(), gpu.total_bytes()),
+        "current_stream": lambda: stream,
+        "synchronize": lambda: None,
+    }.items():
+        assert callable(getattr(torch.accelerator, name))
+        monkeypatch.setattr(torch.accelerator, name, lambda device, answer=answer: answer())
+    monkeypatch.setattr(torch.cpu, "init", lambda: None, raising=False)
+    monkeypatch.setattr(torch.cpu, "default_generators", {"cpu": torch.default_generator}, raising=False)
+    accelerator = devices.Accelerator(torch.device("cpu"))
+    accelerator.allocate = gpu.allocate
+    return accelerator
+
+
+@pytest.fixture(params=["cpu", "stand-in", "any accelerator", "this machine's accelerator"])
+def interface(request, monkeypatch):
+    if request.param == "cpu":
+        return devices.interface_for(torch.device("cpu"))
+    if request.param == "stand-in":
+        return StandIn()
+    if request.param == "any accelerator":
+        return played_by_the_cpu(monkeypatch)
+    if devices.gpus():
+        return devices.interface_for(devices.gpus()[0])
+    if not torch.accelerator.is_available():
+        pytest.skip("needs a GPU")
+    return devices.interface_for(torch.accelerator.current_accelerator())
+
+
+def test_it_describes_itself(interface):
+    assert interface.name() and interface.fastest_precision() in ("fp32", "bf16", "fp16") and 0 <= interface.slack < 1
+
+
+def test_counts_follow_an_allocation(interface):
+    trim_heap()
+    before = interface.used_bytes()
+    tensor = interface.allocate(48 * MIB).fill_(1)
+    interface.synchronize()
+    during = interface.used_bytes()
+    del tensor
+    interface.release_idle()
+    assert during - before >= 40 * MIB and during - interface.used_bytes() >= 40 * MIB
+    assert interface.peak_bytes() >= during - MIB and 0 < interface.free_bytes() <= interface.total_bytes()
+    assert interface.ceiling_bytes() is None or interface.ceiling_bytes() >= during
+
+
+def test_a_limit_can_be_undone(interface):
+    undo = interface.limit(interface.used_bytes() + MIB)
+    undo()
+    assert interface.allocate(32 * MIB).nbytes == 32 * MIB
+
+
+def test_copies_keep_their_order_with_compute(interface):
+    buffer = Buffer(MIB)
+    buffer.pin(interface.pin)
+    host = buffer.view(torch.float32, MIB // 4).fill_(1)
+    there = interface.allocate(MIB).view(torch.float32)
+    upload = interface.upload(there, host)
+    upload.precede_compute()
+    upload.synchronize()
+    download = interface.download(host, there.add_(1))
+    download.synchronize()
+    assert upload.done() and download.done() and (host == 2).all()
+
+
+def test_work_on_the_side_keeps_its_order_with_compute(interface):
+    values = torch.ones(8, device=interface.device).add_(1)
+    with ThreadPoolExecutor(1) as thread:
+        finished = thread.submit(interface.run_aside, lambda: values.mul_(3), interface.record_event()).result()
+    finished.precede_compute()
+    assert values.tolist() == [6] * 8
+
+
+def test_the_generator_is_the_default_one(interface):
+    state = interface.generator().get_state()
+    first = torch.rand(8, device=interface.device)
+    interface.generator().set_state(state)
+    assert torch.rand(8, device=interface.device).equal(first)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu", "mps"])
+def test_every_accelerator_gets_a_tier_of_its_own(kind):
+    assert isinstance(devices.accelerator_for(torch.device(kind)), devices.Accelerator)
+    assert devices.accelerator_for(torch.device("cpu")) is devices.accelerator_for(torch.device("meta")) is None
+
+
+def test_a_budget_on_another_accelerator_trains_as_plain_pytorch(monkeypatch, tmp_path):
+    accelerator = played_by_the_cpu(monkeypatch)
+    monkeypatch.setattr(devices, "accelerator_for", lambda device: accelerator)
+
+    def train(**options):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.Tanh(), torch.nn.Linear(512, 512))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        losses = []
+        with contextlib.ExitStack() as stack:
+            if options:
+                model, optimizer = og.prepare(model, optimizer, **options)
+                stack.callback(og.release, model)
+            for _ in range(3):
+                (loss := model(torch.ones(2, 32)).square().mean()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+        return losses
+
+    assert train(memory="64GiB", device_memory="1GiB", disk=tmp_path) == pytest.approx(train())
+    assert accelerator.peak_bytes() > 0
