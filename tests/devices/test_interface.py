@@ -1,6 +1,5 @@
 """The contract of every `DeviceInterface`."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,12 +10,12 @@ import outgrow as og
 from outgrow import devices
 from outgrow.memory import MIB, trim_heap
 from outgrow.memory.pool import Buffer
+from tests.devices.test_device_tier import deep, deep_loss, on_gpu
 from tests.memory.stand_in import StandIn
 
 
-def played_by_the_cpu(monkeypatch):
+def played_by(gpu, monkeypatch):
     """The class for any accelerator, over a `torch.accelerator` that the stand-in answers for."""
-    gpu = StandIn()
     event = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
     stream = SimpleNamespace(record_event=lambda: event, wait_event=lambda event: None)
     for name, answer in {
@@ -43,7 +42,7 @@ def interface(request, monkeypatch):
     if request.param == "stand-in":
         return StandIn()
     if request.param == "any accelerator":
-        return played_by_the_cpu(monkeypatch)
+        return played_by(StandIn(), monkeypatch)
     if devices.gpus():
         return devices.interface_for(devices.gpus()[0])
     if not torch.accelerator.is_available():
@@ -108,25 +107,24 @@ def test_every_accelerator_gets_a_tier_of_its_own(kind):
     assert devices.accelerator_for(torch.device("cpu")) is devices.accelerator_for(torch.device("meta")) is None
 
 
-def test_a_budget_on_another_accelerator_trains_as_plain_pytorch(monkeypatch, tmp_path):
-    accelerator = played_by_the_cpu(monkeypatch)
-    monkeypatch.setattr(devices, "accelerator_for", lambda device: accelerator)
-
+def test_budgets_on_another_accelerator_train_as_plain_pytorch(monkeypatch, tmp_path):
     def train(**options):
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.Tanh(), torch.nn.Linear(512, 512))
+        model = deep()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-        losses = []
-        with contextlib.ExitStack() as stack:
-            if options:
-                model, optimizer = og.prepare(model, optimizer, **options)
-                stack.callback(og.release, model)
-            for _ in range(3):
-                (loss := model(torch.ones(2, 32)).square().mean()).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                losses.append(loss.item())
-        return losses
+        if options:
+            model, optimizer = og.prepare(model, optimizer, **options)
+        for step in range(3):
+            deep_loss(model, step).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if options:
+            og.release(model)
+        return model.state_dict()
 
-    assert train(memory="64GiB", device_memory="1GiB", disk=tmp_path) == pytest.approx(train())
-    assert accelerator.peak_bytes() > 0
+    want = train()
+    with on_gpu(96) as (gpu, limit), monkeypatch.context() as patch, og.MemoryTracer() as tracer:
+        accelerator = played_by(gpu, patch)
+        patch.setattr(devices, "accelerator_for", lambda device: accelerator)
+        torch.testing.assert_close(train(memory="64GiB", device_memory=limit, host_cache="16KiB", disk=tmp_path), want)
+    assert tracer.peak("disk") > 0
