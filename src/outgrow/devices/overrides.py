@@ -104,9 +104,3 @@ def _all_of(dtype: torch.dtype, values: Any) -> bool:
         elif isinstance(value, (list, tuple)) and not _all_of(dtype, value):
             return False
     return True
-
-
-class Token:  # SHIM
-    def __init__(self, dtype: torch.dtype, replacements: Iterable[Replacement]) -> None:
-        self._held = override_kernels(dtype, replacements)
-        self._held.__enter__()

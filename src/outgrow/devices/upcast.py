@@ -63,10 +63,6 @@ def fastest_precision(device: torch.device | str) -> Literal["fp32", "bf16", "fp
 
 def speed_against_fp32(dtype: torch.dtype) -> Speed:
     """How PyTorch's products in a 16-bit `dtype` compare with fp32 on this CPU."""
-    return _standing(dtype)
-
-
-def _standing(dtype: torch.dtype) -> Speed:  # SHIM
     return speed_choice(dtype).get()
 
 

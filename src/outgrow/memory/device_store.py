@@ -180,6 +180,7 @@ class DeviceStore(Store):
         return min(self._trace.next_use(block.partner), self._trace.next_use((block.partner, "host")))
 
     def _device_use(self, block: StoreBlock) -> int:
+        """When the device needs the block next. Those that the host needs first come after all others."""
         host = self._host_use(block)
         device = self._trace.next_use(block.key)
         is_host_first = block.partner is not None or host < min(device, NEVER // 2)
@@ -258,6 +259,7 @@ class DeviceStore(Store):
         return leaving
 
     def _onload(self, block: StoreBlock, *, copy: bool) -> None:
+        """Gives the block device memory and, if `copy`, starts to upload its data."""
         source = None  # holds the host's copy in place while room is made
         if copy:
             self._copies.wait_for(block)
@@ -275,6 +277,7 @@ class DeviceStore(Store):
         self._requeue(block)
 
     def _download(self, block: StoreBlock) -> None:
+        """Starts to copy the block to the host, if only the device has its data."""
         if block.residency is Residency.ON_DEVICE:
             self._make_space(block.page_bytes)
         if block.residency is Residency.ON_DEVICE:  # else it was released meanwhile

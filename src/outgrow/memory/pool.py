@@ -103,6 +103,7 @@ class Pool:
         return buffer
 
     def give(self, buffer: Buffer) -> None:
+        """Takes a buffer back. It is only handed out again once no tensor refers to it."""
         if buffer.in_use:
             self._lent.append(buffer)
         else:

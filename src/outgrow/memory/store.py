@@ -175,7 +175,7 @@ class Store:
             return flat
 
     def fetch_to_host(self, block: StoreBlock, access: Access = Access.READ) -> torch.Tensor:
-        """As `fetch`, for the host's kernels, wherever the model computes."""
+        """The block's elements in RAM, for the host's kernels, wherever the model computes."""
         return self.fetch(block, access)
 
     def release(self, blocks: Iterable[StoreBlock]) -> None:
@@ -224,7 +224,7 @@ class Store:
             self.pool.trim(0)
 
     def make_compute_room(self, nbytes: int, what: str) -> None:
-        """As `make_room`, in the tier that computes."""
+        """Frees memory for `nbytes` in the tier that computes, or raises if its budget cannot hold them."""
         self.make_room(nbytes, what)
 
     @property
@@ -266,6 +266,7 @@ class Store:
         return limit if self.budget is None else min(limit, max(self.budget.store_bytes, self._held_bytes))
 
     def _make_space(self, nbytes: int, what: str = IN_USE) -> None:
+        """Evicts until a block of `nbytes` fits in the cache or, failing that, in the budget."""
         if self.budget is not None:
             self.budget.measure()
         capacity = self.capacity_bytes
@@ -319,6 +320,7 @@ class Store:
     # A block's steps between memory and disk. The methods above decide when it takes them.
 
     def _evict(self, block: StoreBlock) -> None:
+        """Frees the block's buffer at once if the disk has its data, and else starts the write."""
         assert block.residency is Residency.RESIDENT and block.buffer is not None and self.disk is not None
         self.has_evicted = True
         if not block.dirty:

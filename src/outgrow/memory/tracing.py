@@ -153,7 +153,7 @@ class MemoryTracer:
         self._reset()
         self._ended = None
         registry.tracers.append(self)
-        self._cleanup.enter_context(register_optimizer_step_post_hook(lambda *_: self._look()))
+        self._cleanup.enter_context(register_optimizer_step_post_hook(lambda *_: self._update()))
         for store in list(registry.stores):
             self._follow(store)
         for model in list(registry.models):
@@ -162,7 +162,7 @@ class MemoryTracer:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._look()
+            self._update()
         finally:
             registry.tracers.remove(self)
             self._cleanup.close()
@@ -193,7 +193,7 @@ class MemoryTracer:
 
     def timeline(self) -> list[Sample]:
         """At most 1,024 samples, which cover all the time that the tracer has been open."""
-        self._look()
+        self._update()
         with self._lock:
             return self._timeline.samples() if self._ended is None else list(self._ended[1])
 
@@ -215,6 +215,7 @@ class MemoryTracer:
         return traffic if self._ended is None else self._ended[0]
 
     def _add(self, place: Place, holder: object, kind: Kind) -> None:
+        """Counts `place`, once however many hold it, until its memory dies."""
         with self._lock:
             self._drain()
             key = id(place.memory)
@@ -250,6 +251,7 @@ class MemoryTracer:
             self._timeline.note(target)
 
     def _drain(self) -> None:
+        """Stops counting the memory that has died."""
         while self._freed:
             if (entry := self._entries.pop(self._freed.popleft(), None)) is not None:
                 self._enter(entry.kind, entry.nbytes, entry.tier, None)
@@ -267,7 +269,7 @@ class MemoryTracer:
         for parameter in model.parameters():
             if type(parameter) is nn.Parameter and parameter.requires_grad:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._count_gradient))
-        self._look()
+        self._update()
 
     def _unwatch(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         self._hooks.pop(model, contextlib.ExitStack()).close()
@@ -289,7 +291,8 @@ class MemoryTracer:
         with self._lock:
             self._drain()
 
-    def _look(self) -> None:
+    def _update(self) -> None:
+        """Brings the counts up to date, with the ordinary tensors that prepared models have made meanwhile."""
         if self in registry.tracers:
             self._collect()
             for model, optimizers in list(registry.models.items()):
@@ -300,7 +303,7 @@ class MemoryTracer:
         _check(call, "tier", tier, TIERS)
         if kind is not None:
             _check(call, "kind", kind, KINDS)
-        self._look()
+        self._update()
 
 
 def _is_ordinary(tensor: Any) -> bool:
