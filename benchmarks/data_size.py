@@ -48,7 +48,7 @@ def write(path, nbytes):
 
 def tokenise(encoder, path, results):
     began = time.process_time()
-    with closing(TokenCache(path.parent)) as cache:
+    with closing(TokenCache.empty(path.parent)) as cache:
         for tokens in encoder.sequences(path, DataOptions(), lambda remark: None):
             cache.append(tokens)
         cache.flush()

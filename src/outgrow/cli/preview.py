@@ -10,25 +10,36 @@ from rich.console import Console
 from rich.text import Text
 
 from outgrow.cli.text import printable
-from outgrow.llm.data.examples import IGNORED, Tokens
+from outgrow.llm.data.examples import IGNORED, TokenPair, TokenRow, Tokens, sequences_of
 
 
-def print_json(sequences: Iterable[Tokens], limit: int | None) -> None:
-    for tokens in itertools.islice(sequences, limit and min(limit, sys.maxsize)):
-        print(json.dumps({"input_ids": tokens.input_ids, "labels": tokens.labels}))
+def print_json(rows: Iterable[TokenRow], limit: int | None) -> None:
+    """Prints a line for each row, which is valid data itself. Of a pair, `input_ids` is the chosen sequence."""
+    for row in itertools.islice(rows, limit and min(limit, sys.maxsize)):
+        line = {}
+        for prefix, tokens in zip(("", "rejected_"), sequences_of(row), strict=False):
+            line[f"{prefix}input_ids"] = tokens.input_ids
+            line[f"{prefix}labels"] = tokens.labels
+        print(json.dumps(line))
 
 
-def print_marked(sequences: Iterable[Tokens], limit: int, tokenizer: Any) -> None:
+def print_marked(rows: Iterable[TokenRow], limit: int, tokenizer: Any) -> None:
     """Shows the first `limit`, and reads them all, so that a bad row is found wherever it is."""
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     count = length = targets = 0
-    for count, tokens in enumerate(sequences, 1):
-        length += tokens.length
-        targets += tokens.targets
-        if count <= limit:
-            console.print(f"Sequence {count}: {tokens.length} tokens, {tokens.targets} count", style="bold")
-            console.print(_marked(tokens, tokenizer), end="\n\n")
-    console.print(f"{count:,} sequences, {length:,} tokens, {targets:,} count in the loss: those in [[ ]].")
+    kind = "sequences"
+    for count, row in enumerate(rows, 1):
+        titles = [f"Sequence {count}"]
+        if isinstance(row, TokenPair):
+            titles = [f"Pair {count}, chosen", f"Pair {count}, rejected"]
+            kind = "pairs"
+        for title, tokens in zip(titles, sequences_of(row), strict=True):
+            length += tokens.length
+            targets += tokens.targets
+            if count <= limit:
+                console.print(f"{title}: {tokens.length} tokens, {tokens.targets} count", style="bold")
+                console.print(_marked(tokens, tokenizer), end="\n\n")
+    console.print(f"{count:,} {kind}, {length:,} tokens, {targets:,} count in the loss: those in [[ ]].")
     if count > limit:
         console.print("Pass --limit to see more of them.")
 

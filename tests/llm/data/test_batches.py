@@ -67,7 +67,7 @@ def test_short_rows_are_not_padded_to_a_long_one():
 
 def test_the_cache_returns_what_it_was_given_and_leaves_no_file(tmp_path):
     sequences = [Tokens([0, 0, 2**31 - 1], [IGNORED, 0, 2**31 - 1]), Tokens([7, 8], [7, IGNORED])]
-    with closing(TokenCache(tmp_path)) as cache:
+    with closing(TokenCache.empty(tmp_path)) as cache:
         for tokens in sequences:
             cache.append(tokens)
         cache.flush()

@@ -15,11 +15,15 @@ ROOM = 200 * MIB
 READ = f"""
 import json, pathlib, resource, sys
 from outgrow import system
+from outgrow.llm.data.columns import Columns
+from outgrow.llm.data.files import Remarks
 from outgrow.llm.data.reading import read_examples
 from outgrow.llm.options import DataOptions
+options = DataOptions()
 before = system.resident_bytes()
 try:
-    result = f"{{sum(1 for _ in read_examples(pathlib.Path(sys.argv[1]), DataOptions(), print, before + {ROOM}))}} rows"
+    rows = read_examples([pathlib.Path(sys.argv[1])], options, Columns(options), Remarks(print), before + {ROOM})
+    result = f"{{sum(1 for _ in rows)}} rows"
 except ValueError as error:
     result = str(error)
 worker = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024

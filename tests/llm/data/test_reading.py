@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from outgrow.errors import InputError
 from outgrow.llm.data import json_rows
+from outgrow.llm.data.columns import Columns
 from outgrow.llm.data.examples import Completion
-from outgrow.llm.data.files import MAX_ROW_CHARS, Location
+from outgrow.llm.data.files import MAX_ROW_CHARS, Location, Remarks
 from outgrow.llm.data.json_rows import MAX_DEPTH
 from outgrow.llm.data.reading import read_examples
 from outgrow.llm.options import DataOptions
@@ -38,9 +39,9 @@ def parquet(rows):
     return out.getvalue()
 
 
-def examples(path, content, **options):
+def examples(path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [example for _, example in read_examples(path, DataOptions(**options), print)]
+    return [example for _, example in read_examples([path], DataOptions(), Columns(DataOptions()), Remarks(print))]
 
 
 SAVED = {

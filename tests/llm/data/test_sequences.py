@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from outgrow.errors import InputError
 from outgrow.llm.data import tokenising
-from outgrow.llm.data.chat import template_text
 from outgrow.llm.data.examples import IGNORED, Tokens
 from outgrow.llm.data.sequences import Encoder
+from outgrow.llm.data.templates import template_text
 from outgrow.llm.options import DataOptions
 from tests.support import tiny
 

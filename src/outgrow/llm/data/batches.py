@@ -5,11 +5,18 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from outgrow.llm.data.examples import Tokens
+from typing import Protocol, TypeVar
 
 # One more micro-batch is one more pass over the weights. It is worth that if it saves this much padding.
 _PASS_COST_TOKENS = 256
+
+
+class HasLength(Protocol):
+    @property
+    def length(self) -> int: ...
+
+
+RowT = TypeVar("RowT", bound=HasLength)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +67,7 @@ class MicroBatching:
     exact: bool = False
     """Take `rows` sequences in their order. Otherwise group by length, up to rows x width tokens with padding."""
 
-    def deal(self, batch: Sequence[Tokens], ranks: int) -> list[list[list[Tokens]]]:
+    def deal(self, batch: Sequence[RowT], ranks: int) -> list[list[list[RowT]]]:
         """Each rank's micro-batches. Ranks may have to run in step, so one that is short gets empty ones."""
         if self.exact:
             groups = self.split(batch)
@@ -73,10 +80,10 @@ class MicroBatching:
         most = max(map(len, hands))
         return [hand + [[]] * (most - len(hand)) for hand in hands]
 
-    def split(self, batch: Sequence[Tokens]) -> list[list[Tokens]]:
+    def split(self, batch: Sequence[RowT]) -> list[list[RowT]]:
         if self.exact:
             return [list(batch[start : start + self.rows]) for start in range(0, len(batch), self.rows)]
-        groups: list[list[Tokens]] = []
+        groups: list[list[RowT]] = []
         room = width = 0
         for index, tokens in enumerate(sorted(batch, key=lambda tokens: -tokens.length)):
             if not room or (width - tokens.length) * min(room, len(batch) - index) > _PASS_COST_TOKENS:

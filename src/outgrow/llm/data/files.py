@@ -1,10 +1,10 @@
-"""Finding data files, opening them as text however they were saved, and naming a place in one."""
+"""Opening data files as text however they were saved, and telling the user about places in them."""
 
 import gzip
 import io
 import json
-import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -15,14 +15,12 @@ from outgrow.llm.options import Format
 MAX_ROW_CHARS = 8 << 20
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it, or put long text in a .txt"
 CHUNK = 1 << 16
-_FORMATS: dict[str, Format] = {
+FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
-# A data set's folder describes itself in these.
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|[.~].*|__macosx", re.IGNORECASE)
 # With errors="surrogateescape", a byte that cannot be decoded becomes one of U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -46,33 +44,41 @@ Notify = Callable[[str], None]
 Rows = Iterator[tuple[Location, Any]]
 
 
+class Remarks:
+    """What a user should know of the rows: for each remark, how many rows it applies to and where the first is."""
+
+    def __init__(self, notify: Notify) -> None:
+        self.notify = notify
+        self.rows = 0
+        self._counts = Counter[str]()
+        self._first: dict[str, Location] = {}
+
+    def add(self, remark: str, location: Location) -> None:
+        """Notes one more row of which `remark` is true. It goes on from "3 of 10 rows"."""
+        self._counts[remark] += 1
+        self._first.setdefault(remark, location)
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __contains__(self, remark: str) -> bool:
+        return remark in self._counts
+
+    def lines(self) -> list[str]:
+        return [
+            f"{count:,} of {self.rows:,} rows {remark} (first: {self._first[remark]})."
+            for remark, count in self._counts.items()
+        ]
+
+
 def brief(value: object, most_chars: int = 60) -> str:
     """A user's value, short enough for a message."""
     text = repr(value[:most_chars] if isinstance(value, str | list) else value)
     return text if len(text) <= most_chars else text[: most_chars - 3] + "..."
 
 
-def data_files(path: Path, notify: Notify, any_name: bool = False) -> list[Path]:
-    """The file itself, or the data files under a folder in the order of their names."""
-    if os.path.isfile(path):
-        return [path]
-    if not os.path.isdir(path):
-        if os.path.exists(path):
-            raise InputError(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
-        raise InputError(f"There is no data file or folder {str(path)!r}. Check the path.")
-    found = sorted(file for file in path.rglob("*") if file.is_file())
-    found = [file for file in found if not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))]
-    files = [file for file in found if any_name or named_format(file)]
-    if not files:
-        raise InputError(f"{path} holds no {', '.join(_FORMATS)} files. For other names, pass --format.")
-    if len(files) < len(found):
-        example = next(file for file in found if not named_format(file))
-        notify(f"Passed over {len(found) - len(files):,} files of unknown format in {path}, such as {example.name}.")
-    return files
-
-
 def named_format(file: Path) -> Format | None:
-    return _FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
+    return FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
 
 
 def open_bytes(file: Path) -> IO[bytes]:

@@ -118,7 +118,7 @@ def _wrapped_rows(
 
 def json_cell(cell: str, location: Location, name: str) -> Any:
     """A list or object kept as text: as JSON, or as Python prints it, which is how pandas saves one in a cell."""
-    if len(cell) <= _MAX_PYTHON_CELL_CHARS and re.match(r"\s*\[?\{'", cell):
+    if len(cell) <= _MAX_PYTHON_CELL_CHARS and re.match(r"\s*(\[?\{|\[\[)'", cell):
         cell = _python_as_json(cell)
     try:
         return json_value(cell, location)

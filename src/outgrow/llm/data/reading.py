@@ -10,9 +10,11 @@ from typing import IO
 
 from outgrow.errors import InputError
 from outgrow.llm.data import files
-from outgrow.llm.data.arrow_rows import parquet_rows
-from outgrow.llm.data.examples import Columns, Document, Example, canonical, example_of
-from outgrow.llm.data.files import MAX_ROW_CHARS, TOO_LONG, Location, Notify, Rows, brief
+from outgrow.llm.data.arrow_rows import ARROW_MAGIC, arrow_rows
+from outgrow.llm.data.cells import canonical
+from outgrow.llm.data.columns import Columns
+from outgrow.llm.data.examples import Document, Example
+from outgrow.llm.data.files import MAX_ROW_CHARS, TOO_LONG, Location, Notify, Remarks, Rows, brief
 from outgrow.llm.data.json_rows import json_rows
 from outgrow.llm.options import DataOptions, Format
 
@@ -25,25 +27,27 @@ _MAX_CELLS = 1 << 16
 
 
 def read_examples(
-    path: Path, options: DataOptions, notify: Notify, memory_bytes: int | None = None
+    paths: list[Path], options: DataOptions, columns: Columns, remarks: Remarks, memory_bytes: int | None = None
 ) -> Iterator[tuple[Location, Example]]:
-    """Every example under `path`, in order. A Document must be read before the next example is asked for."""
-    columns = Columns(options)
-    for file in files.data_files(path, notify, any_name=options.format is not None):
+    """Every example in the files, in order. A Document must be read before the next example is asked for."""
+    for file in paths:
+        rows_before = remarks.rows
         try:
-            for location, row in _file_rows(file, options, columns, notify, memory_bytes):
-                if example := example_of(row, location, columns):
+            for location, row in _file_rows(file, options, columns, remarks.notify, memory_bytes):
+                if example := columns.example(row, location, remarks):
                     yield location, example
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
+        if remarks.rows == rows_before and len(paths) > 1:
+            remarks.notify(f"{file} holds no rows.")
 
 
 def _file_rows(file: Path, options: DataOptions, columns: Columns, notify: Notify, memory_bytes: int | None) -> Rows:
     format = options.format or files.named_format(file)
     with files.open_bytes(file) as stream:
         head = stream.read(4096)
-    if format == "parquet" or (format is None and head.startswith(b"PAR1")):
-        yield from parquet_rows(file, columns, memory_bytes)
+    if format == "parquet" or head.startswith(ARROW_MAGIC) or (format is None and head.startswith(b"PAR1")):
+        yield from arrow_rows(file, columns, memory_bytes)
         return
     with files.open_text(file, files.encoding_of(file, head, options.encoding, notify)) as text:
         if options.format is None and format in (None, "text"):
@@ -147,4 +151,4 @@ def _find_header(file: Path, text: IO[str], columns: Columns) -> tuple[int, str,
                 return number, line, separator
     if first is None:
         raise InputError(f"{file} is empty. Add a header and rows.")
-    raise Location(file, first[0]).error(f"found {brief(first[1])} and no header below it. {columns.advice}")
+    raise Location(file, first[0]).error(f"found {brief(first[1], 300)} and no header below it. {columns.advice}")

@@ -75,14 +75,19 @@ def pieces(texts: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
-def encode_bounded(tokenizer: Any, text: str, most_tokens: int | None) -> list[int]:
-    """The ids of `text` without special tokens around it, in bounded memory. Stops soon after `most_tokens`."""
+def encode_bounded(tokenizer: Any, text: str, most_tokens: int | None, add_special_tokens: bool = False) -> list[int]:
+    """The ids that `tokenizer.encode` gives, made in bounded memory. Stops soon after `most_tokens`."""
+    if len(text) <= _PIECE_CHARS:
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
     stream = TokenStream(tokenizer)
     for piece in pieces([text]):
         stream.add(piece, counts=True)
         if most_tokens is not None and len(stream.input_ids) > most_tokens + UNSETTLED_TOKENS:
             break
-    return stream.input_ids
+    if not add_special_tokens:
+        return stream.input_ids
+    before, after = _special_ids(tokenizer)
+    return before + stream.input_ids + after
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -97,6 +102,12 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 
 def leading_ids(tokenizer: Any) -> list[int]:
     """The special tokens that the tokenizer puts before a text."""
+    return _special_ids(tokenizer)[0]
+
+
+def _special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and after it."""
     plain = tokenizer.encode("a", add_special_tokens=False)
-    marked = tokenizer.encode("a")
-    return list(marked[: marked.index(plain[0])]) if plain else []
+    marked = list(tokenizer.encode("a"))
+    start = marked.index(plain[0]) if plain else 0
+    return marked[:start], marked[start + len(plain) :]
