@@ -241,8 +241,7 @@ def test_two_prepared_models_and_a_plain_one_in_one_loss(precision):
     for call, weight in enumerate((1, 3)):
         first.optimizer.backward(tail(second.model(first.model(data(call, 5, 16)))).square().mean(), weight)
         loss = plain_tail(second.plain(first.plain(data(call, 5, 16)))).square().mean()
-        (loss * weight / 4).backward(inputs=[*first.plain.parameters(), *second.plain.parameters()], retain_graph=True)
-        loss.backward(inputs=list(plain_tail.parameters()))
+        (loss * weight / 4).backward()
     assert_close(tail[0].weight.grad, plain_tail[0].weight.grad, rtol=1e-2, atol=1e-3)
     for twins in (first, second):
         twins.tolerance = {"rtol": 1e-2, "atol": 1e-3} if precision == "fp16" else twins.tolerance

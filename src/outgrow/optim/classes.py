@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from outgrow.optim.algorithms import Algorithm, family_of
 from outgrow.optim.optimizer import NativeOptimizer
+from outgrow.optim.state import STEP, ParamGroup, complete_state
 
 
 class Adam(NativeOptimizer, torch.optim.Adam):
@@ -74,11 +75,12 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
     @torch.no_grad()
     def share_memory(self) -> None:
         """Creates all state now, in shared memory, for training in several processes."""
+        algorithm = family_of(self)
         for group in self.param_groups:
             for param in group["params"]:
-                for name, tensor in self._complete_state(param, self._algorithm.settings(group)).items():
-                    if name != "step":
-                        tensor.share_memory_()
+                complete_state(self.state[param], param, algorithm, algorithm.settings(group))
+                for name in self.state[param].keys() - {STEP}:
+                    self.state[param][name].share_memory_()
 
 
 class SGD(NativeOptimizer, torch.optim.SGD):
@@ -101,9 +103,13 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         super().__init__(torch.optim.SGD, params, options, max_grad_norm, state_bits)
 
 
-def algorithm_for(optimizer: torch.optim.Optimizer) -> Algorithm | None:
-    """The algorithm that reproduces `optimizer`; None for any other class, since a subclass may change anything."""
+def runs_natively(optimizer: torch.optim.Optimizer, group: ParamGroup) -> bool:
+    """Whether the kernels reproduce this group's update. They do for no subclass, which may change anything."""
     known = (Adam, AdamW, Adagrad, SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SGD)
-    if type(optimizer) not in known or any(group.get("differentiable") for group in optimizer.param_groups):
-        return None
-    return family_of(optimizer)
+    return type(optimizer) in known and not group.get("differentiable")
+
+
+def algorithm_for(optimizer: torch.optim.Optimizer) -> Algorithm | None:
+    """The algorithm that reproduces all of `optimizer`, if there is one."""
+    groups = optimizer.param_groups or [optimizer.defaults]
+    return family_of(optimizer) if all(runs_natively(optimizer, group) for group in groups) else None

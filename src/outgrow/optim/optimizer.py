@@ -1,8 +1,6 @@
 """The step that the four optimizer classes share."""
 
 import functools
-import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from outgrow.errors import InputError, OutgrowError
-from outgrow.kernels.masters import master_dtype
-from outgrow.kernels.rules import Piece
+from outgrow.errors import InputError
 from outgrow.optim import distributed, state_dicts
-from outgrow.optim.algorithms import Algorithm, Settings, family_of
-from outgrow.optim.replay import Repeater
-from outgrow.optim.state import MASTER, STEP, Group, advance_counters, complete_state, groups_of
+from outgrow.optim.algorithms import family_of
+from outgrow.optim.clipping import GradientCheck
+from outgrow.optim.replay import Replay
+from outgrow.optim.state import advance_counters, groups_of, next_piece
 
-MAX_SKIPS = 100
-"""So many skipped steps in a row end in an error."""
+# More than a prepared optimizer's: a loss scale of the caller's own may be on its way down, unknown to us.
+MOST_SKIPS = 100
 
 
 class NativeOptimizer(torch.optim.Optimizer):
@@ -29,10 +26,6 @@ class NativeOptimizer(torch.optim.Optimizer):
     After the step `grad_norm` is the norm before clipping, and `skipped` says whether a non-finite gradient cancelled
     the step. `state_bits=8`, which a parameter group may also set, keeps the moments in 8 bits.
     """
-
-    max_grad_norm: float | None
-    grad_norm: float | None = None
-    _skips_in_a_row = 0
 
     def __init__(
         self,
@@ -50,20 +43,25 @@ class NativeOptimizer(torch.optim.Optimizer):
         torch.optim.Optimizer.__init__(self, params, {**defaults, "state_bits": state_bits})
 
     @property
+    def grad_norm(self) -> float | None:
+        return self._check.grad_norm
+
+    @property
     def skipped(self) -> bool:
-        return self._skips_in_a_row > 0
+        return self._check.skipped
+
+    # These two are made on first use, because a copy or an unpickled optimizer does not run __init__.
+    @functools.cached_property
+    def _check(self) -> GradientCheck:
+        return GradientCheck(MOST_SKIPS)
 
     @functools.cached_property
-    def _repeater(self) -> Repeater:
-        return Repeater()
+    def _replay(self) -> Replay:
+        return Replay()
 
     @property
     def _call(self) -> str:
         return f"og.optim.{type(self).__name__}()"
-
-    @property
-    def _algorithm(self) -> Algorithm:
-        return family_of(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm}
@@ -76,7 +74,7 @@ class NativeOptimizer(torch.optim.Optimizer):
                     raise InputError(
                         f"{self._call}: {option}=True needs PyTorch's own step. Use the torch.optim class."
                     )
-            self._algorithm.settings(options)
+            family_of(self).settings(options)
         super().add_param_group(param_group)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
@@ -90,74 +88,41 @@ class NativeOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
-        algorithm = self._algorithm
-        groups = groups_of(self, algorithm)
+        groups = groups_of(self.param_groups, family_of(self))
         multiplier = 1.0
+        self._check.skipped = False
         if self.max_grad_norm is not None:
-            sums = distributed.sum_squares([grad for group in groups for grad in group.grads])
-            self.grad_norm = math.sqrt(sum(sums))
-            if not all(map(math.isfinite, sums)):
+            squares = distributed.sum_squares([grad for group in groups for grad in group.grads])
+            multiplier = self._check.grad_multiplier(squares, self.max_grad_norm)
+            if self._check.skipped:
                 params = [param for group in groups for param in group.params]
-                return self._skip(next(p for p, total in zip(params, sums, strict=True) if not math.isfinite(total)))
-            multiplier = min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))  # as clip_grad_norm_ has it
-        self._skips_in_a_row = 0
-        if self._repeater.repeat(groups, self.state, multiplier):
+                return self._check.count_skip(lambda at: self._name_of(params[at]))
+        if self._replay.run(groups, self.state, multiplier):
             return
-        pieces = [self._piece(*pair, group) for group in groups for pair in zip(group.params, group.grads, strict=True)]
+        pieces = [
+            next_piece(self.state, param, grad, group)
+            for group in groups
+            for param, grad in zip(group.params, group.grads, strict=True)
+        ]
         call = distributed.update(pieces, multiplier, follow_edits=True)
         advance_counters(groups, self.state)
-        self._repeater.remember(call, groups, self.state)
+        self._replay.record(call, groups, self.state)
 
-    def _piece(self, param: Tensor, grad: Tensor, group: Group) -> Piece:
-        state = self.state.get(param) or {}
-        # Without a count, SGD need only tell its first step from the rest.
-        step = 2 if "momentum_buffer" in state else 1
-        master_is_right = (state[MASTER].dtype if MASTER in state else None) is master_dtype(param.dtype)
-        if not (master_is_right and state.keys() >= group.needed):
-            state = self._complete_state(param, group.settings)
-        if group.counted:
-            step = int(state[STEP].item()) + 1
-        return Piece(param, grad, state.get(MASTER), state, step, group.settings)
-
-    def _complete_state(self, param: Tensor, settings: Settings) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self.state[param]
-        complete_state(state, param, self._algorithm, settings)
-        return state
-
-    def _skip(self, culprit: Tensor) -> None:
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row < MAX_SKIPS:
-            return
+    def _name_of(self, culprit: Tensor) -> str:
         name = next(
             repr(group["param_names"][index]) if "param_names" in group else f"{index} of group {number}"
             for number, group in enumerate(self.param_groups)
             for index, param in enumerate(group["params"])
             if param is culprit
         )
-        raise OutgrowError(
-            f"{self._call}: {self._skips_in_a_row} steps in a row were skipped for non-finite gradients, first "
-            f"in parameter {name} with shape {tuple(culprit.shape)}. Check the data and the loss, or lower the rate."
-        )
+        return f"parameter {name} with shape {tuple(culprit.shape)}"
 
     def state_dict(self) -> dict[str, Any]:
         """What the `torch.optim` namesake would save, with moments in fp32, and the masters under "master"."""
-        live = self.state
-        self.state = defaultdict(dict, {**live, **state_dicts.export_all(self, self._algorithm)})
-        try:
+        with state_dicts.saving(self, self.param_groups):
             return super().state_dict()
-        finally:
-            self.state = live
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this class's state dict or its `torch.optim` namesake's. `state_bits` stays as it is here."""
-        imported: dict[Tensor, dict[str, Any]] = {}
-
-        # PyTorch would round every tensor to its parameter's dtype, so the state travels past it.
-        def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            return state_dicts.import_all(self, self._algorithm, saved, imported)
-
-        with (
-            self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(imported), prepend=True),
-        ):
+        with state_dicts.loading(self, self.param_groups):
             super().load_state_dict(state_dict)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from outgrow.kernels.masters import master_dtype
-from outgrow.kernels.rules import MOMENTS, state_names
+from outgrow.kernels.rules import MOMENTS, Piece, state_names
 from outgrow.kernels.update import as_real
 from outgrow.optim.algorithms import Algorithm, Settings
 from outgrow.optim.sharding import sharding_of
 
 STEP: Final = "step"
 MASTER: Final = "master"
+ParamGroup = dict[str, Any]
 
 
 class Group(NamedTuple):
@@ -22,6 +23,7 @@ class Group(NamedTuple):
 
     params: list[Tensor]
     grads: list[Tensor]
+    algorithm: Algorithm
     settings: Settings
     counted: bool
     """Whether their state counts steps."""
@@ -38,8 +40,8 @@ def step_counter(count: float) -> Tensor:
     return torch.tensor(count, dtype=torch.float32, device="cpu")
 
 
-def groups_of(optimizer: torch.optim.Optimizer, algorithm: Algorithm) -> list[Group]:
-    return [_with_gradients(group["params"], algorithm, algorithm.settings(group)) for group in optimizer.param_groups]
+def groups_of(param_groups: Sequence[ParamGroup], algorithm: Algorithm) -> list[Group]:
+    return [_with_gradients(group["params"], algorithm, algorithm.settings(group)) for group in param_groups]
 
 
 def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settings) -> Group:
@@ -49,7 +51,25 @@ def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settin
         params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
     counted = counts_steps(algorithm, settings)
     needed = frozenset((*state_names(settings), *([STEP] if counted else [])))
-    return Group(params, present, settings, counted, needed)
+    return Group(params, present, algorithm, settings, counted, needed)
+
+
+def next_step(state: Mapping[str, Tensor], group: Group) -> int:
+    """The number of the step to come. Without a count, SGD need only tell its first step from the rest."""
+    if group.counted and STEP in state:
+        return int(state[STEP].item()) + 1
+    return 2 if "momentum_buffer" in state and not group.counted else 1
+
+
+def next_piece(states: Mapping[Tensor, Any], param: Tensor, grad: Tensor, group: Group) -> Piece:
+    """The update of a whole parameter, for which this creates any state that is missing."""
+    state = states.get(param) or {}
+    step = next_step(state, group)
+    master_is_right = (state[MASTER].dtype if MASTER in state else None) is master_dtype(param.dtype)
+    if not (master_is_right and state.keys() >= group.needed):
+        state = states[param]
+        complete_state(state, param, group.algorithm, group.settings)
+    return Piece(param, grad, state.get(MASTER), state, step, group.settings)
 
 
 def advance_counters(groups: Sequence[Group], states: Mapping[Tensor, Any]) -> None:
@@ -62,7 +82,8 @@ def complete_state(state: dict[str, Tensor], param: Tensor, algorithm: Algorithm
     """Adds what `state` lacks. Moments and masters have the parameter's shape and distribution; scales are plain."""
     sharding = sharding_of(param)
     local = sharding.read(param).detach()
-    real, real_shape = as_real(local), (*param.shape, 2) if param.is_complex() else param.shape
+    real = as_real(local)
+    real_shape = (*param.shape, 2) if param.is_complex() else param.shape
     if counts_steps(algorithm, settings):
         state.setdefault(STEP, step_counter(0))
     for name, (numel, dtype, fill) in algorithm.state_specs(settings, math.prod(real_shape), real.dtype).items():

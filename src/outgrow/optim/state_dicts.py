@@ -1,5 +1,8 @@
 """Between the classes' own state and the form that `torch.optim` saves."""
 
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,52 +12,70 @@ from outgrow.errors import InputError
 from outgrow.kernels.masters import join_master, split_master
 from outgrow.kernels.rules import MOMENTS, scale_name
 from outgrow.kernels.update import as_real
-from outgrow.optim.algorithms import Algorithm, Settings
+from outgrow.optim.algorithms import Algorithm, Settings, family_of
 from outgrow.optim.distributed import local_state, state_sharding
 from outgrow.optim.sharding import sharding_of
-from outgrow.optim.state import MASTER, STEP, complete_state, step_counter
+from outgrow.optim.state import MASTER, STEP, ParamGroup, complete_state, step_counter
 
 
-def export_all(optimizer: torch.optim.Optimizer, algorithm: Algorithm) -> dict[Tensor, dict[str, Any]]:
+@contextlib.contextmanager
+def saving(optimizer: torch.optim.Optimizer, groups: Sequence[ParamGroup]) -> Iterator[None]:
+    """Inside, the state of `groups` has `torch.optim`'s form."""
+    algorithm = family_of(optimizer)
+    live = optimizer.state
     with torch.no_grad():
-        return {
-            param: _export(optimizer.state[param], param, algorithm, algorithm.settings(group))
-            for group in optimizer.param_groups
+        exported = {
+            param: _export(live[param], param, algorithm, algorithm.settings(group))
+            for group in groups
             for param in group["params"]
-            if optimizer.state.get(param)
+            if live.get(param)
         }
+    optimizer.state = defaultdict(dict, live | exported)
+    try:
+        yield
+    finally:
+        optimizer.state = live
 
 
-def import_all(
-    optimizer: torch.optim.Optimizer,
-    algorithm: Algorithm,
-    saved: dict[str, Any],
-    imported: dict[Tensor, dict[str, Any]],
-) -> dict[str, Any]:
-    """Fills `imported` with each parameter's state and returns the rest of `saved`. Leaves the optimizer as it is."""
-    groups, saved_groups = optimizer.param_groups, saved["param_groups"]
-    if [len(group["params"]) for group in groups] != [len(group["params"]) for group in saved_groups]:
-        return saved  # for PyTorch to refuse
-    rest: dict[str, Any] = {**saved, "state": dict(saved["state"]), "param_groups": []}
-    for group, saved_group in zip(groups, saved_groups, strict=True):
-        saved_group = {**saved_group, "state_bits": group.get("state_bits", 32)}
-        rest["param_groups"].append(saved_group)
-        try:
-            settings = algorithm.settings(saved_group)
-        except KeyError as missing:
-            raise InputError(
-                f"load_state_dict(): the saved groups have no {missing}. Pass the state of this kind of optimizer."
-            ) from None
-        for param, key in zip(group["params"], saved_group["params"], strict=True):
-            values = {name: value for name, value in rest["state"].pop(key, {}).items() if value is not None}
-            if values:
-                with torch.no_grad():
+@contextlib.contextmanager
+def loading(optimizer: torch.optim.Optimizer, groups: Sequence[ParamGroup]) -> Iterator[None]:
+    """Inside, the saved state of `groups` travels past PyTorch, which would round it to the parameters' dtype."""
+    algorithm = family_of(optimizer)
+    imported: dict[Tensor, dict[str, Any]] = {}
+
+    @torch.no_grad()
+    def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        if sizes != [len(group["params"]) for group in optimizer.param_groups]:
+            return saved  # for PyTorch to refuse
+        rest = dict(saved)
+        rest["state"] = dict(saved["state"])
+        rest["param_groups"] = [dict(group) for group in saved["param_groups"]]
+        for group, saved_group in zip(optimizer.param_groups, rest["param_groups"], strict=True):
+            if not any(group is wanted for wanted in groups):
+                continue
+            saved_group["state_bits"] = group.get("state_bits", 32)
+            try:
+                settings = algorithm.settings(saved_group)
+            except KeyError as missing:
+                raise InputError(
+                    f"load_state_dict(): the saved groups have no {missing}. Pass the state of this kind of optimizer."
+                ) from None
+            for param, key in zip(group["params"], saved_group["params"], strict=True):
+                if values := {name: value for name, value in rest["state"].pop(key, {}).items() if value is not None}:
                     imported[param] = _import(values, param, algorithm, settings)
-    return rest
+        return rest
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(take_state),
+        optimizer.register_load_state_dict_post_hook(lambda _: optimizer.state.update(imported), prepend=True),
+    ):
+        yield
 
 
 def _export(state: dict[str, Any], param: Tensor, algorithm: Algorithm, settings: Settings) -> dict[str, Any]:
-    values, moments = dict(state), MOMENTS[settings.rule]
+    values = dict(state)
+    moments = MOMENTS[settings.rule]
     if settings.state_bits == 8 and moments and all(scale_name(name) in state for name in moments):
         sharding = state_sharding(param, state, settings)
         with local_state(sharding, state, settings) as (local, blocks):
@@ -76,7 +97,8 @@ def _export(state: dict[str, Any], param: Tensor, algorithm: Algorithm, settings
 
 
 def _import(values: dict[str, Any], param: Tensor, algorithm: Algorithm, settings: Settings) -> dict[str, Any]:
-    sharding, moments = sharding_of(param), MOMENTS[settings.rule]
+    sharding = sharding_of(param)
+    moments = MOMENTS[settings.rule]
     for name in (*moments, MASTER):
         if name in values and values[name].shape != param.shape:
             raise InputError(

@@ -1,25 +1,38 @@
-"""The step for the optimizers that the native kernels run."""
+"""The update rule for the optimizers that the native kernels run.
+
+A parameter in the store is updated slab by slab. While the store spills, a slab's update is deferred to whoever next
+touches the slab, as a rule the next forward pass, which has to read the weight anyway.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from outgrow._nested import map_tensors
 from outgrow.memory import MIB, Access, DeviceStore, Store
 from outgrow.optim import fused, pieces, state_dicts
-from outgrow.optim.replay import Repeater
-from outgrow.optim.state import STEP, Group, advance_counters, complete_state, counts_steps, groups_of, step_counter
-from outgrow.parallel.joined import exact_source
-from outgrow.parallel.layouts import local_part, shaped_like
-from outgrow.parallel.shared import Replicated, Sharded
+from outgrow.optim.algorithms import family_of
+from outgrow.optim.classes import runs_natively
+from outgrow.optim.replay import Replay
+from outgrow.optim.state import (
+    MASTER,
+    STEP,
+    Group,
+    ParamGroup,
+    advance_counters,
+    counts_steps,
+    groups_of,
+    next_piece,
+    next_step,
+    step_counter,
+)
+from outgrow.parallel import Replicated, Sharded, local_part, shaped_like
 from outgrow.params import Geometry, Handle, Slabs, Stored, stored_gradient, storing_results, whole_source
-from outgrow.step.generic import on_masters
-from outgrow.tensor import DTensor
 
 _BATCH_BYTES = 32 * MIB
 
@@ -32,23 +45,20 @@ class _Update:
     settings: pieces.Settings
     step: int
     multiplier: float
-    index: int
     weight: Stored
     grad: Stored
     state: dict[str, Stored]
+    on_tear: Callable[[], None]
+    index: int = 0
 
     @property
     def _touched(self) -> list[Stored]:
         return [self.weight, self.grad, *self.state.values(), *filter(None, [self.weight.master])]
 
     def defer(self) -> None:
-        """Leaves the update to whoever next touches its slab, as a rule the next forward pass.
-
-        It then runs on the host, while a GPU is busy with the layers before.
-        """
+        """Leaves the update to the next use of its slab. It then runs on the host, while a GPU is busy."""
         for slabs in self._touched:
-            if earlier := slabs.due.get(self.index):
-                earlier()
+            slabs.finish_update(self.index)
         for slabs in self._touched:
             slabs.due[self.index] = self
         for slabs in self._touched[1:]:
@@ -62,11 +72,15 @@ class _Update:
         except BaseException:
             self.defer()
             raise
-        self.algorithm.update([piece], self.multiplier)
+        try:
+            self.algorithm.update([piece], self.multiplier)
+        except BaseException:
+            self.on_tear()
+            raise
 
     @property
     def extra_bytes(self) -> int:
-        """What it needs beside the weight."""
+        """The memory that the update needs beside the weight."""
         return sum(slabs.blocks[self.index].page_bytes for slabs in self._touched[1:])
 
     def fetch(self, *, to_host: bool = False) -> pieces.Piece:
@@ -84,66 +98,76 @@ def _owned(slabs: Slabs) -> Stored:
     return owned
 
 
-def _as_one_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return Handle(source) if isinstance(tensor, DTensor) and (source := exact_source(tensor)) else tensor
-
-
 class FusedStep:
-    """Keeps its state in the user's optimizer, under `torch.optim`'s names: handles for a stored parameter."""
+    """An `UpdateRule` whose state has `torch.optim`'s names. That of a stored parameter is in handles."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, algorithm: pieces.Algorithm, store: Store) -> None:
-        self._optimizer, self._algorithm, self._store = optimizer, algorithm, store
-        self._repeater = Repeater()
+    def __init__(self, optimizer: torch.optim.Optimizer, store: Store, on_tear: Callable[[], None]) -> None:
+        self._optimizer = optimizer
+        self._store = store
+        self._on_tear = on_tear
+        self._replay = Replay()
 
-    def update(self, multiplier: float) -> None:
-        groups = groups_of(self._optimizer, self._algorithm)
-        if not self._repeater.repeat(groups, self._optimizer.state, multiplier):
-            self._update(groups, multiplier)
+    @functools.cached_property
+    def _algorithm(self) -> pieces.Algorithm:
+        return family_of(self._optimizer)
+
+    def accepts(self, group: ParamGroup) -> bool:
+        return runs_natively(self._optimizer, group)
+
+    def update(self, groups: Sequence[ParamGroup], grad_multiplier: float) -> None:
+        present = groups_of(groups, self._algorithm)
+        if not self._replay.run(present, self._optimizer.state, grad_multiplier):
+            self._update(present, grad_multiplier)
 
     @torch.no_grad()
     def _update(self, groups: Sequence[Group], multiplier: float) -> None:
-        ready: list[pieces.Piece] = []
+        states = self._optimizer.state
+        plain: list[pieces.Piece] = []
         updates: list[_Update] = []
         replicated: list[Replicated] = []
-        for params, grads, settings, counted, needed in groups:
-            names = self._algorithm.state_specs(settings, 0).keys()
-            for param, grad in zip(params, grads, strict=True):
-                state = self._optimizer.state[param] if names else {}
-                complete = state.keys() >= needed
-                step = 2 if complete else 1  # SGD only tells its first step from the rest
-                if (weight := whole_source(local_part(param))) is not None:
-                    arrays = self._stored_state(param, weight, state, settings)
-                elif not complete:
-                    self._store.make_compute_room(len(names) * param.nbytes, "The optimizer's state")
-                    complete_state(state, param, self._algorithm, settings)
-                if counted:
-                    step = int(state[STEP].item()) + 1
-                if weight is not None:
-                    given = whole_source(local_part(grad))
-                    gradient = given if isinstance(given, Sharded) else stored_gradient(weight, local_part(grad))
-                    first = _Update(
-                        self._algorithm, settings, step, multiplier, 0, _owned(weight), _owned(gradient), arrays
-                    )
-                    replicated += [weight] if isinstance(weight, Replicated) else []
-                    updates.extend(replace(first, index=index) for index in range(len(weight.geometry)))
-                    torch.autograd.graph.increment_version(param)
-                else:
-                    ready.append(pieces.Piece(param, grad.to_dense(), state.get("master"), state, step, settings))
+        for group in groups:
+            for param, grad in zip(group.params, group.grads, strict=True):
+                weight = whole_source(local_part(param))
+                if weight is None:
+                    if group.needed and not states.get(param):
+                        arrays = len(group.needed - {STEP})
+                        self._store.make_compute_room(arrays * param.nbytes, "The optimizer's state")
+                    plain.append(next_piece(states, param, grad.to_dense(), group))
+                    continue
+                updates += self._slab_updates(param, weight, local_part(grad), group, multiplier)
+                if isinstance(weight, Replicated):
+                    replicated.append(weight)
         call = None
         if isinstance(self._store, DeviceStore):
-            self._run_on_device(self._store, ready, updates, multiplier)
+            self._run_on_device(self._store, plain, updates, multiplier)
         else:
-            call = self._algorithm.update(ready, multiplier)
+            call = self._algorithm.update(plain, multiplier)
             self._run(updates, multiplier)
         if replicated:
             slabs = (parts for weight in replicated for parts in weight.slabs_to_exchange())
             replicated[0].replicas.exchange(slabs, "the updated weights")
-        advance_counters(groups, self._optimizer.state)
-        self._repeater.remember(None if updates else call, groups, self._optimizer.state)
+        advance_counters(groups, states)
+        self._replay.record(None if updates else call, groups, states)
+
+    def _slab_updates(
+        self, param: torch.Tensor, weight: Slabs, grad: torch.Tensor, group: Group, multiplier: float
+    ) -> list[_Update]:
+        state = self._optimizer.state[param] if group.needed else {}
+        step = next_step(state, group)
+        arrays = self.stored_state(param, weight, state, group.settings)
+        gradient = whole_source(grad)
+        if not isinstance(gradient, Sharded):
+            gradient = stored_gradient(weight, grad)
+        torch.autograd.graph.increment_version(param)
+        first = _Update(
+            self._algorithm, group.settings, step, multiplier, _owned(weight), _owned(gradient), arrays, self._on_tear
+        )
+        return [replace(first, index=index) for index in range(len(weight.geometry))]
 
     def _run(self, updates: Sequence[_Update], multiplier: float) -> None:
         batch: list[pieces.Piece] = []
-        nbytes, limit = 0, min(_BATCH_BYTES, self._store.capacity_bytes // 16)
+        nbytes = 0
+        limit = min(_BATCH_BYTES, self._store.capacity_bytes // 16)
         for update in updates:
             if self._store.has_evicted and update.weight.pinned is None:
                 update.defer()
@@ -152,7 +176,8 @@ class FusedStep:
             nbytes += batch[-1].grad.nbytes
             if nbytes > limit and self._store.disk is not None:
                 self._algorithm.update(batch, multiplier)
-                batch, nbytes = [], 0
+                batch = []
+                nbytes = 0
         self._algorithm.update(batch, multiplier)
 
     @staticmethod
@@ -161,8 +186,9 @@ class FusedStep:
     ) -> None:
         """The first slabs stay on the GPU, as many as fit: it then has work while the host begins on the rest."""
         if store.device_budget is not None:
-            store.device_budget.end_survey()
-        room, numel = store.update_room_bytes, sum(piece.param.numel() for piece in batch)
+            store.device_budget.end_profiling()
+        room = store.update_room_bytes
+        numel = sum(piece.param.numel() for piece in batch)
 
         def run() -> None:
             store.make_compute_room(fused.scratch_bytes(numel), "The optimizer's update")
@@ -182,7 +208,7 @@ class FusedStep:
         if batch:
             run()
 
-    def _stored_state(
+    def stored_state(
         self, param: torch.Tensor, weight: Slabs, state: dict[str, Any], settings: pieces.Settings
     ) -> dict[str, Stored]:
         """Creates what `state` lacks, and moves into the store what was put there from outside."""
@@ -190,7 +216,8 @@ class FusedStep:
             state.setdefault(STEP, step_counter(0))
         arrays = {}
         for name, spec in self._algorithm.state_specs(settings, pieces.QUANT_BLOCK, weight.dtype).items():
-            source = None if (given := state.get(name)) is None else whole_source(local_part(given))
+            given = state.get(name)
+            source = None if given is None else whole_source(local_part(given))
             if source is None or source.key != (weight.key, name) or source.dtype != spec.dtype:
                 geometry = self._state_geometry(weight.geometry, settings, name)
                 source = weight.state(geometry, spec.dtype, (weight.key, name), spec.fill)
@@ -207,33 +234,21 @@ class FusedStep:
         # The blocks of 8-bit state follow the indices, not the weight's order in memory.
         return replace(geometry, stride=torch.empty(geometry.shape, device="meta").stride())
 
-    def state_dict(self) -> dict[str, Any]:
-        optimizer = self._optimizer
-        with on_masters(optimizer):
-            live = optimizer.state
-            optimizer.state = defaultdict(dict, {**live, **state_dicts.export_all(optimizer, self._algorithm)})
-            try:
-                return map_tensors(_as_one_tensor, torch.optim.Optimizer.state_dict(optimizer))  # type: ignore[no-any-return]
-            finally:
-                optimizer.state = live
+    def saving(self, groups: Sequence[ParamGroup]) -> contextlib.AbstractContextManager[None]:
+        return state_dicts.saving(self._optimizer, groups)
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        optimizer, imported = self._optimizer, dict[torch.Tensor, dict[str, Any]]()
-        with on_masters(optimizer), storing_results():
-            rest = state_dicts.import_all(optimizer, self._algorithm, saved, imported)
-            torch.optim.Optimizer.load_state_dict(optimizer, rest)
-            optimizer.state.update(imported)
-        self.adopt_state()
+    @contextlib.contextmanager
+    def loading(self, groups: Sequence[ParamGroup]) -> Iterator[None]:
+        with storing_results(), state_dicts.loading(self._optimizer, groups):
+            yield
 
     @torch.no_grad()
-    def adopt_state(self) -> None:
-        """Puts state from before `prepare`, or from a state dict, where its parameter is."""
-        for group in self._optimizer.param_groups:
-            for param in group["params"]:
-                if state := self._optimizer.state.get(param):
-                    if (weight := whole_source(local_part(param))) is not None:
-                        state.pop("master", None)
-                        self._stored_state(param, weight, state, self._algorithm.settings(group))
-                    else:
-                        for name in state.keys() - {STEP}:
-                            state[name] = state[name].to(param.device)
+    def adopt_state(self, groups: Sequence[ParamGroup]) -> None:
+        for group in groups:
+            for param in filter(self._optimizer.state.get, group["params"]):
+                state = self._optimizer.state[param]
+                if (weight := whole_source(local_part(param))) is not None:
+                    state.pop(MASTER, None)
+                    self.stored_state(param, weight, state, self._algorithm.settings(group))
+                else:
+                    state.update({name: state[name].to(param.device) for name in state.keys() - {STEP}})

@@ -1,4 +1,8 @@
-"""The optimizer that `prepare` returns."""
+"""The optimizer that `prepare` returns.
+
+A step averages the gradients over the ranks, finds their norm, and then either is skipped or hands each parameter
+group to its update rule (`rules.py`), with the factor that clips.
+"""
 
 from __future__ import annotations
 
@@ -10,36 +14,41 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from outgrow._nested import map_tensors
 from outgrow.errors import InputError, OutgrowError
-from outgrow.optim import pieces
-from outgrow.parallel.joined import exact_source
-from outgrow.parallel.layouts import local_part
-from outgrow.params import HALF, Gradient, Handle, Stored, whole_source
-from outgrow.params.widened import Widened
+from outgrow.memory import Store
+from outgrow.optim.algorithms import Settings
+from outgrow.optim.clipping import GradientCheck
+from outgrow.optim.optimizer import NativeOptimizer
+from outgrow.optim.state import MASTER, ParamGroup
+from outgrow.parallel import exact_source, local_part
+from outgrow.params import HALF, Encoded, Handle, Stored, whole_source
 from outgrow.planning.plans import Plan
 from outgrow.precision.casts import refine
-from outgrow.precision.scaler import Scale
-from outgrow.step.backward import Accumulation, scale_gradients
+from outgrow.step.backward import Accumulation, ModelBackward
 from outgrow.step.fused import FusedStep
-from outgrow.step.generic import GenericStep
-from outgrow.step.norm import UsedGradients, sum_squares
+from outgrow.step.generic import GenericStep, as_one_tensor, make_state_plain, on_masters
+from outgrow.step.generic import parameters_of as parameters_of
+from outgrow.step.gradients import UsedGradients, clear_gradients, scale_gradients, sum_squares
+from outgrow.step.rules import UpdateRule, assign, rules_for
 
 MOST_HOPELESS_SKIPS = 20
-
-_prepared: weakref.WeakValueDictionary[int, PreparedOptimizer] = weakref.WeakValueDictionary()
+"""So many skipped steps in a row, at a loss scale that cannot go lower, end in an error."""
+_OUTSIDE = "a tensor outside the model"
 
 
 def prepared_from(optimizer: torch.optim.Optimizer) -> PreparedOptimizer | None:
     """`optimizer` if `prepare` returned it, or what `prepare` returned for it."""
-    return optimizer if isinstance(optimizer, PreparedOptimizer) else _prepared.get(id(optimizer))
+    if isinstance(optimizer, PreparedOptimizer):
+        return optimizer
+    return vars(optimizer).get("_prepared", lambda: None)()  # type: ignore[no-any-return]
 
 
 class _Skipped(Exception):
-    """Unwinds an optimizer that is in the middle of its closure."""
+    """Unwinds a step whose gradients are not finite, perhaps from the middle of its closure."""
 
 
 def _shared(name: str) -> Any:
@@ -49,41 +58,72 @@ def _shared(name: str) -> Any:
 class PreparedOptimizer(torch.optim.Optimizer):
     """Shares its groups and state with the user's optimizer, so a scheduler on either one steers both."""
 
-    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
+    param_groups = _shared("param_groups")
+    state = _shared("state")
+    defaults = _shared("defaults")
 
     def __init__(
         self,
         inner: torch.optim.Optimizer,
         model: nn.Module,
-        scope: Any,  # SHIM: the engine's forward context, until it calls prepare_optimizers
+        backward: ModelBackward,
+        store: Store,
         plan: Plan,
-        scale: Scale,
         max_grad_norm: float | None,
+        after_step: Callable[[], None],
     ) -> None:
-        self._inner, self._scope, self._scale, self._max_grad_norm = inner, scope, scale, max_grad_norm
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
-        self._hopeless_skips, self._clip = 0, 1.0
         self.plan = plan
-        self.grad_norm: float | None = None
-        self.skipped = False
+        self.finished_steps = 0
+        """The steps since `prepare` that were made whole, or skipped."""
+        self.torn = False
+        """Whether an update raised half-way, so that weights and state belong to no one step."""
+        self._inner = inner
+        self._model = weakref.ref(model)
+        self._names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
+        self._store = store
+        self._after_step = after_step
+        self._released = False
+        self._max_grad_norm = max_grad_norm or (inner.max_grad_norm if isinstance(inner, NativeOptimizer) else None)
+        self._check = GradientCheck(MOST_HOPELESS_SKIPS)
+        self._used = UsedGradients([])
         # The base class sets up its hooks here as it does in __init__, without emptying the groups.
         torch.optim.Optimizer.__setstate__(self, {})
-        self._rule: FusedStep | GenericStep = GenericStep(inner, scope.store, scope.team)
-        if (algorithm := pieces.algorithm_for(inner)) is not None:
-            self._rule = FusedStep(inner, algorithm, scope.store)
+
+        self._rules = rules_for(inner, store, backward.parallel, functools.partial(setattr, self, "torn", True))
+        self._adopt_state()
+        if not any(isinstance(rule, GenericStep) for rule in self._assigned()):
             # Its step() is never called, so its hooks become ours.
             self._optimizer_step_pre_hooks = inner._optimizer_step_pre_hooks
             self._optimizer_step_post_hooks = inner._optimizer_step_post_hooks
-        self._rule.adopt_state()
-        names, stepped = self._names, functools.partial(parameters_of, inner)
-        self._accumulation = Accumulation(lambda: [*names, *stepped()], stepped, scale, shared=bool(scope.team))
-        self._team, self._model = scope.team, weakref.ref(model)
-        self._reducer = scope.team.reducer if scope.team else None
+
+        self._backward = backward
+        self._parallel = backward.parallel
+        self._reducer = backward.parallel.reducer if backward.parallel else None
+        self._accumulation = Accumulation(backward, functools.partial(parameters_of, inner))
+        backward.accumulations.append(self._accumulation)
+        if len(backward.accumulations) == 1:  # the first also has the parameters that no optimizer updates
+            self._claim(list(self._names))
+        self._claim(parameters_of(inner))
+        vars(inner)["_prepared"] = weakref.ref(self)
+
+    def _claim(self, params: list[Tensor]) -> None:
+        self._backward.claim(params, self._accumulation)
         if self._reducer is not None:
-            self._reducer.weights = self._accumulation
-        self._enrol()
-        self._used = UsedGradients([])
-        _prepared[id(inner)] = self
+            self._reducer.enrol([(self._names.get(param, _OUTSIDE), param) for param in params], self._accumulation)
+
+    def _assigned(self) -> dict[UpdateRule, list[ParamGroup]]:
+        return assign(self._rules, self._inner.param_groups)
+
+    def _adopt_state(self) -> None:
+        for rule, groups in self._assigned().items():
+            rule.adopt_state(groups)
+
+    def _check_not_released(self) -> None:
+        if self._released:
+            raise OutgrowError(
+                "og.release() has ended this prepared optimizer. Use the one that you built, which has its state, or "
+                "pass that to og.prepare() again."
+            )
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
@@ -92,19 +132,17 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: PreparedOptimizer, *args: Any, **kwargs: Any) -> Any:
-            hooks = (self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks)
-            everywhere = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
-            watching = any(hooks) or any(everywhere) or torch._C._autograd._profiler_enabled()
-            return (watched if watching else func)(self, *args, **kwargs)
+            hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+            if hooks or global_hooks or torch._C._autograd._profiler_enabled():
+                return watched(self, *args, **kwargs)
+            return func(self, *args, **kwargs)
 
         return step
 
-    def _enrol(self) -> None:
-        if self._reducer is not None:
-            self._reducer.enrol((name, param) for param, name in self._names.items())
-            self._reducer.enrol(("a tensor outside the model", param) for param in parameters_of(self._inner))
-
     def __getattr__(self, name: str) -> Any:
+        if name == "_scope":  # SHIM: use _store
+            return type("Scope", (), {"store": self._store})
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._inner, name)
@@ -116,191 +154,228 @@ class PreparedOptimizer(torch.optim.Optimizer):
         return f"Prepared{self._inner!r}"
 
     @property
-    def loss_scale(self) -> float:
-        return self._scale.value
+    def inner(self) -> torch.optim.Optimizer:
+        self._check_not_released()
+        return self._inner
 
     @property
-    def inner(self) -> torch.optim.Optimizer:
-        return self._inner
+    def grad_norm(self) -> float | None:
+        return self._check.grad_norm
+
+    @property
+    def skipped(self) -> bool:
+        return self._check.skipped
+
+    @property
+    def loss_scale(self) -> float:
+        return self._backward.scale.value
 
     @property
     def scale_state(self) -> list[Any] | None:
         """What a dynamic loss scale goes on from. One that is fixed has none, and takes none."""
-        scale = self._scale
+        scale = self._backward.scale
         return [scale.value, scale.good_steps, scale.overflows] if scale.rules.dynamic else None
 
     @scale_state.setter
     def scale_state(self, state: list[Any] | None) -> None:
-        if state is not None and self._scale.rules.dynamic:
-            self._scale.value, self._scale.good_steps, self._scale.overflows = state
+        scale = self._backward.scale
+        if state is not None and scale.rules.dynamic:
+            scale.value, scale.good_steps, scale.overflows = state
 
-    def has_unused_gradients(self) -> bool:
-        """Whether a backward pass since the last step has left anything for the next."""
-        params = [param for param in parameters_of(self._inner) if param.grad is not None]
-        return bool(params and self._reducer._calls) if self._reducer else self._used.leaves_any(params)
-
-    def complete_stored_state(self, param: torch.Tensor, state: dict[str, Any], settings: pieces.Settings) -> bool:
-        """Adds blank state in the store to `state`, if that is where `param` is."""
-        assert isinstance(self._rule, FusedStep)
-        if (weight := whole_source(local_part(param))) is not None:
-            self._rule._stored_state(param, weight, state, settings)
-        return weight is not None
-
-    def backward(
-        self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, *, retain_graph: bool = False
-    ) -> None:
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None, *, retain_graph: bool = False) -> None:
         """Scales and back-propagates. Calls add up; with `weight`, the step uses their weighted mean."""
+        self._check_not_released()
         if weight is not None:
             weight = float(weight)
             if not 0 <= weight < math.inf:
                 raise InputError(f"optimizer.backward(): got weight={weight}. Pass a finite number, 0 or more.")
-        self._accumulation.backward(loss, weight, retain_graph)
+        self._backward.backward(self._accumulation, loss, weight, retain_graph)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss, reducer = None, self._reducer
+        self._check_not_released()
+        params = parameters_of(self._inner)
+        loss = None
 
-        def evaluate() -> Any:
+        def evaluate() -> float:
+            """Runs the closure, if any, and returns the factor that clips."""
             nonlocal loss
             if closure is not None:
-                if reducer is not None:
-                    reducer.hide_average()
-                with torch.enable_grad():
-                    loss = closure()
-                if reducer is not None and loss is not None:
-                    loss = reducer.average_loss(loss)
-            self._clip = multiplier = self._check_gradients()
-            if isinstance(self._rule, FusedStep):
-                self._rule.update(multiplier)
-            elif multiplier != 1:
-                scale_gradients(parameters_of(self._inner), multiplier)
+                loss = self._run_closure(closure)
+            return self._check_gradients(params)
+
+        def evaluate_and_clip() -> Any:
+            scale_gradients(params, evaluate())
             return loss
 
-        try:
-            with reducer.stepping() if reducer else contextlib.nullcontext():
-                if isinstance(self._rule, FusedStep):
-                    evaluate()
-                elif closure is not None:
-                    loss = self._rule.step(evaluate)
-                else:
-                    evaluate()
-                    self._rule.step(None)
-                    if self._clip != 1:  # `.grad` stays unclipped, as it does for the native kernels
-                        scale_gradients(parameters_of(self._inner), 1 / self._clip)
-        except _Skipped:
-            self._after_overflow()
-        else:
-            self.skipped, self._hopeless_skips = False, 0
-            self._scale.after_good_step()
-        if self._team is not None and (model := self._model()) is not None:
-            self._team.keep_first_ranks_buffers(model)
-        self._accumulation.reset()
-        self._inner._opt_called = self._scope.stepped = True  # type: ignore[attr-defined]
-        getattr(self._scope, "after_step", lambda: None)()  # SHIM
-        if reducer is None:
-            self._used = UsedGradients(parameters_of(self._inner))
-        for budget in self._scope.store.budgets:
-            budget.end_survey()
+        assigned = self._assigned()
+        first_rule = next(iter(assigned), None)
+        was_torn = self.torn
+        with contextlib.suppress(_Skipped), self._reducer.stepping() if self._reducer else contextlib.nullcontext():
+            if closure is not None and len(assigned) == 1 and isinstance(first_rule, GenericStep):
+                self.torn = True
+                loss = first_rule.update_with_closure(evaluate_and_clip)
+            else:
+                multiplier = evaluate()
+                was_torn = self.torn  # the closure's forward pass runs the deferred updates
+                self.torn = True
+                for rule, groups in assigned.items():
+                    rule.update(groups, multiplier)
+        self.torn = was_torn
+        self._finish_step(params)
         return loss
 
-    def _check_gradients(self) -> float:
-        """Sets `grad_norm`, and returns the factor that clips."""
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
         if self._reducer is not None:
-            self._reducer.show_average(hyperparameters(self._inner))
-        add_up = self._reducer.sum_squares if self._reducer else sum_squares
-        self._squares = squares = add_up(parameters_of(self._inner))
-        self.grad_norm = math.sqrt(sum(total for _, total in squares))
-        if not math.isfinite(self.grad_norm):
+            self._reducer.hide_average()
+        with torch.enable_grad():
+            loss = closure()
+        if self._reducer is not None and loss is not None:
+            loss = self._reducer.average_loss(loss, self._accumulation)
+        return loss
+
+    def _check_gradients(self, params: list[Tensor]) -> float:
+        """Sets `grad_norm`, and returns the factor that clips."""
+        if self._reducer is None:
+            squares = sum_squares(params)
+        else:
+            self._backward.note_unused(self._reducer._passes > 0)
+            self._reducer.show_average(hyperparameters(self._inner), params)
+            squares = [total for _, total in self._reducer.sum_squares(params)]
+        multiplier = self._check.grad_multiplier(squares, self._max_grad_norm)
+        if self._check.skipped:
             raise _Skipped
-        return 1.0 if self._max_grad_norm is None else min(1.0, self._max_grad_norm / (self.grad_norm + 1e-6))
+        return multiplier
 
-    def _after_overflow(self) -> None:
-        applied = self._accumulation.applied
-        self.skipped = True
-        self._hopeless_skips += not applied.can_back_off
-        applied.after_overflow()
-        if self._hopeless_skips >= MOST_HOPELESS_SKIPS:
-            bad = {param for param, total in self._squares if not math.isfinite(total)}
-            name = next((name for param, name in self._names.items() if param in bad), "a tensor outside the model")
-            raise OutgrowError(
-                f"{self._hopeless_skips} steps in a row were skipped because gradients were not finite at a loss scale "
-                f"of {applied.value:g}, first in {name}. Check the data and the loss, lower the learning rate or the "
-                "scale, or use precision='bf16' or 'fp32'."
-            )
-
-    def release(self) -> None:
-        """Hands the state back to the user's optimizer, in plain tensors."""
-        for state in self._inner.state.values():
-            state.update(map_tensors(lambda tensor: tensor.clone() if isinstance(tensor, Handle) else tensor, state))
-        del _prepared[id(self._inner)]
+    def _finish_step(self, params: list[Tensor]) -> None:
+        scale = self._accumulation.applied_scale
+        hopeless = self.skipped and not scale.can_back_off
+        self._backward.after_step(self._accumulation, self.skipped)
+        if self._parallel is None:
+            self._used = UsedGradients(params)
+        elif (model := self._model()) is not None:
+            self._parallel.broadcast_buffers(model)
+        self.finished_steps += 1
+        vars(self._inner)["_opt_called"] = True  # or a scheduler on it warns
+        self._after_step()
+        if hopeless:
+            advice = f" The loss scale is {scale.value:g}." if scale.value != 1 or scale.rules.dynamic else ""
+            if self.plan.precision == "fp16":
+                advice += " With precision='bf16' or 'fp32' gradients have more range."
+            self._check.count_skip(lambda at: self._names.get(params[at], _OUTSIDE), advice)
+        for budget in self._store.budgets:
+            budget.end_profiling()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._check_not_released()
         self._accumulation.reset()
-        for param in parameters_of(self._inner):
-            if (grad := param.grad) is not None and not set_to_none:
-                source = whole_source(grad)
-                if isinstance(source, Gradient):  # a deferred update may still need the old one
-                    param.grad = Handle(source.blank_twin(source.key))
-                else:
-                    param.grad = grad.detach().zero_()
-            else:
-                param.grad = None
+        clear_gradients(parameters_of(self._inner), set_to_none)
+
+    def abandon_step(self) -> None:
+        """Forgets the passes since the last step, also one that raised. Needs no other rank."""
+        if self._reducer is not None:
+            self._reducer.abandon()
+        self.zero_grad()
+
+    def has_unused_gradients(self) -> bool:
+        """Whether a backward pass since the last step has left anything for the next."""
+        params = [param for param in parameters_of(self._inner) if param.grad is not None]
+        if self._reducer is None:
+            return self._used.any_new(params)
+        return bool(params) and (self._reducer._passes > 0 or self._accumulation.unused)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        known = {*self._names, *parameters_of(self._inner)}
+        self._check_not_released()
         self._inner.add_param_group(param_group)
-        if self._team is not None:
-            self._team.take_first_ranks((p for p in parameters_of(self._inner) if p not in known), "a new group")
-        self._enrol()
-        for param in self.param_groups[-1]["params"]:
-            if isinstance(frozen := whole_source(local_part(param)), Widened):
-                frozen.widen()  # a weight that trains needs all 32 bits
-            if (weight := whole_source(local_part(param))) is not None and weight.exact is weight:
-                kept = weight.owned if weight.collective else weight
-                if isinstance(kept, Stored) and kept.dtype in HALF:
-                    values = Stored(kept.store, kept.geometry, kept.dtype, "other")
-                    values.fill_from(kept)
-                    kept.add_master()
-                    kept.exact.fill_from(values)
+        params = self.param_groups[-1]["params"]
+        for other in self._backward.accumulations:
+            if other is not self._accumulation and not set(other.stepped()).isdisjoint(params):
+                self.param_groups.pop()
+                raise InputError("add_param_group(): another of the model's optimizers has one of these parameters.")
+        if self._parallel is not None:
+            self._parallel.group.broadcast([p for p in params if p not in self._backward.owners], "a new group")
+        self._claim(params)
+        for param in params:
+            _give_master(param)
 
     def state_dict(self) -> dict[str, Any]:
         """In the form that the user's optimizer saves. Stored tensors are handles, which pickle as plain ones."""
-        saved, parameters = self._rule.state_dict(), parameters_of(self._inner)
-        masters = {at: exact_source(param) for at, param in enumerate(parameters) if param.dtype in HALF}
-        if any(masters.values()):
-            saved["masters"] = {at: Handle(master) for at, master in masters.items() if master is not None}
+        with on_masters(self.inner), contextlib.ExitStack() as stack:
+            for rule, groups in self._assigned().items():
+                stack.enter_context(rule.saving(groups))
+            saved: dict[str, Any] = map_tensors(as_one_tensor, self._inner.state_dict())
+        sources = {at: exact_source(p) for at, p in enumerate(parameters_of(self._inner)) if p.dtype in HALF}
+        if masters := {at: Handle(source) for at, source in sources.items() if source is not None}:
+            saved["masters"] = masters
         if self.scale_state is not None:
             saved["loss_scale"] = self.scale_state
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the model first: a saved master counts only where it still rounds to the weight."""
-        self._rule.load_state_dict({key: state_dict[key] for key in state_dict.keys() - {"masters", "loss_scale"}})
+        with on_masters(self.inner), contextlib.ExitStack() as stack:
+            for rule, groups in self._assigned().items():
+                stack.enter_context(rule.loading(groups))
+            self._inner.load_state_dict({key: state_dict[key] for key in state_dict.keys() - {"masters", "loss_scale"}})
+        self._adopt_state()
         for at, param in enumerate(parameters_of(self._inner)):
-            saved = state_dict.get("masters", {}).get(at, state_dict["state"].get(at, {}).get("master"))
+            saved = state_dict.get("masters", {}).get(at, state_dict["state"].get(at, {}).get(MASTER))
             if saved is not None and param.dtype in HALF and (master := exact_source(param)) is not None:
                 refine(master, saved, param.dtype)
         self.scale_state = state_dict.get("loss_scale")
 
+    def complete_stored_state(self, param: Tensor, state: dict[str, Any], settings: Settings) -> bool:
+        """Adds blank state in the store to `state`, if that is where `param` is."""
+        if (weight := whole_source(local_part(param))) is not None:
+            rule = next(rule for rule in self._rules if isinstance(rule, FusedStep))
+            rule.stored_state(param, weight, state, settings)
+        return weight is not None
+
+    @torch.no_grad()
+    def release(self) -> None:
+        """Leaves the user's optimizer with its state in plain tensors, and ends this one. Every rank must call it."""
+        inner = self.inner
+        for param in parameters_of(inner):
+            weight = whole_source(local_part(param))
+            if weight is not None and isinstance(weight.owned, Stored):
+                for index in list(weight.owned.due):
+                    weight.owned.finish_update(index)
+        make_state_plain(inner)
+        self._backward.close()
+        if self._reducer is not None:
+            self._reducer.close()
+        del vars(inner)["_prepared"]
+        self._released = True
+
+
+def _give_master(param: Tensor) -> None:
+    """Gives all 32 bits to a weight that was frozen in 16, and now trains."""
+    weight = whole_source(local_part(param))
+    if isinstance(weight, Encoded):
+        weight.decode_for_good()
+    if weight is None or weight.exact is not weight:
+        return
+    kept = weight.owned if weight.collective else weight
+    if isinstance(kept, Stored) and kept.dtype in HALF:
+        values = Stored(kept.store, kept.geometry, kept.dtype, "other")
+        values.fill_from(kept)
+        kept.add_master()
+        kept.exact.fill_from(values)
+
 
 def hyperparameters(optimizer: torch.optim.Optimizer | None) -> str:
-    """In a form that ranks can compare."""
+    """The numbers in the optimizer's groups, in a form that ranks can compare."""
 
     def shown(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [shown(item) for item in value]
-        return (
-            f"{float(value):.9g}"
-            if isinstance(value, float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
-            else value
-            if isinstance(value, int)
-            else None
-        )
+        if isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1):
+            return f"{float(value):.9g}"
+        return value if isinstance(value, int) else None
 
-    groups = optimizer.param_groups if optimizer else []
-    kept = ({k: len(v) if k == "params" else shown(v) for k, v in g.items() if k != "param_names"} for g in groups)
-    return "; ".join(", ".join(f"{k}={v}" for k, v in group.items() if v is not None) for group in kept)
-
-
-def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]] if optimizer else []
+    described = []
+    for group in optimizer.param_groups if optimizer else []:
+        values = {key: shown(value) for key, value in group.items() if key not in ("params", "param_names")}
+        values = {"params": len(group["params"]), **values}
+        described.append(", ".join(f"{key}={value}" for key, value in values.items() if value is not None))
+    return "; ".join(described)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
 from outgrow.errors import InputError
 from outgrow.memory import Store
-from outgrow.optim.optimizer import NativeOptimizer
-from outgrow.parallel.joined import exact_source
-from outgrow.parallel.reducer import Reducer
+from outgrow.parallel import Reducer, exact_source
 from outgrow.parallel.team import Team
 from outgrow.params import HALF
 from outgrow.planning.plans import Plan
 from outgrow.precision.scaler import LossScaler, Scale
+from outgrow.step.backward import ModelBackward
+from outgrow.step.generic import elementwise_state as elementwise_state
 from outgrow.step.optimizer import PreparedOptimizer, parameters_of, prepared_from
 
 
@@ -26,7 +24,7 @@ def prepare_optimizers(
     model: nn.Module,
     *,
     store: Store,
-    team: Team | None,
+    team: Team | None,  # SHIM: a ParallelState
     plan: Plan,
     scaler: LossScaler | None,
     max_grad_norm: float | None,
@@ -36,17 +34,13 @@ def prepare_optimizers(
     if not optimizers:
         return []
     if team is not None:
-        team.reducer = Reducer(team.replicas, team.everyone, store, plan.zero)
+        team.reducer = Reducer(team.replicas, team.group.communicator, store, plan.zero)
     if scaler is None and plan.precision == "fp16":
         scaler = LossScaler()
-    scale = Scale.start(scaler)
-    scope = SimpleNamespace(store=store, team=team, after_step=after_step)
-    prepared = []
+    backward = ModelBackward(Scale.start(scaler), team)
     for optimizer in optimizers:
         _convert_state(optimizer)
-        own_norm = optimizer.max_grad_norm if isinstance(optimizer, NativeOptimizer) else None
-        prepared.append(PreparedOptimizer(optimizer, model, scope, plan, scale, max_grad_norm or own_norm))
-    return prepared
+    return [PreparedOptimizer(each, model, backward, store, plan, max_grad_norm, after_step) for each in optimizers]
 
 
 def check_optimizers(optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -65,15 +59,6 @@ def check_optimizers(optimizers: Sequence[torch.optim.Optimizer]) -> None:
                     f"og.prepare(): optimizers {owners[param]} and {position} both have a parameter of shape "
                     f"{tuple(param.shape)}. Give each parameter to one optimizer."
                 )
-
-
-def elementwise_state(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, dict[str, Any], str]]:
-    """The parameter, its state and the key, wherever the state has a value for each element of a parameter."""
-    for param, state in optimizer.state.items():
-        if isinstance(param, torch.Tensor) and isinstance(state, dict):
-            for name, value in state.items():
-                if name != "step" and isinstance(value, torch.Tensor) and value.shape == param.shape:
-                    yield param, state, name
 
 
 def _convert_state(optimizer: torch.optim.Optimizer) -> None:
