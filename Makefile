@@ -35,6 +35,6 @@ gpu: $(INSTALLED)
 
 setup: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml CMakeLists.txt scripts/set_up.py $(wildcard csrc/* csrc/*/*)
+$(INSTALLED): pyproject.toml CMakeLists.txt scripts/set_up.py $(wildcard csrc/*/*)
 	$(PYTHON) scripts/set_up.py $(VENV)
 	touch $@

@@ -186,11 +186,12 @@ class _Forward(StandIn):
             if any(budget.profiling for budget in store.budgets):
                 store.settle()
             if self.block_name is not None:
-                return recompute(self.module, self.block_name, self._forward, args, kwargs)
+                distributed = self.context.parallel is not None
+                return recompute(self.module, self.block_name, self._forward, args, kwargs, distributed=distributed)
             return self._forward(*args, **kwargs)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.context._promotes and in_backward():  # a second run has to succeed where the first did
+        if self.context._promotes and in_backward():  # the second run of a user's checkpoint
             with PromoteDtypes():
                 return self.__wrapped__(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)

@@ -16,7 +16,7 @@ from outgrow.engine import process
 from outgrow.engine.convert import check_values_exist, convert_model, has_16_bit_weights
 from outgrow.engine.engine import Engine
 from outgrow.engine.forward import ForwardContext
-from outgrow.engine.stores import close_if_empty, lift_budget, loading, store_for
+from outgrow.engine.stores import close_if_empty, loading, store_for
 from outgrow.errors import InputError
 from outgrow.formats import Reader, open_weights
 from outgrow.fused import fuse_modules, native_replacements
@@ -88,7 +88,7 @@ def release(model: M) -> M:
     with engine.group.together("og.release()"):
         engine.check_release_fits(within_budget=shares_store)
     if not shares_store:
-        lift_budget(engine.store)
+        engine.store.lift_limits()
     registry.remove_model(model)
     engine.release()
     if not shares_store:

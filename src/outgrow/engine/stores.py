@@ -1,4 +1,4 @@
-"""A model's store: choosing it, bringing it under its budgets while the weights move in, and lifting those."""
+"""A model's store: choosing it, and bringing it under its budgets while the weights move in."""
 
 from __future__ import annotations
 
@@ -29,14 +29,6 @@ def loading(store: Store, plan: Plan) -> Iterator[None]:
     """Around the move of a model into `store`, which afterwards holds the plan's budgets."""
     with _loading_host(store, plan), _loading_device(store, plan):
         yield
-
-
-def lift_budget(store: Store) -> None:
-    """Frees the process of the store's ceilings. The store's cache grows no further."""
-    if store.budget is not None:
-        store.cache_bytes = store.capacity_bytes
-        store.budget.end_profiling()
-        store.budget = None
 
 
 def close_if_empty(store: Store) -> None:
