@@ -2,11 +2,14 @@
 
 import gc
 import json
+import os
 import random
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
+from torch.testing import assert_close
 
 from outgrow.cli import main
 from tests.support import tiny
@@ -49,6 +52,24 @@ def plain_run(folder, rows, batch_size, adapt=lambda model: model):
 
 def metrics(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def numbers(steps):
+    return [{name: value for name, value in s.items() if not name.endswith(("seconds", "bytes"))} for s in steps]
+
+
+def weights(out):
+    (file,) = out.glob("*.safetensors")
+    return load_file(file)
+
+
+def assert_same_run(out, unbroken):
+    assert numbers(metrics(out)) == numbers(metrics(unbroken))
+    assert_close(weights(out), weights(unbroken), rtol=0, atol=0)
+
+
+def kept(out):
+    return sorted(os.listdir(out / "checkpoints"))
 
 
 def arguments(folder, flags, out="out"):

@@ -45,6 +45,14 @@ def test_flags_win_and_paths_start_at_the_file(launched, encoding):
     ]
 
 
+@pytest.mark.parametrize(("given", "meant"), [("7", 7), ("0.1", 0.1), ("'10%'", 0.1)])
+def test_warm_up_is_steps_or_a_share(launched, given, meant):
+    Path("run.toml").write_text(f"warmup = {given}")
+    for words in (["--config", "run.toml"], ["--warmup", given.strip("'")]):
+        assert main(["finetune", "m", "d", "--out", "o", *words]) == 0
+    assert [repr(options.warmup) for options in launched] == [repr(meant)] * 2
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -85,8 +85,24 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, capsys):
     model.save_pretrained(tmp_path / "model")
     write_rows(tmp_path / "data.jsonl", [8])
     assert main(arguments(tmp_path, PLAIN)) == 1
-    assert "The loss is nan at step 1" in capsys.readouterr().err
+    assert capsys.readouterr().err.endswith("nan at step 1. No weight has changed yet, so check the model's files.\n")
     assert not (tmp_path / "out" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("precision", "more"), [("fp32", ""), ("bf16", ", or pass --precision fp32")])
+def test_a_run_that_diverges_is_advised_only_what_it_has_not_tried(tmp_path, capsys, precision, more):
+    tiny.model(num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    write_rows(tmp_path / "data.jsonl", [8])
+    assert main(arguments(tmp_path, f"{PLAIN} --lr 1e18 --steps 9 --precision {precision}")) == 1
+    assert capsys.readouterr().err.endswith(f". Try a lower --lr{more}.\n")
+
+
+def test_a_run_that_ends_far_worse_says_so(tmp_path, capsys):
+    tiny.model(num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    write_rows(tmp_path / "data.jsonl", [8, 8])
+    first, last = finetune(tmp_path, f"{PLAIN} --lr 1 --weight-decay 0 --steps 2 --eval 0.5")
+    warning = f"The held-out loss rose from {first['initial_eval_loss']:.4f} to {last['eval_loss']:.4f}"
+    assert warning in capsys.readouterr().out and warning in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_ctrl_c_is_one_line_and_keeps_the_metrics(tmp_path, capsys, monkeypatch):

@@ -105,11 +105,13 @@ with contextlib.redirect_stderr(io.StringIO()) as refusal:
     assert main([*words, "1MiB"]) == 2
 least = int(re.search(r"at least (\\d+)MiB", refusal.getvalue())[1])
 assert main([*words, f"{least}MiB"]) == 0
+sys.stdin = io.TextIOWrapper(io.BytesIO(b"a b " * 250_000))
+assert main([*words[:2], "-", *words[3:], f"{least}MiB"]) == 2
 assert system.peak_resident_bytes() <= least << 20
 """
 
 
-def test_the_quoted_budget_holds_for_a_model_that_does_not_fit_it(tmp_path):
+def test_the_quoted_budget_holds_for_a_model_that_does_not_fit_it_and_a_prompt_that_is_refused(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 10_000, "num_hidden_layers": 4}
     with torch.device("meta"):
         model = tiny.model("qwen2", **sizes)

@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 import outgrow as og
 from outgrow.cli import main
-from outgrow.llm.export import merging
 from tests.cli.runs import PLAIN, arguments, finetune, metrics, plain_run, write_rows
 from tests.ranks import run
 from tests.support import tiny
@@ -75,7 +74,7 @@ def test_the_adapter_is_pefts_and_opens_from_any_folder(tmp_path, monkeypatch, f
 
 @pytest.mark.parametrize(("family", "same"), [("llama", {}), ("gpt2", {}), ("qwen3_moe", {"targets": ATTENTION})])
 def test_merging_gives_pefts_merged_model(tmp_path, monkeypatch, family, same):
-    monkeypatch.setattr(merging, "_PIECE_NUMEL", 100)
+    monkeypatch.setattr("outgrow.formats.export.SCRATCH_BYTES", 400)
     rows = inputs(tmp_path, family)
     finetune(tmp_path, f"{FLAGS} --merge --export-dtype fp32")
     assert_merged(tmp_path / "out", with_peft(tmp_path, rows, **same)[0])

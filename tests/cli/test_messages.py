@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,8 +10,10 @@ import sys
 import pytest
 import torch
 import transformers
+import typer
 
 from outgrow.cli import main
+from outgrow.cli.commands import app
 from tests.support import tiny
 
 
@@ -74,6 +77,11 @@ def offline_among_the_inputs(inputs, monkeypatch, capsys):
         ("model ids.jsonl --steps 1 --epochs 1", "Pass one of them"),
         ("model ids.jsonl --seq-len 129", "has 128 positions"),
         ("model ids.jsonl --schedule steep", "'steep' is not one of"),
+        ("model ids.jsonl --learning-rate 1e-4", "no option --learning-rate. Did you mean --lr?"),
+        ("model ids.jsonl --warmup_ratio=0.1", "Did you mean --warmup?"),
+        ("model ids.jsonl --warmup soon", "a share such as 0.1 or 10%"),
+        ("model ids.jsonl --warmup 1.5", "--warmup is 150% of the run"),
+        ("model ids.jsonl --warmup -0.1", "at least 0"),
         ("model ids.jsonl --colour", "No such option"),
         ("model ids.jsonl --device abacus", "--device is 'abacus'"),
         ("model ids.jsonl --device cuda:99", "GPUs"),
@@ -159,6 +167,17 @@ def test_data_as_json_reads_back_unchanged(capsys, tmp_path):
     (tmp_path / "again.jsonl").write_text(lines)
     assert main(["data", "bare", str(tmp_path / "again.jsonl"), "--json", "--limit", "9" * 30]) == 0
     assert capsys.readouterr().out == lines
+
+
+@pytest.mark.parametrize("name", ["finetune", "plan", "data", "generate", "export", "doctor"])
+def test_help_gives_switches_no_type_and_has_examples_that_parse(capsys, monkeypatch, name):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
+    assert main(["--help"]) == main([name, "--help"]) == 0
+    text = capsys.readouterr().out
+    examples = [shlex.split(line) for line in text.partition("Examples:")[2].strip().splitlines()]
+    assert "bool" not in text and examples
+    for _, command, *words in examples:
+        typer.main.get_command(app).commands[command].make_context(command, words)
 
 
 def test_help_and_early_refusals_do_not_wait_for_pytorch():

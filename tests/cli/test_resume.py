@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import re
 import shutil
 import signal
@@ -20,33 +19,15 @@ from outgrow.cli import main
 from outgrow.errors import DiskError
 from outgrow.llm.run import checkpoints, folder, loop
 from tests.cli.first_release import RUNS
-from tests.cli.runs import arguments, finetune, metrics, write_rows
+from tests.cli.runs import arguments, assert_same_run, finetune, kept, metrics, numbers, weights, write_rows
 from tests.support import tiny
 
 LENGTHS = [30, 4, 17, 9, 2, 25, 25, 12, 7, 30, 3, 8]
 FLAGS = "--precision fp32 --device cpu --lr 1e-2 --batch-size 4 --epochs 2 --eval 0.2"  # 3 steps an epoch
 
 
-def numbers(steps):
-    return [{name: value for name, value in s.items() if not name.endswith(("seconds", "bytes"))} for s in steps]
-
-
-def weights(out):
-    (file,) = out.glob("*.safetensors")
-    return load_file(file)
-
-
-def assert_same_run(out, unbroken):
-    assert numbers(metrics(out)) == numbers(metrics(unbroken))
-    assert_close(weights(out), weights(unbroken), rtol=0, atol=0)
-
-
 def samples(out):
     return re.findall('<dd dir="auto">(.*?)</dd>', (out / "report.html").read_text())
-
-
-def kept(out):
-    return sorted(os.listdir(out / "checkpoints"))
 
 
 def status(place, flags):
@@ -120,7 +101,7 @@ def test_the_samples_are_what_plain_transformers_generates(tmp_path, more):
     assert any(tmp_path.glob("out/tensorboard/*tfevents*")) == ("--tensorboard" in more)
     prompt, _, *replies = ([int(word) for word in text.split()] for text in samples(tmp_path / "out"))
     models = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "out"))
-    want = [model.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :].tolist() for model in models]
+    want = [model.generate(torch.tensor([prompt]), max_new_tokens=6 + 8)[0, len(prompt) :].tolist() for model in models]
     assert replies == want and want[0] != want[1]
 
 

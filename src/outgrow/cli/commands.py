@@ -3,18 +3,55 @@
 import importlib.metadata
 import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import typer.core
 
 from outgrow.cli.config import read_config
-from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, data_options, job_options, taking
+from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, OTHER_NAMES, data_options, job_options, taking
 from outgrow.cli.launch import import_libraries, launch
 from outgrow.cli.text import printable
-from outgrow.llm.options import ExportDtype, Precision
+from outgrow.errors import InputError
+from outgrow.llm.options import ExportDtype, Precision, flag
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Command(typer.core.TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_switch_types(super().get_params(ctx))
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Answers another trainer's name for a flag with ours."""
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            given = getattr(error, "option_name", "")
+            ours = OTHER_NAMES.get(given.lstrip("-").replace("-", "_"))
+            if ours and ours in (parameter.name for parameter in self.params):
+                raise InputError(f"There is no option {given}. Did you mean {flag(ours)}?") from None
+            raise
+
+
+class _Commands(typer.core.TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_switch_types(super().get_params(ctx))
+
+
+def _without_switch_types(parameters: list[Any]) -> list[Any]:
+    """typer's help shows `<bool>` beside a switch, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+def _command(*examples: str, name: str | None = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return app.command(name, cls=_Command, epilog="Examples:\n" + "\n".join(f"  outgrow {line}" for line in examples))
+
+
+app = typer.Typer(cls=_Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face causal language model: hub id or folder.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="Text, JSON Lines, JSON, CSV or Parquet: file or folder.")]
@@ -53,7 +90,11 @@ def outgrow(
     """Train models that are too big for the memory at hand."""
 
 
-@app.command()
+@_command(
+    "finetune Qwen/Qwen3-0.6B chats.jsonl --out run --memory 2GiB",
+    "finetune Qwen/Qwen3-0.6B chats.jsonl --out run --lora 16 --eval 5% --warmup 10%",
+    "finetune Qwen/Qwen3-0.6B chats.jsonl --out run --resume",
+)
 @taking(*FINETUNE)
 def finetune(
     context: typer.Context,
@@ -67,7 +108,7 @@ def finetune(
     launch(job_options(model, data, out, _one_length(context, flags)))
 
 
-@app.command()
+@_command("plan Qwen/Qwen3-0.6B chats.jsonl --memory 2GiB", "plan 70B --lora 16")
 @taking(*FINETUNE, *HARDWARE)
 def plan(
     context: typer.Context,
@@ -88,7 +129,7 @@ def plan(
     print_plan(options, Hardware(**{name: flags[name] for name in HARDWARE}), as_json=json)
 
 
-@app.command(name="data")
+@_command("data Qwen/Qwen3-0.6B chats.jsonl --limit 2", name="data")
 @taking(*DATA)
 def show_data(
     model: Model,
@@ -115,7 +156,7 @@ def show_data(
         print_marked(sequences, 5 if limit is None else limit, encoder.tokenizer)
 
 
-@app.command()
+@_command('generate run "Book 3 seats to Oslo." --memory 1GiB')
 @taking("memory", "disk", "device", "device_memory")
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a model's or an adapter's folder.")],
@@ -133,7 +174,7 @@ def generate(
     print_reply(model, prompt, max_new_tokens, system=system, chat=chat, precision=precision, **flags)
 
 
-@app.command()
+@_command("export run tuned", "export run/checkpoints/step-000120 tuned --merge")
 def export(
     checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run for its newest.")],
     out: Annotated[Path, typer.Argument(metavar="DIR", help="Receives the model.")],
@@ -150,7 +191,7 @@ def export(
     export_checkpoint(checkpoint, out, export_dtype, merge)
 
 
-@app.command()
+@_command("doctor", "doctor --disk /mnt/scratch")
 @taking("disk")
 def doctor(json: Json = False, **flags: Any) -> None:
     """Show the kernels in use, measured speeds, and this machine's memory, disk and GPU."""

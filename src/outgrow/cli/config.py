@@ -10,21 +10,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from outgrow.cli.flags import OTHER_NAMES
 from outgrow.errors import InputError
 
 _MAX_BYTES = 1 << 20
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 # Text that is a path only if the file has such a neighbour: the rest are hub ids, names and fractions.
 _MAYBE_PATHS = ("model", "eval", "chat_template")
-_OTHER_NAMES = {
-    "learning_rate": "lr",
-    "output_dir": "out",
-    "max_steps": "steps",
-    "num_train_epochs": "epochs",
-    "max_length": "seq_len",
-    "lora_r": "lora",
-    "rank": "lora",
-}
 
 
 def read_config(path: Path, parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
@@ -34,7 +26,7 @@ def read_config(path: Path, parameters: Mapping[str, inspect.Parameter]) -> dict
         if name == "no_shuffle" and isinstance(value, bool):
             name, value = "shuffle", not value
         if name not in parameters:
-            close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), parameters, 1)
+            close = difflib.get_close_matches(OTHER_NAMES.get(name, name), parameters, 1)
             advice = f"Did you mean {close[0]}?" if close else "The keys are the names of the flags."
             raise InputError(f"{path}: there is no option {key[:60]!r}. {advice}")
         if name in values:
@@ -72,7 +64,7 @@ def _checked(path: Path, name: str, value: Any, annotation: Any) -> Any:
         return str(value)
     if name == "lora_targets" and isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ",".join(value)
-    if type(value) in (int, float) and (name == "eval" or name.endswith("memory")):
+    if type(value) in (int, float) and (name in ("eval", "warmup") or name.endswith("memory")):
         return str(value)
     wanted = str if kinds[0] is Path else kinds[0]
     if type(value) is not wanted and (type(value), wanted) != (int, float):

@@ -4,14 +4,36 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from outgrow.errors import InputError
 from outgrow.llm.options import Activations, DataOptions, ExportDtype, Format, JobOptions, Precision, Schedule, Zero
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(JobOptions)}
+
+
+# What other trainers call our options.
+OTHER_NAMES = {
+    "learning_rate": "lr",
+    "output_dir": "out",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "max_length": "seq_len",
+    "max_seq_length": "seq_len",
+    "lora_r": "lora",
+    "rank": "lora",
+    "target_modules": "lora_targets",
+    "warmup_steps": "warmup",
+    "warmup_ratio": "warmup",
+    "lr_scheduler_type": "schedule",
+    "save_steps": "save_every",
+    "eval_steps": "eval_every",
+    "resume_from_checkpoint": "resume",
+}
 
 
 def _panel(title: str, **flags: tuple[Any, ...]) -> dict[str, inspect.Parameter]:
@@ -62,7 +84,7 @@ FINETUNE = {
         epochs=(float | None, "Passes over the data.", "1"),
         lr=(float | None, "The highest learning rate.", "5e-5; 3e-4 with --lora"),
         schedule=(Schedule, "The rate after warm-up."),
-        warmup=(int | None, "Steps of rising rate.", "3% of all"),
+        warmup=(str | None, "Steps of rising rate, or their share: 0.1 or 10%.", "3%", "STEPS|SHARE"),
         weight_decay=(float, "Spares biases and norm weights."),
         max_grad_norm=(float, "Clips by the global norm; 0 does not."),
         seed=(int, "For the data's order, dropout and new adapters."),
@@ -125,9 +147,24 @@ def data_options(flags: Mapping[str, Any]) -> DataOptions:
 def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, Any]) -> JobOptions:
     values = {name: value for name, value in flags.items() if name in FINETUNE and name not in DATA}
     values["eval"] = _file_or_fraction(flags["eval"])
+    values["warmup"] = _steps_or_share(flags["warmup"])
     # A shell leaves the ~ of --out=~/run alone.
     out = Path(os.path.expanduser(out))
     return JobOptions(model=model, data=data, out=out, reading=data_options(flags), **values)
+
+
+def _share(flag: str) -> float:
+    return float(flag[:-1]) / 100 if flag.endswith("%") else float(flag)
+
+
+def _steps_or_share(flag: str | None) -> int | float | None:
+    if flag is None:
+        return None
+    with suppress(ValueError):
+        return int(flag)
+    with suppress(ValueError):
+        return _share(flag)
+    raise InputError(f"--warmup is {flag!r}. Pass a number of steps, or a share such as 0.1 or 10%.")
 
 
 def _file_or_fraction(flag: str | None) -> Path | float | None:
@@ -137,6 +174,6 @@ def _file_or_fraction(flag: str | None) -> Path | float | None:
     try:
         if os.path.exists(flag):
             return Path(flag)
-        return float(flag[:-1]) / 100 if flag.endswith("%") else float(flag)
+        return _share(flag)
     except ValueError:
         return Path(flag)

@@ -3,14 +3,13 @@
 import datetime
 import os
 import sys
-from collections import deque
 from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from outgrow.cli.text import printable
-from outgrow.llm.events import Started, StepMetrics
+from outgrow.llm.events import RecentSteps, Started, StepMetrics
 from outgrow.llm.wording import in_flags
 from outgrow.memory import format_size
 
@@ -22,7 +21,7 @@ class Display:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._started = Started(steps=0, done=0, memory_bytes=0)
-        self._recent: deque[StepMetrics] = deque(maxlen=20)
+        self._recent = RecentSteps()
 
     def __call__(self, event: str | Started | StepMetrics) -> None:
         try:
@@ -53,10 +52,10 @@ class Display:
             self._bar = None
 
     def _step(self, step: StepMetrics) -> None:
-        self._recent.append(step)
-        steps, seconds = self._started.steps, sum(recent.seconds for recent in self._recent)
-        speed = sum(recent.input_tokens for recent in self._recent) / seconds
-        left = datetime.timedelta(seconds=round((steps - step.step) * seconds / len(self._recent)))
+        self._recent.add(step)
+        steps = self._started.steps
+        speed = self._recent.tokens_per_second
+        left = datetime.timedelta(seconds=round((steps - step.step) * self._recent.seconds_per_step))
         memory = f"{format_size(step.peak_memory_bytes)}/{format_size(self._started.memory_bytes)}"
         status = f"loss {step.loss:.4f}  {speed:,.0f} tokens/s  memory {memory}  {left} left"
         if self._bar:

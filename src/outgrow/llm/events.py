@@ -1,7 +1,12 @@
 """What a run tells whoever is watching it."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+_RECENT_SECONDS = 10
+_FEWEST_RECENT_STEPS = 3
+_MOST_RECENT_STEPS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +56,29 @@ class StepMetrics:
         return {name: value for name, value in vars(self).items() if isinstance(value, int | float)} | self.task_metrics
 
 
+class RecentSteps:
+    """The pace of the last ten seconds or three steps, whichever is longer."""
+
+    def __init__(self) -> None:
+        self.last: StepMetrics | None = None
+        self.tokens_per_second = 0.0
+        self.seconds_per_step = 0.0
+        self._steps: deque[StepMetrics] = deque(maxlen=_MOST_RECENT_STEPS)
+
+    def add(self, step: StepMetrics) -> None:
+        # The first step also loads and measures, so it counts only while there is no other.
+        steps = self._steps if self.last else deque()
+        steps.append(step)
+        seconds = sum(each.seconds for each in steps)
+        while len(steps) > _FEWEST_RECENT_STEPS and seconds - steps[0].seconds >= _RECENT_SECONDS:
+            seconds -= steps.popleft().seconds
+        self.last = step
+        self.tokens_per_second = sum(each.input_tokens for each in steps) / seconds if seconds else 0.0
+        self.seconds_per_step = seconds / len(steps)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Sample:
+class SampleReply:
     """What the model makes of one prompt, before and after training."""
 
     prompt: str

@@ -82,7 +82,8 @@ class JobOptions:
     lr: float | None = None
     """None leaves it to the task."""
     schedule: Schedule = "cosine"
-    warmup: int | None = None
+    warmup: int | float | None = None
+    """Steps, or as a float a share of them."""
     weight_decay: float = 0.01
     max_grad_norm: float = 1.0
     seed: int = 0
@@ -123,6 +124,8 @@ class JobOptions:
             raise InputError(f"--state-bits is {self.state_bits}. Pass 32 or 8.")
         if isinstance(self.eval, float) and not 0 < self.eval < 1:
             raise InputError(f"--eval is {self.eval:g}. Pass a file, or a fraction between 0 and 1.")
+        if isinstance(self.warmup, float) and self.warmup >= 1:
+            raise InputError(f"--warmup is {self.warmup:.0%} of the run. Pass a smaller share, or whole steps.")
         if self.eval_every and self.eval is None:
             raise InputError("--eval-every has nothing to evaluate on. Pass --eval too.")
 

@@ -21,6 +21,7 @@ _PHRASES = {
     "Pass a folder that og.save() wrote; og.prepare(weights=) reads others.": "Name a checkpoint or a run.",
 }
 _CALL = re.compile(r"(?:^|(?<=[.:] ))(?:og\.\w+|init|export)\(\): ")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 # Quoted text is a user's, and stays. So does a path such as runs/memory=1GiB, by what is around it.
 _OPTION = re.compile(
     r"""(?<![\w=])(?:'[^']*'|"[^"]*")(?!\w)"""
@@ -33,6 +34,11 @@ def in_flags(message: str) -> str:
     for phrase, replacement in _PHRASES.items():
         message = message.replace(phrase, replacement)
     return _OPTION.sub(_as_flag, _CALL.sub("", message))
+
+
+def without_controls(text: str) -> str:
+    """Shows as escapes the characters that steer a display: controls but tab and newline, and changes of direction."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def as_share(message: str, whole: str) -> str:

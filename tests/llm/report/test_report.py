@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outgrow.errors import InputError
-from outgrow.llm.events import Sample, StepMetrics
-from outgrow.llm.report.charts import MOST_POINTS, Series, chart, ticks
+from outgrow.llm.events import RecentSteps, SampleReply, StepMetrics
+from outgrow.llm.report.charts import MOST_POINTS, History, Series, chart, ticks
 from outgrow.llm.report.log import MetricsLog, Tracker
 from outgrow.llm.report.page import Report
 
@@ -62,7 +62,7 @@ def test_the_page_shows_the_run_and_reloads_until_it_ends(tmp_path, remarks):
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(tmp_path, remarks):
-    sample = Sample(prompt=HOSTILE, expected=HOSTILE, before=HOSTILE, after=HOSTILE)
+    sample = SampleReply(prompt=HOSTILE, expected=HOSTILE, before=HOSTILE, after=HOSTILE)
     kept = log(tmp_path, remarks, title=HOSTILE, settings={"DATA": HOSTILE + "\udcff"}, samples=[sample])
     kept.report.remarks = [HOSTILE]
     kept.add(step(1))
@@ -70,6 +70,45 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path, remarks):
     page = Page(tmp_path)
     assert page.text.count(HOSTILE) == 9 and not remarks
     assert not any(tag in ("script", "img", "link") or {"src", "href"} & set(more) for tag, more in page.tags)
+
+
+def test_control_characters_are_shown_as_escapes_and_scripts_that_need_joiners_stay(tmp_path, remarks):
+    text = "a\0\x1b[2J\x85\u202eb\n\tم\u200cی"
+    sample = SampleReply(prompt=text, expected=text, before=text, after=text)
+    kept = log(tmp_path, remarks, title=text, settings={"DATA": text}, samples=[sample])
+    kept.report.remarks = [text]
+    kept.show("failed", text)
+    assert Page(tmp_path).text.count("a\\x00\\x1b[2J\\x85\\u202eb\n\tم\u200cی") == 9
+
+
+@pytest.mark.parametrize(
+    ("losses", "held_out", "warning"),
+    [
+        ([3, 2], [3, 2, 2.1], ""),
+        ([3, 2], [0.01, 0.02, 0.03], ""),
+        ([3, 2], [3, 3.2, 4], "rose from 3.0000 to 4.0000"),
+        ([3, 2], [3, 2, math.nan], "rose from 3.0000 to nan"),
+        ([3, 2], [3, 1, 2], "was 1.0000 after step 1, and ended at 2.0000"),
+        ([2, 3, 2, 9, 9, 9], [], "The loss rose from 3.0000 to 9.0000"),
+        ([2, 3, 2, 2, 2, 9], [], ""),
+    ],
+)
+def test_a_run_that_made_the_model_worse_gets_a_warning(losses, held_out, warning):
+    history = History()
+    for number, loss in enumerate(losses, 1):
+        initial = held_out[0] if held_out and number == 1 else None
+        history.add(
+            step(number, loss=loss, initial_eval_loss=initial, eval_loss=held_out[number] if held_out else None)
+        )
+    assert warning in history.warning() and bool(warning) == bool(history.warning())
+
+
+def test_the_pace_forgets_the_first_step_and_follows_a_change():
+    recent, paces = RecentSteps(), []
+    for number, seconds in enumerate([20, 10, 10, 10, 5, 5, 5], 1):
+        recent.add(step(number, seconds=seconds))
+        paces.append((recent.seconds_per_step, recent.tokens_per_second))
+    assert (paces[0], paces[1], paces[-1]) == ((20, 0.5), (10, 1), (5, 2))
 
 
 def test_a_report_that_cannot_be_written_is_remarked_on_once(tmp_path, remarks):

@@ -13,7 +13,7 @@ import outgrow as og
 from outgrow.comm import Group
 from outgrow.errors import InputError
 from outgrow.formats.sources import ADAPTER_FILE, hub_file
-from outgrow.llm.data.tokenising import leading_ids
+from outgrow.llm.data.tokenising import encode_bounded, leading_ids
 from outgrow.llm.models.hub import model_folder, weights_folder
 from outgrow.llm.models.lora import adapter_config, with_saved_adapter
 from outgrow.llm.models.pretrained import (
@@ -68,7 +68,8 @@ class Generator:
                 prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
             except Exception as error:  # A template is a program, and can raise anything.
                 raise InputError(f"The chat template refused the prompt ({error}). Try --no-chat.") from None
-        ids: list[int] = tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+        limit = positions(self.model.config)
+        ids = encode_bounded(tokenizer, prompt, limit)
         lead = [] if templated else leading_ids(tokenizer)
         ids = ids if ids[: len(lead)] == lead else lead + ids
         if not ids:
@@ -76,8 +77,8 @@ class Generator:
         if max(ids) >= (known := self.model.config.get_text_config().vocab_size):
             token = tokenizer.decode(max(ids))
             raise InputError(f"The prompt's token {token!r} is outside the model's vocabulary of {known:,}. Remove it.")
-        if (limit := positions(self.model.config)) and len(ids) >= limit:
-            raise InputError(f"The prompt has {len(ids):,} tokens, and {self._name} has {limit:,} positions. Cut it.")
+        if limit and len(ids) >= limit:
+            raise InputError(f"{self._name} has {limit:,} positions, and the prompt leaves none for a reply. Cut it.")
         return ids
 
     def least_bytes(self, **settings: Any) -> int:

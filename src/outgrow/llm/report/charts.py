@@ -4,13 +4,17 @@ Places are in percent, so that lines stretch with the page and text does not.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from outgrow.llm.events import StepMetrics
+from outgrow.llm.events import RecentSteps, StepMetrics
 
 MOST_POINTS = 400
+# A loss is far worse than another if it is higher by both this share and this amount.
+_WORSE_SHARE = 0.2
+_WORSE_AMOUNT = 0.1
+_EDGE_POINTS = 3
 PARTS = {
     "data_seconds": "Data",
     "forward_seconds": "Forward",
@@ -81,7 +85,7 @@ class Series:
 class History:
     def __init__(self) -> None:
         self.loss, self.eval_loss, self.lr, self.grad_norm, self.speed = (Series() for _ in range(5))
-        self.recent: deque[StepMetrics] = deque(maxlen=20)
+        self.recent = RecentSteps()
         self.seconds = dict.fromkeys(PARTS, 0.0)
         self.task_metrics = defaultdict[str, Series](Series)
         self.steps = self.input_tokens = 0
@@ -95,11 +99,34 @@ class History:
         self.speed.add(step.step, step.input_tokens / step.seconds if step.seconds else None)
         for name, value in step.task_metrics.items():
             self.task_metrics[name].add(step.step, value)
-        self.recent.append(step)
+        self.recent.add(step)
         self.steps += 1
         self.input_tokens += step.input_tokens
         for part in PARTS:
             self.seconds[part] += getattr(step, part)
+
+    def warning(self) -> str:
+        """What to tell the user of a finished run that made the model worse. Empty if it did not."""
+        last = self.recent.last.eval_loss if self.recent.last else None
+        if last is not None and self.eval_loss.first is not None:
+            best = min(self.eval_loss.points, key=lambda point: point.low)
+            if _is_far_worse(last, self.eval_loss.first):
+                change = f"The held-out loss rose from {self.eval_loss.first:.4f} to {last:.4f}"
+                return f"{change}, so the model got worse. Try a lower --lr or fewer steps."
+            if _is_far_worse(last, best.low):
+                change = f"The held-out loss was {best.low:.4f} after step {best.last:,}, and ended at {last:.4f}"
+                return f"{change}. A run that stops about there would give a better model."
+        elif points := self.loss.points:
+            # Batches differ, so the best of the last few must be worse than the worst of the first few.
+            start = max(point.mean for point in points[:_EDGE_POINTS])
+            end = min(point.mean for point in points[-_EDGE_POINTS:])
+            if _is_far_worse(end, start):
+                return f"The loss rose from {start:.4f} to {end:.4f}, so the model got worse. Try a lower --lr."
+        return ""
+
+
+def _is_far_worse(loss: float, earlier: float) -> bool:
+    return math.isnan(loss) or loss - earlier > max(_WORSE_SHARE * earlier, _WORSE_AMOUNT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +171,7 @@ def chart(series: Mapping[str, Series], steps: int, *, from_zero: bool = True) -
         return Line(name=name, path=" ".join(means), band=" ".join(band), dots=dots)
 
     first = next(iter(drawn.values()))
-    stride = -(-len(first) // _MOST_HINTS)
+    stride = math.ceil(len(first) / _MOST_HINTS)
     groups = [first[start : start + stride] for start in range(0, len(first), stride)]
     return Chart(
         lines=[line(name, points) for name, points in drawn.items()],

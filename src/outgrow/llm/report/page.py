@@ -13,9 +13,9 @@ from typing import Literal
 
 import jinja2
 
-from outgrow.llm.events import Sample
+from outgrow.llm.events import SampleReply
 from outgrow.llm.report.charts import PARTS, History, chart, number
-from outgrow.llm.wording import in_flags
+from outgrow.llm.wording import in_flags, without_controls
 from outgrow.memory import format_size
 
 REPORT_FILE = "report.html"
@@ -33,7 +33,7 @@ class Report:
     device_memory_bytes: int | None
     settings: Mapping[str, str]
     remarks: Sequence[str] = ()
-    samples: Sequence[Sample] = ()
+    samples: Sequence[SampleReply] = ()
     history: History = field(default_factory=History)
     _due: float = 0.0
 
@@ -56,9 +56,8 @@ class Report:
 
     def _render(self, status: Status, message: str) -> str:
         history = self.history
-        recent = history.recent
-        done = recent[-1].step if recent else 0
-        seconds = sum(step.seconds for step in recent)
+        last = history.recent.last
+        done = last.step if last else 0
         between = (history.seconds["eval_seconds"] + history.seconds["save_seconds"]) / max(history.steps, 1)
         steps = max(self.steps, done)
         return _template().render(
@@ -70,10 +69,10 @@ class Report:
             done=done,
             steps=steps,
             history=history,
-            last=recent[-1] if recent else None,
-            speed=sum(step.input_tokens for step in recent) / seconds if seconds else 0,
+            last=last,
+            speed=history.recent.tokens_per_second,
             elapsed=sum(history.seconds.values()),
-            left=(steps - done) * (seconds / max(len(recent), 1) + between),
+            left=(steps - done) * (history.recent.seconds_per_step + between),
             parts=[(label, history.seconds[part]) for part, label in PARTS.items()],
             loss=chart({"Training": history.loss, "Held out": history.eval_loss}, steps, from_zero=False),
             small_charts={
@@ -88,10 +87,15 @@ class Report:
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
     )
     environment.filters |= {"number": number, "size": format_size, "duration": _duration}
     return environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+
+
+def _shown(value: object) -> object:
+    """Every value on the page passes through here. A macro's markup, a subclass of str, has done so already."""
+    return without_controls(value) if type(value) is str else value
 
 
 def _duration(seconds: float) -> str:

@@ -19,7 +19,7 @@ from outgrow.llm.data.files import Notify
 from outgrow.llm.events import StepMetrics
 from outgrow.llm.options import CHECKPOINT_SECONDS, CHECKPOINTS_FOLDER, JobOptions
 from outgrow.llm.run.folder import Identity, seen_by_all
-from outgrow.llm.run.job import Choices, Job
+from outgrow.llm.run.job import Choices, PreparedJob
 from outgrow.llm.run.steps import compute_reference
 
 INTERVAL_SECONDS = CHECKPOINT_SECONDS  # SHIM
@@ -82,7 +82,7 @@ class Checkpoints:
             self._pass_over(causes[0])
         return None
 
-    def resume(self, job: Job, identity: Identity, notify: Notify) -> Progress | None:
+    def resume(self, job: PreparedJob, identity: Identity, notify: Notify) -> Progress | None:
         """Loads the newest whole checkpoint, if there is one, and says what has changed since."""
         while self._paths:
             decays = [group["weight_decay"] for group in job.optimizer.param_groups]
@@ -114,8 +114,8 @@ class Checkpoints:
             return every > 0 and (step % every == 0 or step == steps)
         return bool(self._group.gather(time.monotonic() >= self._due or (step == steps and bool(self._paths)))[0])
 
-    def save(self, job: Job, step: StepMetrics, taken: int, identity: Identity, reference: Reference) -> Path:
-        """Saves the run as it is after `step` and `taken` rows, and removes the checkpoints that are too old."""
+    def save(self, job: PreparedJob, step: StepMetrics, taken: int, identity: Identity, reference: Reference) -> Path:
+        """Saves the run as it is after `step` and `taken` rows."""
         began = time.monotonic()
         path = self._folder / f"step-{step.step:06d}"
         epoch, offset = divmod(taken, len(job.corpus.training))
@@ -141,6 +141,9 @@ class Checkpoints:
             now = time.monotonic()
             self._due = now + max(CHECKPOINT_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
         self._paths.append(path)
+        return path
+
+    def remove_old(self) -> None:
         keep = self._options.keep_checkpoints
         old = self._paths[:-keep]
         del self._paths[:-keep]
@@ -150,7 +153,6 @@ class Checkpoints:
                     remove_checkpoint(each)
             except (OSError, InputError) as error:
                 self._notify(f"Cannot remove the old checkpoint {each}: {error}")
-        return path
 
     def _pass_over(self, cause: str) -> None:
         path = self._paths.pop()
@@ -173,7 +175,7 @@ class Checkpoints:
                 path.rename(aside)
 
 
-def reference_for(job: Job, identity: Identity, saved: Progress | None) -> Reference:
+def reference_for(job: PreparedJob, identity: Identity, saved: Progress | None) -> Reference:
     """The saved reference if the data is the same. Otherwise a new one, so call this before a checkpoint is loaded."""
     if saved and saved.reference and identity.has_data_of(saved.identity):
         return saved.reference

@@ -71,6 +71,8 @@ def _train(
 
 def _end(options: JobOptions, ending: Ending, watch: Watcher) -> None:
     """The first rank, by itself, completes the report and marks the run as finished."""
+    if warning := ending.log.report.history.warning():
+        watch(warning)
     try:
         if ending.comparison:
             ending.comparison.ask_source_model()
@@ -78,7 +80,7 @@ def _end(options: JobOptions, ending: Ending, watch: Watcher) -> None:
         watch(f"The report goes without samples from before training: {error}")
     finally:
         ending.log.report.samples = ending.comparison.samples if ending.comparison else []
-        ending.log.show("finished")
+        ending.log.show("finished", warning)
         RunRecord(identity=ending.identity, finished=True).write(options.out)
     peak = format_size(ending.others_bytes + system.peak_resident_bytes())
     watch(f"Saved the model to {options.out}. Peak memory: {peak} of {format_size(ending.log.report.memory_bytes)}.")
@@ -86,12 +88,11 @@ def _end(options: JobOptions, ending: Ending, watch: Watcher) -> None:
 
 def _explain(error: Exception, *, launcher_bytes: int, local_ranks: int) -> Exception:
     """The error as a user of several ranks should read it. A bug stays as it is."""
-    message = mendable(error)
     if isinstance(error, BudgetError) and (local_ranks > 1 or launcher_bytes):
-        message = as_share(str(error), format_size(launcher_bytes + local_ranks * error.min_memory_bytes))
-    if message is None:
-        return error
-    return InputError(message) if isinstance(error, InputError) else OutgrowError(message)
+        least = launcher_bytes + local_ranks * error.min_memory_bytes
+        return BudgetError(as_share(str(error), format_size(least)), error.min_memory_bytes)
+    message = mendable(error)
+    return error if message is None or isinstance(error, OutgrowError) else OutgrowError(message)
 
 
 @contextmanager
@@ -107,6 +108,7 @@ def _failing_in_order(group: Group, explain: Callable[[Exception], Exception]) -
             with suppress(og.RankError):
                 group.gather(None)
             raise
-        if group.size == 1 or isinstance(error, og.RankError) or (told := explain(error)) is error:
+        if group.size == 1 or isinstance(error, og.RankError) or mendable(error) is None:
             raise
-        raise type(told)(f"rank {group.index}: {told}") from error
+        kind = InputError if isinstance(error, InputError) else OutgrowError
+        raise kind(f"rank {group.index}: {explain(error)}") from error

@@ -60,7 +60,7 @@ class Choices:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Inputs):
+class PreparedJob(Inputs):
     """The inputs with the model prepared, and all that its steps need. Every rank has one."""
 
     tokenizer_files: dict[str, bytes]
@@ -121,7 +121,7 @@ def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify:
 
 def prepare_job(
     inputs: Inputs, memory: needs.Memory, tracer: og.MemoryTracer, notify: Notify, earlier: Choices | None
-) -> Job:
+) -> PreparedJob:
     """Plans the job as `outgrow plan` does, and loads the weights by that plan. A resumed run passes `earlier`."""
     options, group, trainable = inputs.options, inputs.group, inputs.trainable
     chosen = _plan(inputs, memory, earlier)
@@ -137,10 +137,10 @@ def prepare_job(
         files = _start_output(options, inputs.tokenizer, trainable.model) if group.index == 0 else {}
     torch.manual_seed(options.seed)
     with group.together():
-        model, optimizer = og.prepare(trainable.model, trainable.optimizer, **vars(chosen.plan.options))  # SHIM
+        model, optimizer = og.prepare(trainable.model, trainable.optimizer, plan=chosen.plan)
     assert chosen.plan.options.mesh is not None
     exact = options.micro_batch_size is not None
-    return Job(
+    return PreparedJob(
         **vars(inputs),
         tokenizer_files=files,
         model=model,

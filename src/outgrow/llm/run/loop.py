@@ -15,7 +15,8 @@ from outgrow.llm.report.log import MetricsLog, Tracker
 from outgrow.llm.report.page import Report
 from outgrow.llm.run.checkpoints import Checkpoints, Progress, Reference
 from outgrow.llm.run.folder import Identity, RunRecord
-from outgrow.llm.run.job import Job
+from outgrow.llm.run.job import PreparedJob
+from outgrow.llm.run.recovery import Recovery
 from outgrow.llm.run.samples import Comparison
 from outgrow.llm.run.steps import evaluate, learning_rate, train
 from outgrow.llm.stopping import StopRequest
@@ -36,7 +37,7 @@ class Loop:
     """Every rank has one, and all take the same turns. Only the first has a log."""
 
     def __init__(
-        self, job: Job, reference: Reference, checkpoints: Checkpoints, identity: Identity, watch: Watcher
+        self, job: PreparedJob, reference: Reference, checkpoints: Checkpoints, identity: Identity, watch: Watcher
     ) -> None:
         self._job = job
         self._group = job.group
@@ -44,12 +45,14 @@ class Loop:
         self._checkpoints = checkpoints
         self._identity = identity
         self._watch = watch
+        self._recovery = Recovery(job, watch)
         self._stop = StopRequest(self._acknowledge_stop)
         self._log: MetricsLog | None = None
         self._steps = 0
         self._taken = 0  # rows, over all epochs
-        self._last: StepMetrics | None = None
+        self._last: StepMetrics | None = None  # the last finished step
         self._saved_step: int | None = None
+        self._unsaveable_step: int | None = None
 
     def run(
         self, resumed: Progress | None, remarks: list[str], tracker: Tracker | None, signals: Sequence[int]
@@ -68,7 +71,7 @@ class Loop:
                 RunRecord(identity=self._identity).write(options.out)
                 self._log = MetricsLog(self._report(remarks), tracker, self._watch, first_step=done)
         try:
-            initial = None if resumed else evaluate(job, self._reference["held_out"]).get("eval_loss")
+            initial = None if resumed else self._evaluate().get("eval_loss")
             if initial is not None:
                 self._watch(f"Held-out loss before training: {initial:.4f}")
             with self._stop.listening(signals):
@@ -76,21 +79,24 @@ class Loop:
                 if resumed:
                     self._close(resumed.step)
                 for index in range(done, self._steps):
-                    step = self._step(index, order.batch_after(self._taken))
-                    self._close(replace(step, initial_eval_loss=None if index else initial))
+                    self._close(self._step(index, order.batch_after(self._taken), None if index else initial))
                 return self._finish()
         except BaseException as error:
+            if isinstance(error, Exception):
+                self._rescue(error)
             self._tell_of_end(error)
             raise
 
-    def _step(self, index: int, numbers: list[int]) -> StepMetrics:
+    def _step(self, index: int, numbers: list[int], initial_eval_loss: float | None) -> StepMetrics:
         lr = learning_rate(self._job.options, index, self._steps)
-        step = train(self._job, self._reference["training"], numbers, index + 1, lr)
+        step, breach = self._recovery.run(lambda: train(self._job, self._reference["training"], numbers, index + 1, lr))
+        self._last = replace(step, initial_eval_loss=initial_eval_loss)
         self._taken += len(numbers)
         self._watch(step)
         if self._job.optimizer.skipped:
             self._watch(f"Step {step.step} changed no weight, since its gradient was not finite.")
-        return step
+        self._recovery.judge(breach)
+        return self._last
 
     def _close(self, step: StepMetrics) -> None:
         """What follows a step. It saves before it evaluates, so a resumed run comes in here."""
@@ -100,8 +106,9 @@ class Loop:
         if (stopping := self._stopping()) and self._saved_step != step.step:
             step = self._save(step, must=True)
         self._last = step
-        if self._log:
-            self._log.add(step)
+        with self._group.together():
+            if self._log:
+                self._log.add(step)
         if stopping:
             self._stop.made = True  # A launcher's signal to the ranks that are slower to end is no new request.
             self._tell_of_end(KeyboardInterrupt())
@@ -116,12 +123,15 @@ class Loop:
         if not job.corpus.held_out or step.eval_loss is not None or not (ends_period or step.step == self._steps):
             return step
         began = time.perf_counter()
-        if not (metrics := evaluate(job, self._reference["held_out"], give_up=self._stopping)):
+        if not (metrics := self._evaluate()):
             return step
         loss = metrics.pop("eval_loss")
         self._watch(f"Held-out loss after step {step.step}: {loss:.4f}")
         seconds = time.perf_counter() - began
         return replace(step, eval_loss=loss, eval_seconds=seconds, task_metrics=step.task_metrics | metrics)
+
+    def _evaluate(self) -> dict[str, float]:
+        return self._recovery.run(lambda: evaluate(self._job, self._reference["held_out"], give_up=self._stopping))
 
     def _save(self, step: StepMetrics, *, must: bool) -> StepMetrics:
         """Saves a checkpoint. Unless it `must`, a failure is only remarked on: to end would lose what it protects."""
@@ -132,27 +142,46 @@ class Loop:
             if self._log:
                 self._log.sync()
         try:
-            path = self._checkpoints.save(self._job, step, self._taken, self._identity, self._reference)
+            self._write_checkpoint(step)
         except OutgrowError as error:
-            if must or isinstance(error, og.RankError):
+            if must or isinstance(error, og.RankError) or not self._recovery.is_whole:
+                self._unsaveable_step = step.step
                 raise
             self._watch(f"No checkpoint was saved after step {step.step}, and the run goes on. {error}")
         else:
-            self._saved_step = step.step
-            self._watch(f"Saved {path}.")
+            self._checkpoints.remove_old()
         return replace(step, save_seconds=step.save_seconds + time.perf_counter() - began)
+
+    def _write_checkpoint(self, step: StepMetrics) -> None:
+        state = (self._job, step, self._taken, self._identity, self._reference)
+        path = self._recovery.run(lambda: self._checkpoints.save(*state))
+        self._saved_step = step.step
+        self._watch(f"Saved {path}.")
+
+    def _rescue(self, error: Exception) -> None:
+        """Saves the last finished step of a run that fails. Older checkpoints stay, in case this one has diverged."""
+        step = self._last
+        if step is None or step.step in (self._saved_step, self._unsaveable_step) or not self._checkpoints.possible:
+            return
+        try:
+            if self._group.size > 1 and not self._group.all_know(error):
+                raise OutgrowError("Not every rank can take part.")
+            if not self._recovery.is_whole:
+                raise OutgrowError("The error came in the middle of an update, which left the weights half changed.")
+            with suppress(OutgrowError):  # The metrics may be what failed, and matter less.
+                if self._log:
+                    self._log.sync()
+            self._write_checkpoint(step)
+        except Exception as cause:  # The first error is the one to end with.
+            self._watch(f"Step {step.step} cannot be saved. {cause}")
+
+    def _export(self) -> None:
+        with self._group.together():
+            self._job.export()
 
     def _finish(self) -> Ending | None:
         """Exports, and takes the samples. A request to stop that comes now lets the export end."""
-        try:
-            with self._group.together():
-                self._job.export()
-        except OutgrowError as error:
-            # With no checkpoint of the last step, the run's result would go with the process.
-            if self._last and self._saved_step != self._last.step and not isinstance(error, og.RankError):
-                with suppress(OutgrowError):
-                    self._save(self._last, must=True)
-            raise
+        self._recovery.run(self._export)
         comparison = None
         seconds = sum(self._log.report.history.seconds.values()) if self._log else 0
         try:

@@ -12,15 +12,19 @@ from typing import Any
 import outgrow as og
 from outgrow.comm import Group
 from outgrow.llm.data.examples import IGNORED, Tokens
-from outgrow.llm.events import Sample
+from outgrow.llm.events import SampleReply
 from outgrow.llm.models.generation import greedy, working_bytes
 from outgrow.llm.models.hub import weights_folder
 from outgrow.llm.models.pretrained import empty_model, load_config
-from outgrow.llm.run.job import Job
+from outgrow.llm.run.job import PreparedJob
 
 _MOST_SAMPLES = 3
-_LEAST_TOKENS, _USEFUL_TOKENS, _MOST_TOKENS = 4, 16, 32
-_LEAST_SECONDS, _SHARE_OF_TIME = 3.0, 0.04  # for each of the two models
+_STEPS_PER_SAMPLE = 8
+_MOST_TOKENS = 128
+_OVERRUN_TOKENS = 8  # beyond the data's reply, to show whether the model stops
+# Each of the two models gets the longer of these.
+_LEAST_SECONDS = 10.0
+_SHARE_OF_TIME = 0.04
 _CANDIDATES = 64
 _TEXT_PROMPT_TOKENS = 24
 _LONG_PROMPT_TOKENS = 256
@@ -30,7 +34,7 @@ _SHOWN_CHARACTERS = 400
 class Comparison:
     """Replies from before and after training. It keeps no hold on the trained model, whose room the source needs."""
 
-    def __init__(self, job: Job, steps: int, trained_seconds: float) -> None:
+    def __init__(self, job: PreparedJob, steps: int, trained_seconds: float) -> None:
         """Asks the trained model. Every rank calls this."""
         plan = job.optimizer.plan
         self._source = job.options.model
@@ -45,11 +49,11 @@ class Comparison:
             "disk": plan.disk,
         }
         self._seconds = max(_LEAST_SECONDS, _SHARE_OF_TIME * trained_seconds)
-        self.samples: list[Sample] = []
+        self.samples: list[SampleReply] = []
         deadline = time.monotonic() + self._seconds
         for prompt, reply, tokens in self._chosen:
             after = self._reply(job.model, job.group, prompt, tokens, deadline)
-            self.samples.append(Sample(prompt=self._shown(prompt), expected=self._text(reply), after=after))
+            self.samples.append(SampleReply(prompt=self._shown(prompt), expected=self._text(reply), after=after))
             if job.group.gather(time.monotonic() > deadline)[0]:
                 break
         if job.options.lora:
@@ -83,15 +87,15 @@ class Comparison:
         return text if len(text) <= _SHOWN_CHARACTERS else f"…{text[-_SHOWN_CHARACTERS:]}"
 
 
-def _choose(job: Job, steps: int) -> list[tuple[list[int], list[int], int]]:
-    """Prompts, their replies in the data, and how many tokens to generate: about one for each step, in all."""
+def _choose(job: PreparedJob, steps: int) -> list[tuple[list[int], list[int], int]]:
+    """Prompts, their replies in the data, and how many tokens to generate."""
     data = job.corpus.held_out or job.corpus.training
     spread = range(0, len(data), math.ceil(len(data) / _CANDIDATES))
     pairs = [_split(job.task.sequences(data[index])[0]) for index in spread]
     pairs.sort(key=lambda pair: len(pair[0]) > _LONG_PROMPT_TOKENS)
-    count = min(max(steps // _USEFUL_TOKENS, 1), _MOST_SAMPLES)
-    tokens = min(max(steps // count, _LEAST_TOKENS), _MOST_TOKENS)
-    return [(prompt, reply[:tokens], tokens) for prompt, reply in pairs[:count]]
+    count = min(max(steps // _STEPS_PER_SAMPLE, 1), _MOST_SAMPLES)
+    replies = [(prompt, reply[: _MOST_TOKENS - _OVERRUN_TOKENS]) for prompt, reply in pairs[:count]]
+    return [(prompt, reply, len(reply) + _OVERRUN_TOKENS) for prompt, reply in replies]
 
 
 def _split(row: Tokens) -> tuple[list[int], list[int]]:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from outgrow import devices, system
-from outgrow.errors import OutgrowError
+from outgrow.errors import BudgetError, OutgrowError
 from outgrow.llm.data.corpus import TokenCache
 from outgrow.llm.events import StepMetrics
 from outgrow.llm.options import JobOptions
-from outgrow.llm.run.job import Job
+from outgrow.llm.run.job import PreparedJob
 
 _DEFAULT_WARMUP_SHARE = 0.03
 _WINDOW_ROWS = 256  # Outside training, so many rows are grouped by length at a time.
@@ -32,7 +32,9 @@ class _Example(NamedTuple):
 def learning_rate(options: JobOptions, step: int, steps: int) -> float:
     """The rate at `step`, from 0. It is never zero: warm-up starts, and decay ends, one step away from that."""
     assert options.lr is not None
-    warmup = int(_DEFAULT_WARMUP_SHARE * steps) if options.warmup is None else options.warmup
+    warmup = _DEFAULT_WARMUP_SHARE if options.warmup is None else options.warmup
+    if isinstance(warmup, float):
+        warmup = int(round(warmup * steps, 6))  # 0.29 * 100 is a hair below 29
     if step < warmup:
         return options.lr * (step + 1) / warmup
     done = (step - warmup) / (steps - warmup)
@@ -40,8 +42,13 @@ def learning_rate(options: JobOptions, step: int, steps: int) -> float:
     return options.lr * shares[options.schedule]
 
 
-def train(job: Job, reference: Tensor, numbers: Sequence[int], step: int, lr: float) -> StepMetrics:
-    """One optimizer step on the training rows with these numbers."""
+def train(
+    job: PreparedJob, reference: Tensor, numbers: Sequence[int], step: int, lr: float
+) -> tuple[StepMetrics, BudgetError | None]:
+    """One optimizer step on the training rows with these numbers.
+
+    That the step passed the budget may come to light only once it is finished. That error is returned, not raised.
+    """
     began = time.perf_counter()
     tracer, optimizer = job.tracer, job.optimizer
     seconds = defaultdict[str, float](float)
@@ -70,11 +77,18 @@ def train(job: Job, reference: Tensor, numbers: Sequence[int], step: int, lr: fl
             devices.interface_for(job.device).synchronize()
     with job.group.together():
         if not math.isfinite(total := means.sums["loss"]):
-            raise OutgrowError(f"The loss is {total} at step {step}. Try a lower --lr, or --precision fp32.")
+            raise OutgrowError(f"The loss is {total} at step {step}. {_advice_on_divergence(job, step)}")
     with timed("optimizer"):
         for group in optimizer.param_groups:
             group["lr"] = lr
-        optimizer.step()
+        breach = None
+        finished_steps = optimizer.finished_steps
+        try:
+            optimizer.step()
+        except BudgetError as error:
+            if optimizer.finished_steps == finished_steps:
+                raise
+            breach = error
         optimizer.zero_grad()
 
     own = [system.peak_resident_bytes(), tracer.peak("host"), tracer.peak("device"), tracer.peak("disk")]
@@ -95,11 +109,11 @@ def train(job: Job, reference: Tensor, numbers: Sequence[int], step: int, lr: fl
         peak_disk_bytes=sum(disk),
         seconds=time.perf_counter() - began,
         **seconds,
-    )
+    ), breach
 
 
 @torch.no_grad()
-def evaluate(job: Job, reference: Tensor, give_up: Callable[[], bool] = lambda: False) -> dict[str, float]:
+def evaluate(job: PreparedJob, reference: Tensor, give_up: Callable[[], bool] = lambda: False) -> dict[str, float]:
     """The held-out loss and the task's metrics. Empty if nothing is held out, or once `give_up` says so everywhere."""
     means = _Means(job, reference)
     for examples in _sweep(job, job.corpus.held_out):
@@ -110,7 +124,7 @@ def evaluate(job: Job, reference: Tensor, give_up: Callable[[], bool] = lambda: 
 
 
 @torch.no_grad()
-def compute_reference(job: Job, data: TokenCache) -> Tensor:
+def compute_reference(job: PreparedJob, data: TokenCache) -> Tensor:
     """The task's reference numbers for each row of `data`, from the model as it is now. Alike on every rank."""
     reference = torch.zeros(len(data), job.task.reference_size)
     if reference.numel():
@@ -125,7 +139,7 @@ def compute_reference(job: Job, data: TokenCache) -> Tensor:
 class _Means:
     """Runs micro-batches through the task, and keeps the weighted sums of what it reports."""
 
-    def __init__(self, job: Job, reference: Tensor) -> None:
+    def __init__(self, job: PreparedJob, reference: Tensor) -> None:
         self._job = job
         self._reference = reference
         self._weight = 0
@@ -152,7 +166,18 @@ class _Means:
         return {name: sum(each.get(name, 0) for each in sums) / sum(weights) for name in names}
 
 
-def _sweep(job: Job, data: TokenCache) -> Iterator[list[_Example]]:
+def _advice_on_divergence(job: PreparedJob, step: int) -> str:
+    """Only what can help this run."""
+    precision = job.optimizer.plan.precision
+    if step == 1:
+        advice = "No weight has changed yet, so check the model's files"
+    else:
+        advice = "Try a lower --lr" if job.options.max_grad_norm else "Try a lower --lr, or --max-grad-norm 1"
+    wider = {"fp32": "", "bf16": ", or pass --precision fp32", "fp16": ", or pass --precision bf16 or fp32"}
+    return f"{advice}{wider[precision]}."
+
+
+def _sweep(job: PreparedJob, data: TokenCache) -> Iterator[list[_Example]]:
     """This rank's micro-batches of all of `data`, with dropout off."""
     job.model.eval()
     for start in range(0, len(data), _WINDOW_ROWS):
@@ -163,10 +188,10 @@ def _read(data: TokenCache, numbers: Sequence[int]) -> list[_Example]:
     return [_Example(number, row := data[number], row.length) for number in numbers]
 
 
-def _own_micro_batches(job: Job, batch: Sequence[_Example]) -> list[list[_Example]]:
+def _own_micro_batches(job: PreparedJob, batch: Sequence[_Example]) -> list[list[_Example]]:
     deal: Any = job.micro_batching.deal  # SHIM
     return list(deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")])
 
 
-def _rows(job: Job, examples: Sequence[_Example]) -> list[Any]:
+def _rows(job: PreparedJob, examples: Sequence[_Example]) -> list[Any]:
     return [example.row for example in examples] or [job.task.filler]
