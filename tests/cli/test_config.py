@@ -76,3 +76,12 @@ def test_a_bad_file_is_one_line(launched, capsys, text, message):
     assert main(["finetune", "m", "d", "--out", "o", "--config", "run.toml"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not launched
+
+
+def test_several_sources_and_hub_data_sets(launched):
+    Path("job/run.toml").write_text("data = ['a.csv', 'hf:org/name:train']\neval = 'hf:org/name:test'")
+    assert main(["finetune", "m", "--out", "o", "--config", "job/run.toml"]) == 0
+    assert launched[0].sources == (Path("job/a.csv"), Path("hf:org/name:train"))
+    assert launched[0].eval == Path("hf:org/name:test")
+    Path("job/a.csv").touch()
+    launched[0].check_paths(writes=True)

@@ -54,7 +54,12 @@ def _command(*examples: str, name: str | None = None) -> Callable[[Callable[...,
 app = typer.Typer(cls=_Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face causal language model: hub id or folder.")]
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="Text, JSON Lines, JSON, CSV or Parquet: file or folder.")]
+Data = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="DATA...", help="Files or folders of text, JSON Lines, JSON, CSV or Parquet, or hf:NAME:SPLIT."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
 
@@ -113,7 +118,9 @@ def finetune(
 def plan(
     context: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a size such as 70B.")],
-    data: Annotated[Path | None, typer.Argument(metavar="[DATA]", help="Gives the sequences' real length.")] = None,
+    data: Annotated[
+        list[Path] | None, typer.Argument(metavar="[DATA]...", help="Gives the sequences' real length.")
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Whose disk would receive the model.")] = Path(),
     json: Json = False,
     config: Config = None,

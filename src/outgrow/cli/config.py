@@ -31,7 +31,12 @@ def read_config(path: Path, parameters: Mapping[str, inspect.Parameter]) -> dict
             raise InputError(f"{path}: there is no option {key[:60]!r}. {advice}")
         if name in values:
             raise InputError(f"{path} sets {name} twice. Keep one.")
-        values[name] = _checked(path, name, value, typing.get_args(parameters[name].annotation)[0])
+        if name == "data":
+            values[name] = [
+                _checked(path, name, each, Path) for each in (value if isinstance(value, list) else [value])
+            ]
+        else:
+            values[name] = _checked(path, name, value, typing.get_args(parameters[name].annotation)[0])
     return values
 
 
@@ -72,6 +77,8 @@ def _checked(path: Path, name: str, value: Any, annotation: Any) -> Any:
         raise InputError(f"{path}: {name} is {value!r:.60}. Write {_WORDS[wanted]}{quoted}.")
     if isinstance(value, str) and ("\0" in value or not value):
         raise InputError(f"{path}: {name} is {value!r:.60}. Give it a value, or remove the line.")
+    if name in ("data", "eval") and value.startswith("hf:"):
+        return value
     if kinds[0] is Path or name in _MAYBE_PATHS:
         beside = os.path.join(path.parent, os.path.expanduser(value))
         is_file_name = name == "eval" and not re.fullmatch(r"[\d.]+%?", value)

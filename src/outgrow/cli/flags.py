@@ -11,7 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from outgrow.errors import InputError
-from outgrow.llm.options import Activations, DataOptions, ExportDtype, Format, JobOptions, Precision, Schedule, Zero
+from outgrow.llm.options import (
+    Activations,
+    DataOptions,
+    ExportDtype,
+    Format,
+    JobOptions,
+    Precision,
+    Schedule,
+    TaskName,
+    Zero,
+)
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(JobOptions)}
 
@@ -55,6 +65,7 @@ def _panel(title: str, **flags: tuple[Any, ...]) -> dict[str, inspect.Parameter]
 _COLUMN = (str | None, "Read this column instead.", "", "NAME")
 DATA = _panel(
     "Data",
+    task=(TaskName | None, "sft learns a preference's chosen reply; dpo reads the pair.", "by the rows"),
     seq_len=(int | None, "Most tokens in a sequence.", "1024, or the model's limit"),
     format=(Format | None, "What the files hold.", "by name"),
     encoding=(str | None, "Of files with no byte-order mark.", "UTF-8, else Windows-1252"),
@@ -144,12 +155,13 @@ def data_options(flags: Mapping[str, Any]) -> DataOptions:
     return DataOptions(**{name: flags[name] for name in DATA})
 
 
-def job_options(model: str, data: Path | None, out: Path, flags: Mapping[str, Any]) -> JobOptions:
+def job_options(model: str, sources: list[Path] | None, out: Path, flags: Mapping[str, Any]) -> JobOptions:
     values = {name: value for name, value in flags.items() if name in FINETUNE and name not in DATA}
     values["eval"] = _file_or_fraction(flags["eval"])
     values["warmup"] = _steps_or_share(flags["warmup"])
     # A shell leaves the ~ of --out=~/run alone.
     out = Path(os.path.expanduser(out))
+    data = sources[0] if sources and len(sources) == 1 else tuple(sources or ()) or None
     return JobOptions(model=model, data=data, out=out, reading=data_options(flags), **values)
 
 

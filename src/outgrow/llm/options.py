@@ -15,6 +15,7 @@ METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS_FOLDER = "checkpoints"
 CHECKPOINT_SECONDS = 1800.0
 
+TaskName = Literal["sft", "dpo"]
 Format = Literal["text", "json", "csv", "parquet"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Activations = Literal["auto", "keep", "spill", "recompute"]
@@ -27,7 +28,7 @@ ExportDtype = Literal["fp32", "bf16", "fp16"]
 class DataOptions:
     """How files become token sequences. None leaves a choice to the file or the model."""
 
-    task: Literal["sft", "dpo"] | None = None
+    task: TaskName | None = None
     seq_len: int | None = None
     format: Format | None = None
     encoding: str | None = None
@@ -55,8 +56,8 @@ class JobOptions:
     """The flags of `outgrow finetune`, by name. docs/command-line.md says what each means."""
 
     model: str
-    data: Path | None
-    """None only for a plan."""
+    data: Path | tuple[Path, ...] | None
+    """One source or several. None only for a plan."""
     out: Path
     reading: DataOptions = field(default_factory=DataOptions)
     eval: Path | float | None = None
@@ -129,24 +130,31 @@ class JobOptions:
         if self.eval_every and self.eval is None:
             raise InputError("--eval-every has nothing to evaluate on. Pass --eval too.")
 
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        """The files, folders and hub data sets to train on."""
+        return (self.data,) if isinstance(self.data, Path) else self.data or ()
+
     def check_ranks(self, count: int) -> None:
         if count % self.tp:
             raise InputError(f"--tp {self.tp} does not divide the number of ranks, {count}. Start a multiple of it.")
 
     def check_paths(self, *, writes: bool) -> None:
         """Refuses what needs no library to see: data that is missing, and a folder that the run would damage."""
-        for path in (self.data, self.eval):
-            if isinstance(path, Path) and not os.path.exists(path):
+        paths = [path for path in (*self.sources, self.eval) if isinstance(path, Path) and not is_hub_data(path)]
+        for path in paths:
+            if not os.path.exists(path):
                 raise InputError(f"There is no data file or folder {str(path)!r}. Check the path.")
-        if isinstance(self.eval, Path) and (_inside(self.eval, self.data) or _inside(self.data, self.eval)):
-            raise InputError(
-                f"DATA {self.data} and --eval {self.eval} overlap, so held-out rows would be trained on. "
-                "Name files or folders that are apart."
-            )
+        for source in self.sources:
+            if isinstance(self.eval, Path) and (_inside(self.eval, source) or _inside(source, self.eval)):
+                raise InputError(
+                    f"DATA {source} and --eval {self.eval} overlap, so held-out rows would be trained on. "
+                    "Name files or folders that are apart."
+                )
         if not writes:
             return
-        for path in (self.data, self.eval):
-            if isinstance(path, Path) and path.is_dir() and _inside(self.out / METRICS_FILE, path):
+        for path in paths:
+            if path.is_dir() and _inside(self.out / METRICS_FILE, path):
                 raise InputError(f"--out lies in {path}, and --resume would read its files as data. Choose another.")
         out = self.out.absolute()
         if out.suffix == ".safetensors":
@@ -180,9 +188,9 @@ def is_hub_data(path: Path) -> bool:
     return str(path).startswith("hf:") and not os.path.lexists(path)
 
 
-def _inside(path: Path | None, folder: Path | None) -> bool:
+def _inside(path: Path, folder: Path) -> bool:
     """A link to a file, as in the hub's cache, lies where the link does."""
-    return path is not None and folder is not None and folder.resolve() in (path.parent.resolve() / path.name).parents
+    return folder.resolve() in (path.parent.resolve() / path.name).parents
 
 
 def _check_range(options: object, name: str, least: int, most: int = 2**63 - 1) -> None:

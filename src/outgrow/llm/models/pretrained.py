@@ -8,8 +8,8 @@ import transformers
 
 import outgrow as og
 from outgrow.errors import InputError
-from outgrow.llm.data.chat import template_text
 from outgrow.llm.data.sequences import Encoder
+from outgrow.llm.data.templates import template_text
 from outgrow.llm.models.hub import TOKENIZER_FILES, model_folder
 from outgrow.llm.options import DataOptions
 

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 import outgrow as og
 from outgrow import system
@@ -57,6 +59,9 @@ def _train(
     checkpoints = Checkpoints(options, group, watch)
     saved = checkpoints.peek()
     earlier = earlier_record(options, group, saved.identity if saved else None)
+    if earlier and options.reading.task is None:  # A resumed run keeps the task that it was given.
+        task: Any = earlier.identity.settings.get("--task")
+        options = replace(options, reading=replace(options.reading, task=task))
     with og.MemoryTracer() as tracer, read_inputs(options, group, memory, remark) as inputs:
         identity = identify(inputs)
         if earlier and is_complete(options.out, identity, earlier, group, resumable=saved is not None):

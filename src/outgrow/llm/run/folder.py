@@ -18,7 +18,7 @@ from outgrow.errors import InputError
 from outgrow.formats import open_weights
 from outgrow.formats.files import has_appeared, make_folder
 from outgrow.formats.staging import staged
-from outgrow.llm.options import CHECKPOINTS_FOLDER, METRICS_FILE, RECORD_FILE, JobOptions, flag
+from outgrow.llm.options import CHECKPOINTS_FOLDER, METRICS_FILE, RECORD_FILE, JobOptions, flag, is_hub_data
 from outgrow.llm.run.job import Inputs
 from outgrow.llm.stopping import StopRequest, stop_signals
 
@@ -157,7 +157,9 @@ def _read_record(out: Path) -> RunRecord | None:
 def _spelled(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return os.path.abspath(value) if isinstance(value, Path) else str(value)
+    if isinstance(value, tuple):
+        return ", ".join(map(_spelled, value))
+    return os.path.abspath(value) if isinstance(value, Path) and not is_hub_data(value) else str(value)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 import outgrow as og
 from outgrow import system
 from outgrow.comm import Group
-from outgrow.errors import DiskError
+from outgrow.errors import DiskError, InputError
 from outgrow.formats import open_weights
 from outgrow.formats.staging import staged
 from outgrow.kernels.library import isa
@@ -99,7 +99,8 @@ def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify:
             config = load_config(options.model)
             encoder = load_encoder(options.model, config, options.reading)
             corpus = resources.enter_context(closing(load_corpus(options, encoder, disk, notify, memory.rank_bytes)))
-            task = TASKS["sft"]
+            if (task := TASKS.get(corpus.task)) is None:
+                raise InputError("outgrow cannot train on preferences. Pass --task sft to learn the chosen replies.")
             if options.lr is None:
                 options = replace(options, lr=task.lora_lr if options.lora else task.lr)
             trainable = empty_trainable_model(options, config, system.available_bytes() // group.local_size)

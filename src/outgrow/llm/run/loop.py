@@ -218,10 +218,11 @@ class Loop:
 
     def _report(self, remarks: list[str]) -> Report:
         options = self._job.options
-        model, data = (os.path.basename(os.path.abspath(path or "")) for path in (options.model, options.data))
+        model = os.path.basename(os.path.abspath(options.model))
+        data = [os.path.basename(os.path.abspath(source)) for source in options.sources]
         return Report(
             folder=options.out,
-            title=f"{model} on {data}",
+            title=f"{model} on {', '.join(data)}",
             steps=self._steps,
             memory_bytes=self._job.memory.machine_bytes,
             device_memory_bytes=self._job.optimizer.plan.device_memory_bytes,

@@ -189,8 +189,7 @@ def _read(data: TokenCache, numbers: Sequence[int]) -> list[_Example]:
 
 
 def _own_micro_batches(job: PreparedJob, batch: Sequence[_Example]) -> list[list[_Example]]:
-    deal: Any = job.micro_batching.deal  # SHIM
-    return list(deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")])
+    return job.micro_batching.deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")]
 
 
 def _rows(job: PreparedJob, examples: Sequence[_Example]) -> list[Any]:
