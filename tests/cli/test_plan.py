@@ -5,12 +5,15 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
 from outgrow import system
 from outgrow.cli import main
-from outgrow.llm.forecast import probes, speeds
+from outgrow.kernels import choices, matmul
+from outgrow.kernels.choices import Choice
+from outgrow.llm.forecast import speeds
 from outgrow.memory import GIB, MIB
 from tests.cli.runs import metrics, write_rows
 from tests.support import tiny
@@ -34,10 +37,10 @@ def known_machine(inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(inputs)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(probes, "matmul_flops", lambda *_: 150e9)
-    monkeypatch.setattr(probes, "memory_rate", lambda _: 20e9)
-    monkeypatch.setattr(probes, "disk_rates", lambda folder: folder.mkdir(parents=True, exist_ok=True) or (2e8, 1e8))
-    monkeypatch.setattr(speeds, "_others_seconds", lambda: 0.0)
+    monkeypatch.setattr(speeds, "matmul_flops", lambda *_: 150e9)
+    monkeypatch.setattr(speeds, "memory_rate", lambda _: 20e9)
+    monkeypatch.setattr(speeds, "disk_rates", lambda folder: folder.mkdir(parents=True, exist_ok=True) or (2e8, 1e8))
+    monkeypatch.setattr(system.CpuLoad, "has_crowded", lambda *_: False)
     monkeypatch.setattr(speeds, "backend", lambda: "torch")
     sizes = {"resident": 400 * MIB, "peak_resident": 400 * MIB, "available": 20 * GIB, "container_limit": None}
     for name, nbytes in sizes.items():
@@ -134,10 +137,29 @@ def test_doctor_reports_and_advises(known_machine, capsys, monkeypatch):
     text = capsys.readouterr().out
     for expected in ("fp32 150", "container of 2GiB", "writes 0.10 GB/s", "is slow", "without shared memory"):
         assert expected in text
-    monkeypatch.setattr(probes, "disk_rates", lambda _: (2e9, 1e9))
+    monkeypatch.setattr(speeds, "disk_rates", lambda _: (2e9, 1e9))
     assert main(["doctor", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["disk_write_bytes_per_second"] == 1e9 and not any("is slow," in line for line in found["advice"])
+
+
+def test_doctor_mends_a_stale_verdict_unless_the_machine_is_busy(known_machine, capsys, monkeypatch):
+    verdicts = iter(["torch", "native", "native"])
+    choice = Choice("a race", ("torch", "native"), "native", lambda: next(verdicts))
+    others = Choice("no race", ("torch",), "torch")
+    monkeypatch.setattr(choices, "made", {})
+    monkeypatch.setattr(matmul, "backend_choice", lambda dtype: choice if dtype == torch.float32 else others)
+    assert choice.get() == "torch"
+    for busy, kept in ((True, "torch"), (False, "native")):
+        monkeypatch.setattr(system.CpuLoad, "has_crowded", lambda *_, busy=busy: busy)
+        assert main(["doctor"]) == 0
+        assert ("too busy" in capsys.readouterr().out) == busy and choice.get() == kept
+
+
+def test_a_budget_above_the_machines_ram_gets_a_remark(plan):
+    ram = psutil.virtual_memory().total
+    remarked = [any("of RAM" in note for note in plan(f"model --memory {size}")["notes"]) for size in (ram, ram + GIB)]
+    assert remarked == [False, True]
 
 
 @pytest.mark.skipif(not system.LINUX, reason="the sizes of processes are Linux's")

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from outgrow import comm, system
-from outgrow.devices import accelerator
-from outgrow.devices.upcast import fastest_precision
-from outgrow.engine.convert import page_out_if_mapped
+from outgrow import comm, devices, system
 from outgrow.errors import InputError
 from outgrow.formats import open_weights
 from outgrow.layout import Grid
-from outgrow.memory import Store, format_size, free_bytes, spill_folder, trim_heap
+from outgrow.memory import Store, spill_folder, trim_heap
+from outgrow.params import page_out_if_mapped
 from outgrow.planning.inventory import Entry, Inventory, check_kinds, take_inventory
 from outgrow.planning.options import Options
 from outgrow.planning.planner import make_plan
@@ -36,7 +33,7 @@ def plan_for(model: nn.Module, optimizers: Sequence[Optimizer], options: Options
     device = compute_device(model, options)
     options = within_container(options)
     if options.precision == "auto":
-        options = replace(options, precision=fastest_precision(device))
+        options = replace(options, precision=devices.interface_for(device).fastest_precision())
     plan = make_plan(inventory, options, _measure(model, options, device, shared_store))
 
     # The container's limit is a budget whether or not it was named, and a model that nears it must keep to it.
@@ -63,16 +60,11 @@ class _FirstRanksGrid(Grid):
         return Grid({axis: self.size(axis)}, self.along(axis, 0))
 
 
-def replanned(plan: Plan, **changes: Any) -> Plan:
-    """The plan for the same model and machine, with some options changed."""
-    return make_plan(plan.inventory, replace(plan.options, **changes), plan.machine)
-
-
 def agreed(plan: Plan) -> Plan:
     """The plan with precision and ZeRO stage settled alike on all ranks, whose machines may differ. A collective."""
     group = comm.Group(mesh_of(plan.options).ranks, name="og.prepare()")
     precisions, stages = zip(*group.gather([plan.precision, plan.zero]), strict=True)
-    return replanned(plan, precision=precisions[0], zero=max(stages))
+    return make_plan(plan.inventory, replace(plan.options, precision=precisions[0], zero=max(stages)), plan.machine)
 
 
 def checked_plan(plan: object, model: nn.Module, optimizers: Sequence[Optimizer], given: Mapping[str, Any]) -> Plan:
@@ -114,8 +106,8 @@ def mesh_of(options: Options) -> comm.Mesh:
 
 def compute_device(model: nn.Module, options: Options) -> torch.device:
     """Where the model will compute: as the options say, else where it is, else on this rank's device."""
-    devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    return options.device or next(devices, None) or comm.device()
+    places = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    return options.device or next(places, None) or comm.device()
 
 
 def within_container(options: Options) -> Options:
@@ -160,7 +152,7 @@ def _measure(model: nn.Module, options: Options, device: torch.device, shared_st
         p.nbytes for p in dense if p.is_cpu and type(p) is nn.Parameter and not page_out_if_mapped(p, files)
     )
     stored_bytes = shared_store.pool.nbytes if shared_store else 0
-    gpu = accelerator.accelerator_for(device)
+    gpu = devices.accelerator_for(device)
     if gpu is None:
         available_bytes = system.available_bytes() // neighbours + model_bytes
     else:
@@ -170,7 +162,7 @@ def _measure(model: nn.Module, options: Options, device: torch.device, shared_st
         process_bytes=max(0, system.resident_bytes() - model_bytes - stored_bytes),
         available_bytes=available_bytes,
         disk=disk,
-        disk_free_bytes=free_bytes(disk) // neighbours if disk else 0,
+        disk_free_bytes=system.free_disk_bytes(disk) // neighbours if disk else 0,
         gpu=gpu is not None,
         dp_size=mesh.size("dp") if "dp" in mesh.axes else 1,
         tp_size=mesh.size("tp") if "tp" in mesh.axes else 1,
@@ -197,54 +189,4 @@ def _check_shareable(model: nn.Module, optimizers: Sequence[Optimizer], entries:
             )
 
 
-# SHIM: from here on, the old spelling and the registry that moves to the engine.
-stores: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
-
-
-def plan(model: nn.Module, optimizer: torch.optim.Optimizer | None = None, **options: Any) -> Plan:
-    return survey(model, optimizer, Options.parse(options)).plan()
-
-
-@dataclass(frozen=True)
-class Situation:
-    made: Plan
-    summing: list[nn.Module]
-
-    def plan(self) -> Plan:
-        return self.made
-
-    def agreed(self, team: object) -> Situation:
-        return replace(self, made=agreed(self.made))
-
-
-def survey(model: nn.Module, optimizer: torch.optim.Optimizer | None, options: Options) -> Situation:
-    optimizers = [] if optimizer is None else [optimizer]
-    check_kinds(model, optimizers)
-    shared = budgeted_store()
-    options = _joining(within_container(options), shared, compute_device(model, options))
-    made = plan_for(model, optimizers, options, shared)
-    return Situation(made, [model.get_submodule(name) for name in made.inventory.summing_layers])
-
-
-def budgeted_store() -> Store | None:
-    if any(store.budgets for store in stores.values()):
-        gc.collect()  # a model that its owner has dropped lingers in cycles
-    return next((store for store in stores.values() if store.budgets), None)
-
-
-def _joining(options: Options, shared: Store | None, device: torch.device) -> Options:
-    if shared is None:
-        return options
-    settled: dict[str, Any] = {
-        "memory": shared.budget and shared.budget.limit_bytes,
-        "device_memory": shared.device_budget and shared.device_budget.limit_bytes,
-        "disk": shared.disk and shared.disk.folder,
-    }
-    given = (options.memory, options.device_memory, None if options.disk is None else spill_folder(options.disk))
-    if device != shared.device or any(new not in (None, old) for new, old in zip(given, settled.values(), strict=True)):
-        shown = {name: repr(str(v)) if name == "disk" else format_size(v) for name, v in settled.items() if v}
-        raise InputError(
-            f"og.prepare(): this process already runs under {', '.join(f'{k}={v}' for k, v in shown.items())} on "
-            f"{shared.device}, which later models share. Pass the same or none, or delete the earlier model first."
-        )
-    return replace(options, **settled)
+stores: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()  # SHIM

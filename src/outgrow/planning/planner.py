@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from outgrow._patterns import matches
-from outgrow.devices.accelerator import Cuda
+from outgrow.devices import Accelerator
 from outgrow.devices.upcast import SCRATCH_BYTES
 from outgrow.errors import InputError
 from outgrow.memory import KIB, MARGIN_BYTES, MIB
@@ -26,7 +26,6 @@ _LARGEST_SLAB_NUMEL = 32 << 20
 # Of a GPU's free memory, for a model that needs a ceiling and was given none.
 GPU_SHARE = 0.9
 _GPU_WORKSPACE_BYTES = 40 * MIB
-_GPU_SLACK = Cuda.slack
 # What PyTorch's kernels page in and keep the first time that they run.
 _WARM_UP_BYTES = 48 * MIB
 # A bucket being filled and one on its way, each up to a slab too long, and a gathered slab with the next one.
@@ -36,39 +35,47 @@ _SMALL_SHARE = 0.02
 _FORCED_SPILL_CACHE_BYTES = 64 * MIB
 
 
-def make_plan(inventory: Inventory, options: Options, machine: Machine) -> Plan:
-    """Places every parameter. `options.precision` is no longer "auto"."""
+def make_plan(inventory: Inventory, options: Options, machine: Machine, *, store_all: bool = False) -> Plan:
+    """Places every parameter. `options.precision` is no longer "auto".
+
+    With `store_all`, a model that would fit in memory goes to the store even so, to give way to large activations.
+    """
     entries = inventory.entries
     _check(entries, options, machine)
     overhead = machine.process_bytes + _WARM_UP_BYTES + 2 * MARGIN_BYTES + _EXCHANGE_BYTES * (not machine.alone)
     overhead += SCRATCH_BYTES * (options.precision != "fp32" and not machine.gpu)
     room = math.inf if options.memory is None else max(0, options.memory - overhead)
     host = min(room, math.inf if options.host_cache is None else options.host_cache)
-    cache, device_overhead = host, 0
+    cache = host
+    device_overhead = 0
     if machine.gpu:
-        device_overhead = _GPU_WORKSPACE_BYTES + 2 * MARGIN_BYTES + int((options.device_memory or 0) * _GPU_SLACK)
+        slack = int((options.device_memory or 0) * Accelerator.slack)
+        device_overhead = _GPU_WORKSPACE_BYTES + 2 * MARGIN_BYTES + slack
         room = cache = math.inf if options.device_memory is None else max(0, options.device_memory - device_overhead)
     # Model data must leave as much again for activations.
     roomy = min(room / 2, cache)
-    zero = _stage(entries, options, machine, min(roomy, machine.available_bytes / 2), native=inventory.fused_step)
+    zero = _stage(entries, options, machine, min(roomy, machine.available_bytes / 2), fused_step=inventory.fused_step)
     stored = _all_stored(entries, options, machine, zero)
     total = sum(placement.nbytes for placement in stored)
     if machine.gpu and options.device_memory is None and total > machine.available_bytes / 2:
         bounded = replace(options, device_memory=int(GPU_SHARE * machine.available_bytes))
-        return make_plan(inventory, bounded, machine)
+        return make_plan(inventory, bounded, machine, store_all=store_all)
     tiers = ["on the GPU"] * machine.gpu + ["in memory"] * (not machine.gpu or cache < math.inf)
     tiers += ["on disk"] * (max(host, cache) < math.inf)
-    home, where = tiers[0], " as far as it fits, else ".join(tiers[:2]) + "".join(f" or {tier}" for tier in tiers[2:])
+    home = tiers[0]
+    where = " as far as it fits, else ".join(tiers[:2]) + "".join(f" or {tier}" for tier in tiers[2:])
 
-    placements, allowance = [], cache * _SMALL_SHARE
+    in_memory = total <= roomy and machine.alone and not store_all
+    placements = []
+    allowance = cache * _SMALL_SHARE
     for entry, placement in zip(entries, stored, strict=True):
         # Ordinary tensors are faster, but they cannot give way, have no master and belong to one rank.
         may_be_plain = placement.stored_dtype.itemsize > 2 and machine.alone
         if entry.obstacle is not None:
             placement = replace(placement, reason=f"{home}: {entry.obstacle}")
-        elif total <= roomy and may_be_plain:
+        elif in_memory and may_be_plain:
             placement = replace(placement, geometry=None, reason=f"{home}: everything fits")
-        elif total <= roomy and entry.trains and machine.alone and not machine.gpu:
+        elif in_memory and entry.trains and not machine.gpu:
             whole = _geometry(entry.shape, entry.stride, None)
             placement = replace(placement, geometry=whole, reason=where + placement.reason)
         elif may_be_plain and placement.nbytes <= min(_SMALL_BYTES, allowance):
@@ -80,7 +87,8 @@ def make_plan(inventory: Inventory, options: Options, machine: Machine) -> Plan:
 
     stored_bytes = sum(p.nbytes for p in placements if p.geometry is not None)
     # The least budget is that of the plan which spills all that it can, whatever this one does.
-    immovable, slab = sum(p.nbytes for p in stored if p.geometry is None), max(map(_slab_bytes, stored), default=0)
+    immovable = sum(p.nbytes for p in stored if p.geometry is None)
+    slab = max(map(_slab_bytes, stored), default=0)
     host_cache = options.host_cache
     if host_cache is not None:
         host_cache = max(0, host_cache - (total - stored_bytes) * (not machine.gpu))
@@ -100,9 +108,10 @@ def make_plan(inventory: Inventory, options: Options, machine: Machine) -> Plan:
         machine=machine,
         activations="keep" if cache == math.inf and options.activations == "auto" else options.activations,
         zero=zero,
+        in_memory=in_memory,
         host_cache_bytes=host_cache,
         overhead_bytes=overhead,
-        min_memory_bytes=-(-(overhead + slab + immovable * (not machine.gpu)) // MIB) * MIB,
+        min_memory_bytes=math.ceil((overhead + slab + (0 if machine.gpu else immovable)) / MIB) * MIB,
         device_overhead_bytes=device_overhead,
         min_device_memory_bytes=(device_overhead + slab + immovable) * machine.gpu,
         disk_bytes=stored_bytes if total > host + (cache if machine.gpu else 0) else 0,
@@ -127,14 +136,14 @@ def _check(entries: Sequence[Entry], options: Options, machine: Machine) -> None
         )
 
 
-def _stage(entries: Sequence[Entry], options: Options, machine: Machine, room: float, *, native: bool) -> int:
+def _stage(entries: Sequence[Entry], options: Options, machine: Machine, room: float, *, fused_step: bool) -> int:
     """For "auto", the fastest that fits. Stage 1 sends what stage 0 does and divides the update, if that is ours."""
     if machine.dp_size == 1:
         return 0
     if isinstance(options.zero, int):
         return options.zero
     trains = any(entry.trains for entry in entries)
-    for stage in (1, 2, 3) if native else (0, 1, 2, 3):
+    for stage in (1, 2, 3) if fused_step else (0, 1, 2, 3):
         if sum(placement.nbytes for placement in _all_stored(entries, options, machine, stage)) <= room:
             return stage
     # A frozen model that spills anyway gains little from stage 3, which ties the ranks' calls together.
@@ -142,21 +151,26 @@ def _stage(entries: Sequence[Entry], options: Options, machine: Machine, room: f
 
 
 def _all_stored(entries: Sequence[Entry], options: Options, machine: Machine, zero: int) -> list[Placement]:
-    placements, allowance = [], _SMALL_SHARE * sum(math.prod(entry.shape) for entry in entries) / machine.dp_size
+    placements = []
+    allowance = _SMALL_SHARE * sum(math.prod(entry.shape) for entry in entries) / machine.dp_size
     for entry in entries:
-        numel, stage = math.prod(entry.shape), 0 if entry.obstacle else zero
+        numel = math.prod(entry.shape)
+        stage = 0 if entry.obstacle else zero
         if stage == 3 and numel <= min(_SMALL_BYTES // 4, allowance):
             # A gather for each use would cost more than keeping it, and refreshing it in a bucket once a step.
-            stage, allowance = 2, allowance - numel
+            stage = 2
+            allowance -= numel
         placements.append(_place(entry, options, machine, stage))
     return placements
 
 
 def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Placement:
-    dtype, numel = _dtype(entry, options), math.prod(entry.shape)
+    dtype = _dtype(entry, options)
+    numel = math.prod(entry.shape)
     master = pieces.master_dtype(dtype) if entry.trains and entry.obstacle is None else None
     geometry = None if entry.obstacle else _geometry(entry.shape, entry.stride, _slab_numel(options, machine))
-    wide, stored_dtype = gradient_dtype(dtype).itemsize, _stored_dtype(entry, options, dtype)
+    gradient_itemsize = gradient_dtype(dtype).itemsize
+    stored_dtype = _stored_dtype(entry, options, dtype)
 
     def held(bytes_each: float, sharded_from: int) -> int:
         return math.ceil(numel * bytes_each / (machine.dp_size if zero >= sharded_from else 1))
@@ -173,8 +187,8 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
         has_master=master is not None,
         reason=sharded + ("" if entry.layout is None else ", tensor-parallel"),
         weight_bytes=held(stored_dtype.itemsize, 3),
-        gradient_bytes=held(wide * entry.trains, 2),
-        state_bytes=held(entry.state_bytes_per_element * wide / 4 + (master.itemsize if master else 0), 1),
+        gradient_bytes=held(gradient_itemsize * entry.trains, 2),
+        state_bytes=held(entry.state_bytes_per_element * gradient_itemsize / 4 + (master.itemsize if master else 0), 1),
     )
 
 

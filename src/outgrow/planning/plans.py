@@ -64,6 +64,7 @@ class Plan:
     device: torch.device
     activations: str
     zero: int
+    in_memory: bool  # whether the parameters stay in memory for good, as ordinary tensors or as whole slabs
     dp_size: int
     memory_bytes: int | None
     host_cache_bytes: int | None

@@ -1,8 +1,6 @@
 """The plan of a job that is about to run: one for all of its ranks, or the same refusal on each."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -10,18 +8,17 @@ import outgrow as og
 from outgrow import system
 from outgrow.comm import Group
 from outgrow.llm.forecast import needs
-from outgrow.llm.forecast.choice import JobPlan, choose, planned
-from outgrow.llm.forecast.speeds import Gauge, Speeds
-from outgrow.llm.forecast.workload import Lengths, read_workload
+from outgrow.llm.forecast.choice import JobPlan, choose, job_plan
+from outgrow.llm.forecast.speeds import SpeedMeter, Speeds
+from outgrow.llm.forecast.workload import Lengths, trace_workload
 from outgrow.llm.models.trainable import TrainableModel
-from outgrow.llm.options import Options
-from outgrow.memory import spill_folder, trim_heap
-from outgrow.planning.inputs import agreed, replanned
+from outgrow.llm.options import JobOptions
+from outgrow.memory import spill_folder
+from outgrow.planning.inputs import agreed
 
 
-def share_memory(options: Options, group: Any, launcher_bytes: int | None = None) -> needs.Memory:
+def share_memory(options: JobOptions, group: Group, launcher_bytes: int) -> needs.Memory:
     """This machine's budget: `--memory`, or else what its ranks hold and a safe share of what is free."""
-    launcher_bytes = group.launcher_bytes if launcher_bytes is None else launcher_bytes  # SHIM, with `Any`
     own_bytes = system.resident_bytes() + int(needs.SAFE_SHARE * system.available_bytes() / group.local_size)
     free_bytes = launcher_bytes + sum(group.gather_on_machine(own_bytes))
     with group.together():
@@ -31,78 +28,63 @@ def share_memory(options: Options, group: Any, launcher_bytes: int | None = None
 
 
 def agreed_plan(
-    options: Options,
+    options: JobOptions,
     group: Group,
     memory: needs.Memory,
-    trainee: TrainableModel,
+    trainable: TrainableModel,
     lengths: Lengths,
     *,
     device: torch.device,
-    weights: Any,
+    weights: Path,
     rows: int | None = None,
 ) -> JobPlan:
     """The plan that all ranks follow. `rows` is the micro-batch to prefer."""
     with group.together():
-        settings = trainee.settings | {
-            "device": device,
-            "memory": memory.rank_bytes,
-            "device_memory": needs.device_memory(options, device),
-            "disk": spill_folder(options.disk),
-            "mesh": og.Mesh({"dp": group.size // options.tp, "tp": options.tp}),
-            "weights": weights,
-        }
-    job = plan_job(options, group, memory, trainee, settings, lengths, rows)
-    return replace(job, model=replanned(job.model, activations=job.passes.activations))
-
-
-def plan_job(  # SHIM
-    options: Options,
-    crew: Any,
-    memory: needs.Memory,
-    trainee: TrainableModel,
-    settings: dict[str, Any],
-    lengths: Lengths,
-    rows: int | None,
-) -> JobPlan:
-    """`settings` are those for `og.prepare`, and `rows` is the micro-batch to prefer."""
-    with crew.together():
-        trim_heap()
-        model = og.plan(trainee.model, trainee.optimizer, **settings)
-    if crew.size > 1:
-        model = agreed(model)
-    work = read_workload(trainee.model, model, lengths, tp_size=options.tp, chunked=trainee.loss.chunked)
+        plan = og.plan(
+            trainable.model,
+            trainable.optimizer,
+            device=device,
+            memory=memory.rank_bytes,
+            device_memory=needs.device_memory(options, device),
+            disk=options.disk,
+            mesh=og.Mesh({"dp": group.size // options.tp, "tp": options.tp}),
+            weights=weights,
+            **trainable.settings,
+        )
+    plan = agreed(plan)
+    with group.together():
+        work = trace_workload(trainable, plan, lengths)
 
     def speeds() -> Speeds:
-        gauge = Gauge(torch.get_num_threads())
-        return gauge.speeds(model.device, model.precision, settings["disk"], crew.local_size)
+        return SpeedMeter().speeds(plan.device, plan.precision, spill_folder(options.disk), group.local_size)
 
     # A machine's first rank measures alone. The others then find its figures in the cache.
-    first = crew.gather_on_machine(og.rank())[0] == og.rank()
-    for turn in (first, not first):
-        with crew.together():
-            if turn:
-                own = choose(options, model, work, speeds, rows)
+    is_first = group.gather_on_machine(group.index)[0] == group.index
+    for its_turn in (is_first, not is_first):
+        with group.together():
+            if its_turn:
+                own = choose(options, plan, work, speeds, rows).passes
     # Neither fewer rows nor "auto" ever needs more memory than a rank's own choice.
-    way, *others = set(crew.gather(own.passes.activations))
-    job = planned(options, model, work, min(crew.gather(own.passes.rows)), "auto" if others else way)
+    ways = set(group.gather(own.activations))
+    job = job_plan(options, plan, work, min(group.gather(own.rows)), own.activations if len(ways) == 1 else "auto")
 
-    needed = max(crew.gather_on_machine(max(job.size.host.least_bytes, system.peak_resident_bytes())))
-    least = max(crew.gather(memory.quote(needed)))  # One figure that works on every machine.
-    with crew.together():
-        if needed > memory.rank_bytes:
-            raise needs.memory_refusal(job, memory, least)
-        if refusal := needs.device_refusal(job):
+    needed = max(group.gather_on_machine(max(job.size.host.least_bytes, system.peak_resident_bytes())))
+    least = max(group.gather(memory.quote(needed)))  # One figure that works on every machine.
+    with group.together():
+        if refusal := needs.budget_refusal(job, memory, needed, least):
             raise refusal
     return job
 
 
-def check_disks(job: JobPlan, crew: Any, disk: Path, output: needs.Output, sequences: int) -> int:
+def check_disks(job: JobPlan, group: Group, disk: Path, output: needs.Output, sequences: int) -> int:
     """Refuses disks that are too small. Returns how much this machine's ranks may spill."""
     options = job.options
-    spill_bytes = sum(crew.gather_on_machine(job.size.spill_bytes))
-    with crew.together():
-        saves = needs.asked_saves(options, needs.count_steps(options, sequences))
-        written = output.export_bytes + output.checkpoints_bytes(options, saves)
-        if refusal := needs.disk_refusal([(disk, spill_bytes), *[(options.out, written)] * (og.rank() == 0)]):
+    spill_bytes = int(sum(group.gather_on_machine(job.size.spill_bytes)))
+    with group.together():
+        uses = [(disk, spill_bytes)]
+        if group.index == 0:
+            saves = needs.asked_saves(options, needs.count_steps(options, sequences))
+            uses.append((options.out, output.export_bytes + output.checkpoints_bytes(options, saves)))
+        if refusal := needs.disk_refusal(uses):
             raise refusal
-    return int(spill_bytes)
+    return spill_bytes

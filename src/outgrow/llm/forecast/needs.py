@@ -10,12 +10,12 @@ from typing import Any
 import psutil
 import torch
 
-from outgrow import system
+from outgrow import devices, system
 from outgrow.errors import BudgetError, InputError
 from outgrow.llm.data.batches import BatchOrder
 from outgrow.llm.forecast.choice import JobPlan
-from outgrow.llm.options import CHECKPOINTS_FOLDER, Options
-from outgrow.memory import MIB, format_size, free_bytes, parse_size
+from outgrow.llm.options import CHECKPOINTS_FOLDER, JobOptions
+from outgrow.memory import MIB, format_size, parse_size
 from outgrow.planning.options import DTYPES
 from outgrow.planning.planner import GPU_SHARE
 from outgrow.planning.plans import Plan
@@ -46,7 +46,7 @@ class Memory:
         return math.ceil(self.for_all(rank_bytes + _QUOTE_SLACK_BYTES) / MIB) * MIB
 
 
-def given_memory(options: Options) -> int | None:
+def given_memory(options: JobOptions) -> int | None:
     """`--memory`, or the container's limit if that is lower."""
     if options.memory is None:
         return None
@@ -54,7 +54,7 @@ def given_memory(options: Options) -> int | None:
     return min(given, system.container_limit_bytes() or given)
 
 
-def memory_remarks(options: Options) -> list[str]:
+def memory_remarks(options: JobOptions) -> list[str]:
     """What the user should know about `--memory`."""
     ram_bytes = psutil.virtual_memory().total
     if (given_memory(options) or 0) <= ram_bytes:
@@ -65,28 +65,25 @@ def memory_remarks(options: Options) -> list[str]:
     ]
 
 
-def device_memory(options: Options, device: torch.device) -> int | None:
+def device_memory(options: JobOptions, device: torch.device) -> int | None:
+    """`--device-memory`, or most of what the GPU has free. None on a CPU."""
     if options.device_memory is None:
-        return int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else None
+        return int(GPU_SHARE * devices.interface_for(device).free_bytes()) if devices.is_gpu(device) else None
     given = parse_size(options.device_memory, "--device-memory")
-    if device.type == "cpu":
+    if not devices.is_gpu(device):
         raise InputError("--device-memory bounds a GPU, and this job runs on the CPU. Use --memory alone.")
     return given
 
 
-def memory_refusal(job: JobPlan, memory: Memory, least_bytes: int) -> BudgetError:
-    options, least = job.options, format_size(least_bytes)
-    given = f"--memory {options.memory}"
-    if options.memory is None:
-        given = f"The free memory, {format_size(memory.machine_bytes)},"
-    elif memory.machine_bytes < parse_size(options.memory):
-        given = f"This container's limit, {format_size(memory.machine_bytes)},"
-    fewer = ", and so do fewer ranks" if memory.local_ranks > 1 else ""
-    return BudgetError(
-        f"{given} is too small: this job needs at least {least}. Pass --memory {least} or more; "
-        f"{_smaller(job)}{fewer}.",
-        least_bytes,
-    )
+def prepare_options(options: JobOptions) -> dict[str, Any]:
+    """The options of `og.prepare` that follow from the flags alone."""
+    return {
+        "precision": options.precision,
+        "activations": options.activations,
+        "max_grad_norm": options.max_grad_norm or None,
+        "zero": options.zero if options.zero == "auto" else int(options.zero),
+        "tensor_parallel": "auto" if options.tp > 1 else None,
+    }
 
 
 def least_device_bytes(job: JobPlan) -> int:
@@ -94,67 +91,82 @@ def least_device_bytes(job: JobPlan) -> int:
     return 0 if job.size.device is None else math.ceil(job.size.device.least_bytes * 8 / 7 / MIB) * MIB
 
 
-def device_refusal(job: JobPlan) -> BudgetError | None:
-    limit = job.model.device_memory_bytes
+def budget_refusal(job: JobPlan, memory: Memory, rank_bytes: int, least_bytes: int) -> BudgetError | None:
+    """Why a job whose ranks need `rank_bytes` does not fit, if it does not. `least_bytes` is the `--memory` to name."""
+    options = job.options
+    smaller = f"a smaller {'--micro-batch-size' if job.passes.rows > 1 else '--seq-len'} needs less"
+    if options.activations in ("keep", "recompute"):
+        smaller = "--activations spill needs less"
+    if rank_bytes > memory.rank_bytes:
+        given = f"--memory {options.memory}"
+        if options.memory is None:
+            given = f"The free memory, {format_size(memory.machine_bytes)},"
+        elif memory.machine_bytes < parse_size(options.memory):
+            given = f"This container's limit, {format_size(memory.machine_bytes)},"
+        least = format_size(least_bytes)
+        fewer = ", and so do fewer ranks" if memory.local_ranks > 1 else ""
+        message = f"{given} is too small: this job needs at least {least}. Pass --memory {least} or more; {smaller}"
+        return BudgetError(f"{message}{fewer}.", least_bytes)
+    limit = job.plan.device_memory_bytes
     if job.size.device is None or limit is None or job.size.device.least_bytes <= limit:
         return None
-    given, least = job.options.device_memory, least_device_bytes(job)
-    given = f"--device-memory {given}" if given else f"The GPU's free memory, {format_size(limit)},"
-    return BudgetError(f"{given} is too small: this job needs at least {format_size(least)}; {_smaller(job)}.", least)
-
-
-def _smaller(job: JobPlan) -> str:
-    if job.options.activations in ("keep", "recompute"):
-        return "--activations spill needs less"
-    return f"a smaller {'--micro-batch-size' if job.passes.rows > 1 else '--seq-len'} needs less"
+    given = f"--device-memory {options.device_memory}"
+    if options.device_memory is None:
+        given = f"The GPU's free memory, {format_size(limit)},"
+    least = format_size(least_device_bytes(job))
+    return BudgetError(f"{given} is too small: this job needs at least {least}; {smaller}.", least_device_bytes(job))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
     """What a job writes to `--out`."""
 
+    parameters: int
+    trained_parameters: int
     export_bytes: int
     checkpoint_bytes: int
-    frozen_bytes: int
-    """In every checkpoint too, but they share it, and there are two copies at most."""
+    frozen_bytes: int  # in every checkpoint too, but they share it, and there are two copies at most
 
-    def checkpoints_bytes(self, options: Options, saves: float) -> int:
+    def checkpoints_bytes(self, options: JobOptions, saves: float) -> int:
         """A new checkpoint is complete before the oldest goes. Those of a resumed run have their place already."""
         there = len(list((options.out / CHECKPOINTS_FOLDER).glob("step-*[0-9]"))) if options.resume else 0
         count = int(min(saves, max(1, options.keep_checkpoints + 1 - there)))
         return count * self.checkpoint_bytes + min(count, 2) * self.frozen_bytes * (not there)
 
 
-def export_dtype(options: Options, source: torch.dtype) -> torch.dtype:
+def export_dtype(options: JobOptions, source: torch.dtype) -> torch.dtype:
     if options.export_dtype:
         return DTYPES[options.export_dtype]
     return torch.float32 if options.lora and not options.merge else source
 
 
-def output_of(options: Options, model: Any, plan: Plan, dtype: torch.dtype) -> Output:
+def output_of(options: JobOptions, model: Any, plan: Plan, dtype: torch.dtype) -> Output:
+    """The sizes of an export in `dtype` and of the checkpoints, which hold the whole model however it is sharded."""
     trained = frozen = frozen_bytes = 0
-    for parameter, placement in zip(model.parameters(), plan.placements, strict=True):
+    checkpoint_bytes = 0.0
+    for parameter, entry, placement in zip(model.parameters(), plan.inventory.entries, plan.placements, strict=True):
         if placement.trains:
             trained += parameter.numel()
+            checkpoint_bytes += parameter.numel() * (torch.float32.itemsize + entry.state_bytes_per_element)
         else:
             frozen += parameter.numel()
             frozen_bytes += parameter.numel() * placement.stored_dtype.itemsize
-    # An fp32 master and two moments. Those in 8 bits have a scale for each 256.
-    each = 4 + 2 * (4 if options.state_bits == 32 else 1 + 4 / 256)
     return Output(
+        parameters=trained + frozen,
+        trained_parameters=trained,
         export_bytes=(frozen if options.merge else trained) * dtype.itemsize + _SMALL_FILES_BYTES,
-        checkpoint_bytes=math.ceil(trained * each) + _SMALL_FILES_BYTES,
+        checkpoint_bytes=math.ceil(checkpoint_bytes) + _SMALL_FILES_BYTES,
         frozen_bytes=frozen_bytes,
     )
 
 
-def count_steps(options: Options, sequences: int | None) -> int | None:
+def count_steps(options: JobOptions, sequences: int | None) -> int | None:
     if options.steps or sequences is None:
         return options.steps
     return BatchOrder(count=sequences, batch_size=options.batch_size, seed=None).steps_until(options.epochs or 1)
 
 
-def asked_saves(options: Options, steps: int | None) -> float:
+def asked_saves(options: JobOptions, steps: int | None) -> float:
     """How many checkpoints `--save-every` asks for."""
     if not options.save_every:
         return 0
@@ -169,7 +181,7 @@ def disk_refusal(needs: Iterable[tuple[Path, int]], space_bytes: float | None = 
         by_device.setdefault(os.stat(existing).st_dev if space_bytes is None else 0, []).append((folder, nbytes))
     for sharing in by_device.values():
         needed = sum(nbytes for _, nbytes in sharing)
-        if needed > (free := free_bytes(sharing[0][0].absolute()) if space_bytes is None else space_bytes):
+        if needed > (free := system.free_disk_bytes(sharing[0][0].absolute()) if space_bytes is None else space_bytes):
             folders = " and ".join(str(folder) for folder, nbytes in sharing if nbytes)
             return InputError(
                 f"The disk of {folders} is too small: this job needs at least {format_size(needed)} there, and "

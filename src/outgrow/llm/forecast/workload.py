@@ -1,17 +1,28 @@
-"""What one token costs a rank, in memory and in arithmetic, read from an empty model."""
+"""What a sequence costs a rank, in memory and in arithmetic, found by a dry run of the model on the longest one."""
 
+import contextlib
+import copy
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from outgrow.memory import MIB
+import outgrow as og
+from outgrow import devices
+from outgrow.activations.recompute import choose_blocks
+from outgrow.activations.remat import origin_of
+from outgrow.fused import fuse_modules
+from outgrow.llm.forecast.dry_run import DryRun, hollow, is_computed, meta_like
+from outgrow.llm.models.trainable import TrainableModel
+from outgrow.params.layers import matmul_dtype
 from outgrow.planning.options import DTYPES
 from outgrow.planning.plans import Plan
 
-# The chunked loss's buffers, the operators' per-thread scratch, and the allocator's slack.
-_SCRATCH_BYTES = 48 * MIB
+# A chunked loss costs the same for each token however many classes there are, so the model runs with this few.
+_FEW_CLASSES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,115 +34,146 @@ class Lengths:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Head:
+    """An output layer whose loss is computed in chunks."""
+
+    shape: tuple[int, ...]
+    trains: bool
+
+
+@dataclass(kw_only=True)
 class Workload:
-    """All but `fixed_bytes` are for one token."""
+    """The costs of one pass over the longest sequence. Those of a `head` come on top: see `loss_costs`."""
 
     lengths: Lengths
-    familiar: bool
-    """Whether the layers are of the usual kind, attention and a gated MLP, so that these figures can be relied on."""
-    layers: int
-    hidden_bytes: int
-    """What one layer hands to the next."""
-    fixed_bytes: int
-    """Alive at one moment however many tokens there are."""
-    live_bytes: int
-    """Alive at one moment of the forward or backward pass. These must be in memory."""
-    layer_bytes: int
-    """What one layer saves for the backward pass."""
-    spilled_layer_bytes: int
-    """The same once the store evicts: it then drops what one cheap operator can make again."""
-    logits_bytes: int
-    """Saved too, where the loss cannot be computed in chunks."""
-    forward_flops: float
-    backward_flops: float
-    head_flops: float
-    """Of one product with the output layer. The two above are without it."""
-    head_products: tuple[int, int]
-    """Forward and backward."""
-    attention_flops: float
-    """Forward, for all layers."""
+    head: Head | None
+    whole_weight_bytes: int  # copies of the largest weight that is used whole, not slab by slab
+    traced: bool = True  # False if the model's code could not be run, and the figures are a guess
+    blocks: int = 0
+    hidden_bytes: int = 0  # what one block hands to the next
+    live_bytes: int = 0  # the most that must be in memory at one moment, with all that is saved spilled
+    saved_bytes: int = 0  # for the backward pass
+    block_bytes: int = 0  # the most of those that one block saves
+    spilled_bytes: int = 0  # what is left of them once the store drops what one cheap operator can make again
+    checkpointed_bytes: int = 0  # what is left of them when blocks are recomputed
+    forward_flops: float = 0
+    backward_flops: float = 0
+    attention_flops: float = 0  # forward, on top of the above
 
 
-def read_workload(model: Any, plan: Plan, lengths: Lengths, *, tp_size: int, chunked: bool) -> Workload:
-    config = model.config.get_text_config()
-
-    def size(*names: str, default: int = 0) -> int:
-        for value in (getattr(config, name, None) for name in names):
-            if isinstance(value := max(value) if isinstance(value, list) and value else value, int) and value > 0:
-                return value
-        return default
-
-    layers = size("num_hidden_layers", "n_layer", default=1)
-    hidden = size("hidden_size", "n_embd", "d_model", default=1024)
-    heads = size("num_attention_heads", "n_head", default=1)
-    queries = heads * size("head_dim", default=-(-hidden // heads)) // tp_size
-    keys = queries * size("num_key_value_heads", default=heads) // heads
-    inner = size("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden) // tp_size
-    gated = any("gate" in name.rpartition(".")[2] for name, _ in model.named_modules())
-    if chosen := size("num_experts_per_tok"):
-        routed = chosen * (size("moe_intermediate_size", "intermediate_size", default=inner) + hidden)
-        inner = max(inner, routed + size("shared_expert_intermediate_size"))
-    # The fused attention kernel never holds a head's scores, but it is not used for dropout on a CPU.
-    dropout = plan.device.type == "cpu" and any(getattr(config, n, 0) for n in ("attention_dropout", "attn_pdrop"))
-    scores = lengths.longest * heads // tp_size if dropout or config._attn_implementation == "eager" else 0
-    mask = lengths.longest if 0 < size("sliding_window") <= lengths.longest else 0
-    logits = 0 if chunked else size("vocab_size")
-
-    attention = 2 * queries + 2 * keys + 3 * scores + mask
-    # State-space and linear-attention layers have a convolution, and save far more than their sizes say.
-    familiar = gated and not chosen and heads > 1 and not any(isinstance(m, nn.Conv1d) for m in model.modules())
-    fused = familiar and plan.device.type == "cpu" and plan.precision == "fp32" and tp_size == 1
-    if fused:
-        live, kept, spilled = 4 * inner + 6 * hidden, 3 * inner + 4 * hidden, 2 * inner + 2 * hidden
-    elif familiar:
-        live, kept, spilled = 7 * inner + 6 * hidden, 4 * inner + 8 * hidden, 2 * inner + 6 * hidden
-    else:
-        live, kept, spilled = 7 * inner + 6 * hidden, 6 * inner + 8 * hidden, 6 * inner + 8 * hidden
-    if not all(placement.trains for placement in plan.placements):
-        live += 2 * inner  # an adapter's output, and its sum with the layer's
-    itemsize = DTYPES[plan.precision].itemsize
-    # On a CPU, 16-bit operators may widen their operands.
-    live_itemsize = 4 if plan.device.type == "cpu" else itemsize
-    # Only matrices are used slab by slab. A stack of experts is fetched whole, and so is its gradient.
-    stack = max((parameter.numel() for parameter in model.parameters() if parameter.ndim > 2), default=0)
-
-    active = chosen / size("num_local_experts", "num_experts", "n_routed_experts", default=chosen) if chosen else 1
-    forward, backward, head, head_trains = _products(model, plan, active)
-    return Workload(
-        lengths=lengths,
-        familiar=familiar,
-        layers=layers,
-        hidden_bytes=itemsize * hidden,
-        fixed_bytes=_SCRATCH_BYTES + 4 * 3 * stack,
-        live_bytes=live_itemsize * (live + 2 * queries + mask) + 4 * (5 * scores + 4 * logits),
-        layer_bytes=itemsize * (kept + attention),
-        spilled_layer_bytes=itemsize * (spilled + attention),
-        logits_bytes=4 * 2 * logits,
-        forward_flops=forward,
-        backward_flops=backward,
-        head_flops=head,
-        # The chunked loss finds the hidden states' gradient on its way forward, and the logits anew for the weight's.
-        head_products=(2, 2 * head_trains) if chunked else (1, 1 + head_trains),
-        # Two products, each with half of the sequence on average.
-        attention_flops=2 * layers * queries * lengths.mean,
-    )
+def trace_workload(trainee: TrainableModel, plan: Plan, lengths: Lengths) -> Workload:
+    """Runs a hollow copy of the model forward and backward, with the shapes and dtypes that `plan` gives this rank."""
+    shared_buffers = {id(buffer): buffer for buffer in trainee.model.buffers() if buffer.ndim}
+    model, loss = copy.deepcopy((trainee.model, trainee.loss), shared_buffers)
+    whole_weight_bytes = _make_hollow(model, plan)
+    head = None
+    if loss.chunked:
+        layer = model.get_output_embeddings()
+        head = Head(shape=tuple(layer.weight.shape), trains=layer.weight.requires_grad)
+        layer.weight = nn.Parameter(layer.weight[:_FEW_CLASSES], head.trains)
+    devices.get_choices(torch.float32, DTYPES[plan.precision])  # A race of kernels must not run hollow.
+    work = Workload(lengths=lengths, head=head, whole_weight_bytes=whole_weight_bytes)
+    try:
+        return _traced(copy.copy(work), model, loss, plan)
+    except Exception:  # A model's code may do anything, and may yet train.
+        return _guessed(work, model)
 
 
-def _products(model: Any, plan: Plan, active_experts: float) -> tuple[float, float, float, bool]:
-    """The operations of the body's two passes and of one product with the output layer, and whether that trains."""
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    output = set(model.get_output_embeddings().parameters())
-    forward = backward = head = 0.0
-    head_trains = False
-    for parameter, placement in zip(model.parameters(), plan.placements, strict=True):
-        if parameter.ndim < 2:
-            continue
-        flops = 2.0 * math.prod(
-            placement.geometry.shape if placement.layout and placement.geometry else parameter.shape
-        )
-        if parameter in output:
-            head, head_trains = head + flops, head_trains or parameter.requires_grad
-        elif parameter not in tables:
-            flops *= active_experts if ".experts." in placement.name else 1
-            forward, backward = forward + flops, backward + flops * (1 + parameter.requires_grad)
-    return forward, backward, head, head_trains
+@functools.lru_cache(maxsize=256)
+def loss_costs(head: Head | None, tokens: int, *, in_memory: bool) -> tuple[int, float, float]:
+    """The chunked loss's peak bytes over so many tokens, and its forward and backward operations for one."""
+    if head is None:
+        return 0, 0, 0
+    weight = hollow(torch.empty(head.shape, device="meta")).requires_grad_(head.trains)
+    with DryRun() as run:
+        hidden = torch.empty(tokens, head.shape[1], requires_grad=True)
+        labels = torch.zeros(tokens, dtype=torch.long)
+        # Only a reduced loss takes the way for a weight that is in memory.
+        losses = og.linear_cross_entropy(hidden, weight, labels, "sum" if in_memory else "none")
+        forward = run.product_flops
+        losses.sum().backward()
+    return run.peak_bytes(), forward / tokens, (run.product_flops - forward) / tokens
+
+
+def _make_hollow(model: nn.Module, plan: Plan) -> int:
+    """Gives the model hollow parameters, and unties them. Returns `Workload.whole_weight_bytes`."""
+    whole_bytes = 0
+    for entry, placement in zip(plan.inventory.entries, plan.placements, strict=True):
+        for name in entry.names:
+            owner, _, attribute = name.rpartition(".")
+            module = model.get_submodule(owner)
+            values = hollow(torch.empty(entry.shape, dtype=placement.dtype, device="meta"))
+            setattr(module, attribute, nn.Parameter(values, getattr(module, attribute).requires_grad))
+            if not isinstance(module, nn.Linear | nn.Embedding):
+                # The weight is joined from its slabs, and its gradient is made whole and then added up in fp32.
+                whole_bytes = max(whole_bytes, values.nbytes + entry.trains * (values.nbytes + 4 * values.numel()))
+    return whole_bytes
+
+
+def _traced(work: Workload, model: Any, loss: Any, plan: Plan) -> Workload:
+    dtype = DTYPES[plan.precision]
+    on_cpu = not plan.machine.gpu
+    is_slow = matmul_dtype(dtype, torch.device("cpu")) != dtype
+    run = DryRun(upcasts_attention=on_cpu, upcasts_products=on_cpu and is_slow)
+    counted: set[int] = set()
+
+    def pack(tensor: Tensor) -> Tensor:
+        """Counts a saved tensor and lets go of it, as the store does."""
+        if (birth := run.birth(tensor)) is None:
+            return tensor
+        if birth not in counted:
+            counted.add(birth)
+            nbytes = tensor.untyped_storage().nbytes()
+            work.saved_bytes += nbytes
+            work.spilled_bytes += 0 if on_cpu and origin_of(tensor) else nbytes
+        with torch._C._DisableTorchDispatch():
+            return tensor if is_computed(tensor) else meta_like(tensor)
+
+    def unpack(saved: Tensor) -> Tensor:
+        with torch._C._DisableTorchDispatch():
+            return run.track(hollow(saved)) if saved.is_meta else saved
+
+    before_block = [0]
+
+    def enter_block(_: nn.Module, args: Any, kwargs: Any) -> None:
+        before_block[0] = work.saved_bytes
+        work.hidden_bytes = next(x.nbytes for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+
+    def leave_block(*_: Any) -> None:
+        saved_bytes = work.saved_bytes - before_block[0]
+        work.blocks += 1
+        work.block_bytes = max(work.block_bytes, saved_bytes)
+        work.checkpointed_bytes += work.hidden_bytes - saved_bytes
+
+    for block in choose_blocks(model):
+        block.register_forward_pre_hook(enter_block, with_kwargs=True)
+        block.register_forward_hook(leave_block)
+    if on_cpu and plan.machine.tp_size == 1:
+        fuse_modules(model, contextlib.ExitStack())
+    model.train(on_cpu)  # Dropout keeps a CPU from fused attention, but not a GPU.
+    tokens = [[0] * work.lengths.longest]
+    with run, torch.enable_grad():
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack), torch.autocast("cpu", dtype, dtype.itemsize == 2):
+            value = loss(tokens, tokens)
+        work.forward_flops = run.product_flops
+        gradients = torch.autograd.grad(value, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
+    work.backward_flops = run.product_flops - work.forward_flops
+    work.attention_flops = run.attention_flops
+    work.checkpointed_bytes += work.saved_bytes
+    # Gradients of weights go to the store.
+    work.live_bytes = run.peak_bytes(leave_out=[gradient for gradient in gradients if gradient is not None])
+    return work
+
+
+def _guessed(work: Workload, model: Any) -> Workload:
+    """Takes each matrix to save its inputs and outputs twice over, in fp32."""
+    tokens = work.lengths.longest
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    matrices = [p.shape for layer in layers for p in layer.parameters(recurse=False) if p.ndim > 1]
+    work.traced = False
+    work.blocks = max(1, len(choose_blocks(model)))
+    work.saved_bytes = work.spilled_bytes = work.checkpointed_bytes = 8 * tokens * sum(map(sum, matrices))
+    work.live_bytes = 2 * work.saved_bytes // work.blocks
+    work.forward_flops = 2 * tokens * sum(map(math.prod, matrices))
+    work.backward_flops = 2 * work.forward_flops
+    return work
