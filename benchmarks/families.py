@@ -35,7 +35,7 @@ LAYER_COUNTS = "num_hidden_layers num_layers n_layer n_layers decoder_layers enc
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_seq_len context_length",
     32: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim input_embedding_size "
-    "output_embedding_size lru_width attention_hidden_size embedding_dim out_hidden_size",
+    "output_embedding_size lru_width attention_hidden_size embedding_dim out_hidden_size hidden_size_global",
     64: "intermediate_size ffn_dim n_inner d_ff d_inner dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dim_ff "
     "intermediate_size_mlp dense_intermediate_size mamba_d_ssm feed_forward_size mlp_dim",
     16: "head_dim d_head dim_head kv_channels global_head_dim swa_head_dim v_head_dim qk_head_dim q_lora_rank "
@@ -92,8 +92,15 @@ SETTINGS = {
     "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 24},
     "qwen4_exp": {"text_config": QWEN4},
     "qwen4_exp_text": QWEN4,
-    "reformer": {"axial_pos_embds_dim": (16, 16), "axial_pos_shape": (3, 4), "attn_layers": ["local", "lsh"] * 2},
-    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": LAYERS, "use_cache": False},
+    "reformer": {
+        "axial_pos_embds_dim": (16, 16),
+        "axial_pos_shape": (3, 4),
+        "attn_layers": ["local", "lsh"] * 2,
+        # It seeds its dropout from the operating system, so that no two runs agree.
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": LAYERS, "use_cache": False},  # else no backward
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 64},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 64},
