@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import outgrow as og
 from outgrow.activations import recompute
+from tests.parallel.test_ranks import Team, on
 from tests.support import tiny, zoo
 from tests.support.twins import TIERS, Twins, data, ids
 
@@ -382,3 +383,23 @@ def test_a_16_bit_model_whose_inputs_are_wider_only_at_times(reruns):
         optimizer.zero_grad()
     assert_close(*gradients, rtol=0, atol=0)
     assert len(reruns) == 4
+
+
+def _sharded(tp, tier):
+    split = {f"{block}.{name}": way for block in "01" for name, way in (("first", "column"), ("second", "row"))}
+    options = {"mesh": og.Mesh({"tp": 2}), "tensor_parallel": split} if tp else {"zero": 3}
+    runs = []
+
+    def body(self, x):
+        runs.append(self)
+        return two_layers(self, x)
+
+    team = Team(stacked(body), activations="recompute", **options, **TIERS[tier])
+    team.train(squares, steps=2)
+    assert runs.count(team.model[0]) == 2 * 2
+
+
+@pytest.mark.parametrize("tp", [False, True], ids=["zero 3", "tensor parallel"])
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_sharded_blocks(tp, tier):
+    on(2, _sharded, tp, tier)

@@ -7,8 +7,8 @@ from torch import nn
 
 import outgrow as og
 from outgrow.activations import spill
-from tests.support import zoo
-from tests.support.twins import Twins, data
+from tests.support import tiny, zoo
+from tests.support.twins import Twins, data, ids
 
 
 class Gated(nn.Module):
@@ -45,7 +45,7 @@ def test_an_edit_that_begins_later_raises_once():
 
 def test_buffers_go_back_once_activations_are_known_to_have_room():
     twins = Twins(lambda: Gated(False), host_cache="1GiB")
-    pool, held = twins.optimizer._scope.store.pool, []
+    pool, held = twins.optimizer._store.pool, []
     for step in range(2):
         twins.backward(lambda model, step=step: model(data(step, 400, 16)).square().mean() / 8)
         held.append(pool.nbytes)
@@ -91,3 +91,10 @@ def test_the_work_grows_in_proportion_to_what_is_saved(calls, monkeypatch):
         return len(checks)
 
     assert 0 < count(400) < 2.5 * count(200)
+
+
+def test_a_16_bit_norm_is_computed_again_from_its_16_bit_weight():
+    """The last norm's result goes out of use only as the call ends."""
+    twins = Twins(tiny.model, precision="bf16", host_cache=0)
+    twins.tolerance = {"rtol": 0.05, "atol": 0.05}
+    twins.train(lambda model, step: model(ids(step, 90, 2, 9), labels=ids(step, 90, 2, 9)).loss)

@@ -53,7 +53,7 @@ class _SavedStorage:
         if not all(type(saved) is _Saved and saved.unchanged and (saved.is_small or saved.is_away) for saved in packed):
             return False
         depths = [saved.storage.data.depth for saved in packed if saved.is_away and type(saved.storage.data) is Remat]
-        operands = [saved.unpack if saved.is_away else saved.unpack().clone().detach for saved in packed]
+        operands = [saved.unpack if saved.is_away else saved.copy().detach for saved in packed]
         remat = Remat(rules, operator, operands, 1 + max(depths, default=0), storage_checksum(self.data))
         if remat.depth > _DEEPEST_REMAT or (not rules.proven and remat.attempt() is None):
             return False
@@ -104,6 +104,10 @@ class _Saved(SavedTensor):
             return False
         numel = self.view[1].numel() if self.storage else self.alias.numel()
         return numel * self.alias.dtype.itemsize <= _LARGEST_COPIED_OPERAND_BYTES
+
+    def copy(self) -> torch.Tensor:
+        # Outside forward, `clone()` of a 16-bit weight gives its fp32 master.
+        return self.unpack().to(self.alias.dtype, copy=True)
 
     def unpack(self) -> torch.Tensor:
         self.check_version()
