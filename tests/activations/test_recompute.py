@@ -403,3 +403,19 @@ def _sharded(tp, tier):
 @pytest.mark.parametrize("tier", ["memory", "disk"])
 def test_sharded_blocks(tp, tier):
     on(2, _sharded, tp, tier)
+
+
+def _one_rank_differs():
+    model = nn.Sequential(Block(two_layers), Block(DIFFERENCES["a number"]))
+    model, optimizer = og.prepare(model, torch.optim.SGD(model.parameters()), activations="recompute", zero=3)
+    OUTSIDE["later"] = 0
+    loss = squares(model)
+    OUTSIDE["later"] = og.rank()
+    with pytest.raises(og.OutgrowError, match=r"block 1 \(Block\) does not repeat itself"):
+        optimizer.backward(loss)
+        optimizer.step()
+    return "raised"
+
+
+def test_a_difference_on_one_rank_raises_on_all():
+    assert og.spawn(_one_rank_differs, 2) == ["raised", "raised"]

@@ -14,13 +14,13 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn, overrides
-from torch.utils import _python_dispatch
+from torch import nn
 
+from outgrow.activations.ambient import MODES, autocast_as_now, generator_state, is_generator, requires_grad_state
 from outgrow.activations.saved import SavedTensor, hooks_in_force, is_plain
 from outgrow.devices import interface_for, is_gpu
 from outgrow.tensor import DTensor
@@ -28,16 +28,8 @@ from outgrow.tensor import DTensor
 # Tensors up to this size are copied before the call, so that it may change them: the counters of a cache, for one.
 _LARGEST_COPIED_BYTES = 1024
 _CONTAINERS = frozenset((list, set, dict, OrderedDict, defaultdict, deque))
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _NOT_SEARCHED = frozenset((*vars(nn.Module()), "forward"))
 _SEARCH_DEPTH = 5
-
-
-class _State(NamedTuple):
-    """Something outside the block's arguments and attributes that can be read and put back."""
-
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
 
 
 class NotReplayable(Exception):
@@ -71,11 +63,11 @@ class Replay:
         self._versions = [(tensor, tensor._version) for tensor in shared if not tensor.is_inference()]
 
         devices = {tensor.device for tensor in (*pickler.tensors, *parameters[:1])}
-        generators = [torch.default_generator, random, np.random, *filter(_is_generator, held)]
+        generators = [torch.default_generator, random, np.random, *filter(is_generator, held)]
         generators += [interface_for(device).generator() for device in devices if is_gpu(device)]
-        self._draws = [(state, state.read()) for state in map(_generator_state, generators)]
-        self._modes = [(state, state.read()) for state in (*_MODES, _requires_grad_state(parameters))]
-        self._autocasts = [_autocast_as_now(kind) for kind in {"cpu", *(device.type for device in devices)}]
+        self._draws = [(state, state.read()) for state in map(generator_state, generators)]
+        self._modes = [(state, state.read()) for state in (*MODES, requires_grad_state(parameters))]
+        self._autocasts = [autocast_as_now(kind) for kind in {"cpu", *(device.type for device in devices)}]
         self._sees_subclasses = torch._C._is_torch_function_enabled()
 
     def seal(self) -> bool:
@@ -158,7 +150,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, torch.Tensor):
             return self.tensors.setdefault(item, len(self.tensors))
         # A bare object is a sentinel, and a copy would not be the same one.
-        if callable(item) or _is_generator(item) or type(item) is object:
+        if callable(item) or is_generator(item) or type(item) is object:
             self.uncopied.append(item)
             return -len(self.uncopied)
         return None
@@ -186,70 +178,3 @@ def _search(level: list[Any]) -> list[Any]:
             elif not isinstance(item, (type, ModuleType, nn.Module, torch.Tensor)):
                 level += gc.get_referents(item)
     return list(found.values())
-
-
-def _is_generator(item: Any) -> bool:
-    return issubclass(type(item), _GENERATORS) and not isinstance(item, random.SystemRandom)  # which has no state
-
-
-def _generator_state(generator: Any) -> _State:
-    if isinstance(generator, torch.Generator):
-        return _State(generator.get_state, generator.set_state)
-    if isinstance(generator, np.random.Generator):
-        return _attribute_state(generator.bit_generator, "state")
-    if generator is np.random or isinstance(generator, np.random.RandomState):
-        return _State(partial(generator.get_state, legacy=False), generator.set_state)
-    return _State(generator.getstate, generator.setstate)
-
-
-def _autocast_as_now(kind: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    if not torch.amp.is_autocast_available(kind):
-        return contextlib.nullcontext
-    dtype = torch.get_autocast_dtype(kind)
-    return partial(torch.autocast, kind, dtype, torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
-
-
-def _attribute_state(owner: Any, name: str) -> _State:
-    return _State(partial(getattr, owner, name), partial(setattr, owner, name))
-
-
-def _requires_grad_state(parameters: list[nn.Parameter]) -> _State:
-    """Which parameters train decides what is saved. A GAN freezes its critic for a forward pass only."""
-
-    def write(flags: list[bool]) -> None:
-        for parameter, flag in zip(parameters, flags, strict=True):
-            if parameter.requires_grad != flag:
-                parameter.requires_grad_(flag)
-
-    return _State(lambda: [parameter.requires_grad for parameter in parameters], write)
-
-
-def _stack_state(read: Callable[[], list[Any]], pop: Callable[[], object], push: Callable[[Any], object]) -> _State:
-    def write(modes: list[Any]) -> None:
-        for _ in read():
-            pop()
-        for mode in modes:
-            push(mode)
-
-    return _State(read, write)
-
-
-_cuda = torch.backends.cuda  # its switches for attention hold on a CPU too
-_MODES = (
-    _State(_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
-    _State(_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
-    _State(_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
-    _State(_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
-    _State(torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
-    _State(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    _State(torch.get_default_dtype, torch.set_default_dtype),
-    _State(torch.get_num_threads, torch.set_num_threads),
-    _attribute_state(torch.backends.mkldnn, "enabled"),
-    _attribute_state(torch.backends.cudnn, "enabled"),
-    _attribute_state(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
-    _attribute_state(_cuda.matmul, "fp32_precision"),
-    _stack_state(overrides._get_current_function_mode_stack, overrides._pop_mode, overrides._push_mode),
-    _stack_state(
-        _python_dispatch._get_current_dispatch_mode_stack, _python_dispatch._pop_mode, _python_dispatch._push_mode
-    ),
-)
