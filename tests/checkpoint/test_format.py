@@ -2,12 +2,14 @@
 
 import json
 
+import pytest
 import torch
 import xxhash
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 import outgrow as og
-from tests.checkpoint import format_1
+from tests.checkpoint import first_release, format_1
 from tests.checkpoint.runs import assert_same, start, weights
 
 
@@ -43,3 +45,13 @@ def test_a_new_checkpoint_can_be_read_from_the_specification_alone(ckpt):
             assert xxhash.xxh3_128_hexdigest(piece.numpy().tobytes()) == checksum
             got[tuple(slice(at, at + n) for at, n in zip(start_at, shape, strict=True))] = piece
         assert_same(got, want)
+
+
+@pytest.mark.parametrize("kind", ["full", "lora", "8-bit"])
+def test_a_checkpoint_of_the_first_release_resumes_the_unbroken_run(kind):
+    unbroken = first_release.built(kind)  # plain PyTorch, but for the 8-bit optimizer
+    first_release.train(*unbroken, range(4))
+    model, optimizer = og.prepare(*first_release.built(kind, phase=9), precision="fp32", host_cache=0)
+    assert og.load(first_release.FOLDER / kind, model, optimizer) == {"step": 2}
+    first_release.train(model, optimizer, range(2, 4))
+    assert_close(weights(model), weights(unbroken[0]))

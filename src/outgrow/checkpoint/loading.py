@@ -3,20 +3,20 @@
 import contextlib
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outgrow.checkpoint.context import BufferMemory, ranks_of, unwrapped
-from outgrow.checkpoint.optimizers import NamedOptimizer, SavedOptimizer
+from outgrow.checkpoint.optimizers import NamedOptimizer, Optimizers, named_optimizers, saved_optimizers
 from outgrow.checkpoint.randomness import set_random_state, usable
 from outgrow.checkpoint.saving import history
 from outgrow.checkpoint.shares import Fill, blank_like, fill_in_turn, pieces_for, share_of
 from outgrow.engine import engine_of
 from outgrow.errors import InputError
-from outgrow.formats.checkpoint_reader import READER_BYTES, Checkpoint, SavedTensor
+from outgrow.formats.checkpoint_reader import READER_BYTES, Checkpoint, PieceCopy, SavedTensor
 from outgrow.formats.manifest import PieceRecord
 from outgrow.formats.values import Reference
 from outgrow.formats.weights import first_few
@@ -26,11 +26,11 @@ from outgrow.parallel import Replicas, Replicated, local_part
 from outgrow.params import Encoded, whole_source
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Puts a checkpoint into `model` and `optimizer`, however they are laid out, and returns its `extra`.
 
-    Every rank calls it. It restores the random generators too, unless `optimizer` is None and the checkpoint has
-    one: that loads the weights alone.
+    Every rank calls it. Several optimizers go in a list, in the order in which they were saved. The random generators
+    are restored too, unless `optimizer` is None and the checkpoint has one: that loads the weights alone.
     """
     model = unwrapped("og.load()", model)
     group, index = ranks_of("og.load()", model, reads_only=True)
@@ -40,15 +40,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
         # Compare the checkpoint with the model and the optimizer.
         with group.together():
             history.finish_running_saves()
-            named = None if optimizer is None else NamedOptimizer("og.load()", model, optimizer)
+            named = named_optimizers("og.load()", model, optimizer)
             memory.begin(READER_BYTES)
             checkpoint = stack.enter_context(Checkpoint(path))
             with checkpoint.checking():
                 weights = SavedModel(checkpoint, model)
-                state = None
-                if named is not None:
-                    state = SavedOptimizer(checkpoint, checkpoint.section("optimizer"), named, memory)
-                    weights.add(named.outside, state.outside)
+                states = saved_optimizers(checkpoint, named, memory)
+                for live, state in zip(named, states, strict=True):
+                    weights.add(live.outside, state.outside)
                 random = checkpoint.section("random")
                 random = usable(checkpoint.resolved(random[index % len(random)]))
             extra = checkpoint.resolved(checkpoint.section("extra"))
@@ -56,11 +55,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
             raise InputError(f"og.load(): the ranks have opened different checkpoints, this one {checkpoint.folder}.")
 
         # Check every byte. A new optimizer takes its state in this pass; one with state would hold it twice.
-        fresh = named is not None and not any(named.inner.state.values())
         with group.together():
             needed = weights.names
-            copies = []
-            if state is not None and fresh:
+            copies: list[PieceCopy] = []
+            for state in (state for state in states if state.fresh):
+                checkpoint.pieces.copy(copies)  # the one before's, since the store takes untouched pages for free ones
                 copies = state.read()
                 needed |= state.names
             untouched_bytes = sum(out.nbytes for _, out in copies if out is not None)
@@ -72,17 +71,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
         if replicas is not None:
             replicas.drop_prefetched()
         with group.together():
-            if named is not None and state is not None:
-                if not fresh:
-                    named.inner.state.clear()
-                    checkpoint.pieces.copy(state.read())
+            for state in states:
                 state.install()
             weights.load_extra_state()
         with group.together():
             weights.fill(named, replicas)
         if replicas is not None:
             weights.exchange(replicas)
-        if optimizer is not None or checkpoint.state.get("optimizer") is None:
+        if named or checkpoint.state.get("optimizer") is None:
             set_random_state(random)
     return extra
 
@@ -147,14 +143,14 @@ class SavedModel:
         if self._rest:
             self._model.load_state_dict(self._rest, strict=False)
 
-    def fill(self, optimizer: NamedOptimizer | None, replicas: Replicas | None) -> None:
+    def fill(self, optimizers: Sequence[NamedOptimizer], replicas: Replicas | None) -> None:
         """Gives this rank's own boxes their saved values."""
         fills = []
         for _, tensor, saved in self._tensors.values():
             if isinstance(source := whole_source(local_part(tensor)), Encoded) and source.stored.dtype != saved.dtype:
                 source.decode_for_good()
             master = None
-            if optimizer is not None and optimizer.keeps_master(tensor):
+            if optimizer := next((each for each in optimizers if each.keeps_master(tensor)), None):
                 master = optimizer.inner.state[tensor][MASTER] = blank_like(tensor, master_dtype(tensor.dtype))
             fills.append(Fill(share_of(tensor, master), saved))
             torch.autograd.graph.increment_version(tensor)

@@ -3,9 +3,11 @@
 State that our kernels keep is read and built directly. Any other optimizer gives and takes its own state dict.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,8 +36,45 @@ from outgrow.params import Handle
 from outgrow.step.generic import on_masters
 from outgrow.step.optimizer import parameters_of, prepared_from
 
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
+
 # These say how this process runs the optimizer, and not what it computes.
 _OWN_SETTINGS = ("state_bits", "foreach", "fused", "capturable", "differentiable", "params", "param_names")
+
+
+def named_optimizers(call: str, model: nn.Module, given: Optimizers) -> list[NamedOptimizer]:
+    listed: Any = given if isinstance(given, list | tuple) else [given]
+    return [] if given is None else [NamedOptimizer(call, model, optimizer) for optimizer in listed]
+
+
+def optimizer_section(optimizers: Sequence[NamedOptimizer], keep: Callable[[Share, str], Reference]) -> Any:
+    """What a checkpoint stores under `optimizer`."""
+    each = [optimizer.captured(keep) for optimizer in optimizers]
+    if len(each) > 1:  # With a `kind`, the first release says what it cannot load, and does not report damage.
+        return {"kind": f"{len(each)} optimizers", "each": each}
+    return each[0] if each else None
+
+
+def saved_optimizers(
+    checkpoint: Checkpoint, live: Sequence[NamedOptimizer], memory: BufferMemory
+) -> list[SavedOptimizer]:
+    """The checkpoint's optimizers, each checked against the live one at its place in the list."""
+    if not live:
+        return []
+    if (section := checkpoint.section("optimizer")) is None:
+        raise _mismatch(checkpoint, "it was saved without an optimizer")
+    each = section.get("each", [section])
+    if len(each) != len(live):
+        kinds = first_few([saved["kind"] for saved in each])
+        raise _mismatch(checkpoint, f"it holds the state of {len(each)} ({kinds}), and the call has {len(live)}")
+    return [SavedOptimizer(checkpoint, saved, named, memory) for saved, named in zip(each, live, strict=True)]
+
+
+def _mismatch(checkpoint: Checkpoint, cause: str) -> InputError:
+    return InputError(
+        f"og.load(): {checkpoint.folder} does not match the optimizer: {cause}. Pass what it was saved with, in the "
+        "same order, or None to load the weights alone."
+    )
 
 
 class NamedOptimizer:
@@ -43,7 +82,7 @@ class NamedOptimizer:
 
     def __init__(self, call: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
-            raise InputError(f"{call}: got a {type(optimizer).__name__} as the optimizer. Pass an optimizer or None.")
+            raise InputError(f"{call}: got a {type(optimizer).__name__} as the optimizer. Pass one, a list or None.")
         self.prepared = prepared_from(optimizer)
         self.inner = self.prepared.inner if self.prepared else optimizer
         self.kind = type(self.inner).__name__
@@ -123,16 +162,15 @@ def _scales_of(codes: Tensor, scales: Tensor) -> Share:
 
 
 class SavedOptimizer:
-    """A saved optimizer, checked against a live one. `read` builds the state on the side, and `install` puts it in."""
+    """A saved optimizer, checked against a live one. `install` puts it in; if `fresh`, `read` comes first."""
 
     def __init__(self, checkpoint: Checkpoint, saved: Any, live: NamedOptimizer, memory: BufferMemory) -> None:
         self._checkpoint = checkpoint
         self._live = live
         self._memory = memory
-        if saved is None:
-            raise self._mismatch("it was saved without an optimizer")
+        self.fresh = not any(live.inner.state.values())  # whether the live one has no state yet
         if saved["kind"] != live.kind:
-            raise self._mismatch(f"it holds the state of {saved['kind']:.60}, not of {live.kind}")
+            raise _mismatch(self._checkpoint, f"it holds the state of {saved['kind']:.60}, not of {live.kind}")
         self._check_groups(saved["parameters"])
         self.outside: dict[str, Any] = dict(saved["outside"])
         self._weights = dict(checkpoint.section("model")) | self.outside
@@ -153,20 +191,14 @@ class SavedOptimizer:
         self._fills: list[Fill] = []
         self._new: dict[str, Any] = {}
 
-    def _mismatch(self, cause: str) -> InputError:
-        return InputError(
-            f"og.load(): {self._checkpoint.folder} does not match the optimizer: {cause}. Build the optimizer that it "
-            "was saved with, or pass None to load the weights alone."
-        )
-
     def _check_groups(self, saved: list[list[str]]) -> None:
         if len(saved) != len(self._live.groups):
-            raise self._mismatch(f"it has {len(saved)} parameter groups, not {len(self._live.groups)}")
+            raise _mismatch(self._checkpoint, f"it has {len(saved)} parameter groups, not {len(self._live.groups)}")
         for at, (names, group) in enumerate(zip(saved, self._live.groups, strict=True)):
             if lacking := sorted(group.keys() - set(names)):
-                raise self._mismatch(f"its group {at} lacks {first_few(lacking)}")
+                raise _mismatch(self._checkpoint, f"its group {at} lacks {first_few(lacking)}")
             if surplus := sorted(set(names) - group.keys()):
-                raise self._mismatch(f"its group {at} also has {first_few(surplus)}")
+                raise _mismatch(self._checkpoint, f"its group {at} also has {first_few(surplus)}")
 
     def _check_codes(self, name: str, found: Reference | Quantized) -> None:
         if isinstance(found, Quantized):
@@ -175,7 +207,7 @@ class SavedOptimizer:
             shape = (*parameter.shape, 2) if parameter.is_complex() else tuple(parameter.shape)
             wanted = (torch.uint8, shape, torch.float32, (block_count(torch.Size(shape).numel()),))
             if (codes.dtype, codes.shape, scales.dtype, scales.shape) != wanted:
-                raise self._mismatch(f"the 8-bit state of {name} has another shape")
+                raise _mismatch(self._checkpoint, f"the 8-bit state of {name} has another shape")
 
     def _check_moments(self) -> None:
         assert self._live.algorithm is not None
@@ -187,7 +219,7 @@ class SavedOptimizer:
                     found = state.get(moment)
                     shaped = self._checkpoint.tensors[found.name] if isinstance(found, Reference) else found
                     if not isinstance(found, Quantized) and getattr(shaped, "shape", None) != members[name].shape:
-                        raise self._mismatch(f"it has no {moment} in the shape of {name}")
+                        raise _mismatch(self._checkpoint, f"it has no {moment} in the shape of {name}")
                 if STEP in state:
                     state[STEP] = float(self._checkpoint.resolved(state[STEP]))
 
@@ -232,7 +264,7 @@ class SavedOptimizer:
             elif isinstance(found, Reference):
                 codes, scales = moments.encoded(self._checkpoint.source(found.name), moment in SIGNED)
             else:
-                raise self._mismatch(f"the {moment} of {name} is sparse, which 8 bits cannot hold")
+                raise _mismatch(self._checkpoint, f"the {moment} of {name} is sparse, which 8 bits cannot hold")
             self._fills += [Fill(share_of(state[moment]), codes), Fill(share_of(state[scale_name(moment)]), scales)]
         if STEP in saved or STEP in state:  # SGD's momentum buffer shows that it has made a step
             state[STEP] = step_counter(saved.pop(STEP, 1))
@@ -288,6 +320,9 @@ class SavedOptimizer:
     def install(self) -> None:
         live = self._live
         inner = live.inner
+        if not self.fresh:
+            inner.state.clear()
+            self._checkpoint.pieces.copy(self.read())
         if live.algorithm is None:
             with live.showing_masters():
                 self._load_state_dict()

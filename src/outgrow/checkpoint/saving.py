@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from outgrow import comm, system
 from outgrow._nested import tensors_in
 from outgrow.checkpoint.context import BufferMemory, ranks_of, unwrapped
-from outgrow.checkpoint.optimizers import NamedOptimizer
+from outgrow.checkpoint.optimizers import Optimizers, named_optimizers, optimizer_section
 from outgrow.checkpoint.randomness import random_state
 from outgrow.checkpoint.shares import Share, share_of
 from outgrow.errors import InputError
@@ -40,14 +40,14 @@ from outgrow.formats.values import Reference
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     extra: Any = None,
     wait: bool = True,
 ) -> Any:
     """Writes all that the next step depends on to the folder `path`, atomically. Every rank calls it, between steps.
 
-    `extra` may hold numbers, text, bytes and tensors, in lists, tuples and dicts; the first rank's is kept. With
-    `wait=False` it returns a future as soon as the state is copied, and training may go on.
+    `optimizer` may be a list of them. `extra` may hold numbers, text, bytes and tensors, in lists, tuples and dicts;
+    the first rank's is kept. With `wait=False` it returns a future once the state is copied, and training may go on.
     """
     model = unwrapped("og.save()", model)
     group, _ = ranks_of("og.save()", model)
@@ -86,20 +86,20 @@ class Snapshot:
     It copies nothing, so its boxes are to be read before anything changes.
     """
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any, index: int) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizers, extra: Any, index: int) -> None:
         self._index = index
-        self._optimizer = named = None if optimizer is None else NamedOptimizer("og.save()", model, optimizer)
+        self._optimizers = named_optimizers("og.save()", model, optimizer)
         self._shares: dict[str, Share] = {}
         self._names: dict[int, tuple[str, Tensor]] = {}  # holds the tensor, so that its id stays its own
-        if named and named.prepared and named.prepared.has_unused_gradients():
+        prepared = [named.prepared for named in self._optimizers if named.prepared]
+        if any(each.has_unused_gradients() for each in prepared):
             raise InputError(
                 "og.save(): there are gradients that no step has used yet, and a checkpoint holds none. Save after "
                 "optimizer.step(), or drop them with optimizer.zero_grad()."
             )
         state = {"model": model.state_dict(keep_vars=True), "optimizer": None, "extra": extra}
         state["export"] = None if index else description_of(model, state["model"])
-        if named:
-            state["optimizer"] = named.captured(self._add)
+        state["optimizer"] = optimizer_section(self._optimizers, self._add)
         self.state = {key: values.encode(value, key, self._keep) for key, value in state.items()}
         shared = set(self._shares)
         self.random = values.encode(random_state(), f"random/{index}", self._keep)
@@ -114,7 +114,8 @@ class Snapshot:
         if id(tensor) not in self._names:
             if tensor.is_meta or nn.parameter.is_lazy(tensor):
                 raise InputError(f"og.save(): {path} has no values yet. Pass weights= to og.prepare(), or run it once.")
-            master = self._optimizer.master_of(tensor) if self._optimizer else None
+            masters = (optimizer.master_of(tensor) for optimizer in self._optimizers)
+            master = next((master for master in masters if master is not None), None)
             self._names[id(tensor)] = self._add(share_of(tensor, master), path).name, tensor
         return self._names[id(tensor)][0]
 
@@ -147,7 +148,7 @@ class Snapshot:
     def _places(self, common: Mapping[str, str]) -> dict[str, int]:
         """The order of writing. State goes beside its weight, since an update has just had both in memory."""
         places = {name: place for place, name in enumerate(common)}
-        for parameter, state in self._optimizer.inner.state.items() if self._optimizer else ():
+        for parameter, state in (item for named in self._optimizers for item in named.inner.state.items()):
             if (weight := self._names.get(id(parameter))) and weight[0] in places:
                 for tensor in tensors_in(state):
                     if kept := self._names.get(id(tensor)):
