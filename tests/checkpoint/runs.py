@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 from unittest import mock
 
 import numpy as np
@@ -79,6 +80,12 @@ def weights(model):
 
 def assert_same(got, want):
     assert_close(got, want, rtol=0, atol=0)
+
+
+def assert_names_all_bytes(message, folder):
+    named = int(re.search(r"([\d,]+) bytes to", message)[1].replace(",", ""))
+    written = sum(path.stat().st_size for path in folder.iterdir())
+    assert written <= named < 3 * written
 
 
 @contextlib.contextmanager

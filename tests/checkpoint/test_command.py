@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import outgrow as og
 from outgrow.cli import main
 from tests.checkpoint.runs import assert_same
+from tests.cli.runs import PLAIN, write_rows
 from tests.support import tiny
 
 
@@ -56,6 +57,29 @@ def test_an_adapter_comes_out_alone_or_merged(ckpt, tmp_path, family, options):
     merged, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
     assert not any(info.values())
     assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(("stored", "precision"), [(torch.float32, "bf16"), (torch.bfloat16, "fp32")])
+def test_both_commands_merge_to_the_same_bytes_as_peft_would(tmp_path, capsys, stored, precision):
+    base, run = tmp_path / "model", tmp_path / "run"
+    tiny.save(base, "llama", stored)
+    write_rows(tmp_path / "data.jsonl", [9, 20])
+    flags = f"{PLAIN} --lora 2 --merge --save-every 1 --export-dtype fp32 --precision {precision} --lr 0.01"
+    assert main(["finetune", str(base), str(tmp_path / "data.jsonl"), "--out", str(run), *flags.split()]) == 0
+    assert export(run, tmp_path / "merged") == export(run, tmp_path / "adapter", "--no-merge") == 0
+    for name in ("model.safetensors", "config.json"):
+        assert (tmp_path / "merged" / name).read_bytes() == (run / name).read_bytes()
+    plain, got = (transformers.AutoModelForCausalLM.from_pretrained(at, dtype=torch.float32) for at in (base, run))
+    assert_close(
+        got.state_dict(), peft.PeftModel.from_pretrained(plain, tmp_path / "adapter").merge_and_unload().state_dict()
+    )
+
+    # Where the base has changed since, the checkpoint's own copy of it is taken.
+    tiny.save(base, "llama", stored, initializer_range=1.0)
+    assert export(run, tmp_path / "later") == 0
+    assert ("16-bit copy" in capsys.readouterr().err) == (precision == "bf16")
+    later, first = (load_file(folder / "model.safetensors") for folder in (tmp_path / "later", run))
+    assert_close(later, first, rtol=2**-7, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")

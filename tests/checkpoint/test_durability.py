@@ -18,7 +18,7 @@ from outgrow.checkpoint import context
 from outgrow.engine import engine_of
 from outgrow.errors import DiskError, InputError
 from outgrow.formats import checkpoint_writer, files, is_checkpoint, read_extra, remove_checkpoint, staging, verify
-from tests.checkpoint.runs import assert_same, start, train, weights
+from tests.checkpoint.runs import assert_names_all_bytes, assert_same, start, train, weights
 
 CHANGES = ("mkdir", "rename", "replace", "unlink", "rmdir", "fsync", "pwrite", "link")
 
@@ -145,11 +145,13 @@ def test_a_full_disk_is_named_and_costs_nothing(ckpt, call):
     train(model, optimizer, range(1))
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        with pytest.raises(DiskError, match=rf"[\d,]+ bytes to {ckpt}: File too large"):
+        with pytest.raises(DiskError, match=rf"[\d,]+ bytes to {ckpt}: File too large") as caught:
             write()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert tree(ckpt.parent) == before
+    write()
+    assert_names_all_bytes(str(caught.value), ckpt)
 
 
 def test_a_failed_switch_leaves_the_earlier_one(ckpt, monkeypatch):

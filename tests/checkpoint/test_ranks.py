@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import outgrow as og
 from outgrow.errors import DiskError, InputError
 from outgrow.formats import DamagedCheckpointError, checkpoint_reader, files, verify
-from tests.checkpoint.runs import Net, assert_same, on, start, train, weights
+from tests.checkpoint.runs import Net, assert_names_all_bytes, assert_same, on, start, train, weights
 from tests.support.twins import adamw, sgd
 
 STYLES = {"up": "column", "down": "row"}
@@ -170,23 +170,26 @@ def test_damage_that_one_rank_finds_is_refused_on_all(ckpt):
 
 def _fail_on_one(path, rank, method, wait):
     pair, share = _start("adamw", zero=3)
+    train(*pair, range(1), **share)
     full = mock.patch.object(files.PagedFile, method, side_effect=OSError(errno.ENOSPC, "No space left on device"))
     if og.rank() == rank:
         full.start()
     try:
-        with pytest.raises(DiskError, match=rf"[\d,]+ bytes to {path}: No space"):
+        with pytest.raises(DiskError, match=rf"[\d,]+ bytes to {path}: No space") as caught:
             saving = og.save(path, *pair, wait=wait)
             saving.result()
     finally:
         mock.patch.stopall()
     train(*pair, range(1), **share)
+    return str(caught.value)
 
 
 @pytest.mark.parametrize(("rank", "method", "wait"), [(1, "write", True), (0, "seal", False), (1, "seal", False)])
 def test_a_full_disk_on_one_rank_fails_all_and_leaves_the_last_checkpoint(ckpt, rank, method, wait):
     on(2, _save, ckpt, "adamw", {})
     before = sorted(os.listdir(ckpt))
-    on(2, _fail_on_one, ckpt, rank, method, wait)
+    for message in on(2, _fail_on_one, ckpt, rank, method, wait):
+        assert_names_all_bytes(message, ckpt)
     assert sorted(os.listdir(ckpt)) == before
     verify(ckpt)
 

@@ -13,9 +13,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
+from outgrow import devices
 from outgrow.checkpoint import context, moments
 from outgrow.errors import InputError
 from outgrow.formats import checkpoint_reader, files, read_extra
+from outgrow.kernels import choices
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
 from tests.devices.test_device_tier import deep, on_gpu
 from tests.support import zoo
@@ -110,6 +112,21 @@ def test_a_model_on_the_stand_in_gpu_resumes(ckpt):
         return result
 
     assert_same(run(False), run(True))
+
+
+def test_the_choices_of_kernels_come_back_with_a_run_but_not_with_its_weights(ckpt, monkeypatch):
+    def choose(answer):
+        devices.set_choices(devices.get_choices() | {"a race": answer})
+
+    monkeypatch.setattr(choices, "made", dict(choices.made))
+    pair = start(prepare=False)
+    choose("then")
+    og.save(ckpt, *pair)
+    choose("now")
+    og.load(ckpt, pair[0], None)
+    assert devices.get_choices()["a race"] == "now"
+    og.load(ckpt, *pair)
+    assert devices.get_choices()["a race"] == "then"
 
 
 def test_saving_does_not_change_the_run(ckpt):
@@ -310,6 +327,27 @@ def test_gradients_that_no_step_has_used_are_refused(ckpt, options):
     model(torch.tensor([1])).sum().backward()
     og.load(ckpt, model, optimizer)
     assert not og.gradients(model)
+
+
+def test_half_a_step_is_not_saved_and_a_load_mends_it(ckpt):
+    def fails_at_last(parameters):
+        class Failing(torch.optim.SGD):
+            def step(self):
+                super().step()
+                if failing:
+                    raise RuntimeError("half-way")
+
+        return Failing(parameters, lr=0.1)
+
+    failing = False
+    og.save(ckpt, *(pair := start(fails_at_last, host_cache=0)))
+    failing = True
+    with pytest.raises(RuntimeError, match="half-way"):
+        train(*pair, range(1))
+    with pytest.raises(InputError, match="a step failed half-way"):
+        og.save(ckpt, *pair)
+    og.load(ckpt, *pair)
+    og.save(ckpt, *pair)
 
 
 def test_frozen_16_bit_weights_stay_narrow_or_widen_as_the_values_need(ckpt):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import peft
 import pytest
@@ -7,9 +8,10 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
+import outgrow as og
 from outgrow.errors import DiskError, InputError
 from outgrow.formats import open_weights, safetensors
 from outgrow.formats.tensors import in_memory
@@ -49,12 +51,12 @@ def test_any_box_reaches_any_output(tmp_path_factory, data, shape, scratch_bytes
     dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float64, torch.int16])
     whole = (torch.randn(shape) * 100).to(data.draw(dtypes))
     path = tmp_path_factory.getbasetemp() / "box.safetensors"
-    save_file({"w": whole, "other": torch.ones(3, dtype=torch.float64)}, path)
+    save_file({"w": whole, "other": (other := torch.ones(3, dtype=torch.float64))}, path)
     box = data.draw(boxes(shape))
     room = torch.full((*box.shape, 1 + strided), 7, dtype=data.draw(dtypes))
     with pytest.MonkeyPatch.context() as patch, open_weights(path) as weights:
         patch.setattr(safetensors, "SCRATCH_BYTES", scratch_bytes)
-        weights.bind(holder(w=whole))["w"](box, room[..., 0])
+        weights.bind(holder(w=whole, other=other))["w"](box, room[..., 0])
     assert room[..., 0].equal(whole[box.slices()].to(room.dtype))
     assert (room[..., 1:] == 7).all()
 
@@ -124,6 +126,64 @@ def test_weights_of_another_model_are_refused(tmp_path, tensors, message):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=message):
         streamed(tmp_path, nn.Linear(3, 2, device="meta"))
+
+
+def saved_with(folder, model, more):
+    model.save_pretrained(folder)
+    file = folder / "model.safetensors"
+    save_file({key: tensor.clone() for key, tensor in load_file(file).items()} | more, file)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "model.layers.0.self_attn.q_proj.bias"),
+        ("llama", "model.layers.2.mlp.up_proj.weight"),
+        ("llama", "v_head.weight"),
+        ("gpt2", "transformer.h.2.mlp.c_fc.bias"),
+        ("mixtral", "model.layers.2.block_sparse_moe.experts.0.w1.weight"),
+    ],
+)
+def test_a_weight_that_has_no_place_is_refused_by_name(tmp_path, family, name):
+    saved_with(tmp_path, model := tiny.model(family), {name: torch.ones(2)})
+    adapted = peft.get_peft_model(empty(model.config), peft.LoraConfig(target_modules=["lm_head"], r=1))
+    for target in (empty(model.config), adapted.to_empty(device="cpu")):
+        with pytest.raises(InputError, match=f"holds {re.escape(name)}, which the model has no place for"):
+            og.prepare(target, None, weights=tmp_path)
+
+
+def test_a_plain_model_has_a_place_for_all_but_the_buffers_that_it_computes(tmp_path):
+    model = nn.Linear(3, 2, bias=False, device="meta")
+    model.register_buffer("table", torch.ones(2), persistent=False)
+    save_file(stored := {"weight": torch.ones(2, 3), "table": torch.ones(2)}, tmp_path / "model.safetensors")
+    assert list(streamed(tmp_path, model)) == ["weight"]
+    save_file(stored | {"bias": torch.ones(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="holds bias, which"):
+        streamed(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("llama", ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"]),
+        ("gpt2", ["transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias"]),
+    ],
+)
+def test_old_buffers_pass_without_a_word(tmp_path, caplog, family, names):
+    saved_with(tmp_path, model := tiny.model(family), {name: torch.ones(4) for name in names})
+    torch.testing.assert_close(streamed(tmp_path, empty(model.config)), model.state_dict())
+    assert "also holds" not in caplog.text
+
+
+def test_parts_that_a_class_leaves_out_by_design_are_named_once(tmp_path, caplog):
+    saved_with(tmp_path, model := tiny.model("qwen2"), {"mtp.weight": torch.ones(2)})
+    body, ignoring = empty(model.config, transformers.AutoModel), empty(model.config)
+    ignoring._keys_to_ignore_on_load_unexpected = {r"^mtp\."}
+    for target, want in ((body, model.model), (body, model.model), (ignoring, model)):
+        torch.testing.assert_close(streamed(tmp_path, target), want.state_dict())
+    remarks = [message.partition(" also holds ")[2] for message in caplog.messages if "also holds" in message]
+    assert [remark.partition(", which")[0] for remark in remarks] == ["lm_head.weight, mtp.weight", "mtp.weight"]
 
 
 def with_header(table, data=bytes(8)):

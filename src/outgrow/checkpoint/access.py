@@ -82,8 +82,13 @@ def _copies(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
     if sources := [source for tensor in distinct.values() if (source := exact_source(tensor)) is not None]:
         nbytes = sum(source.geometry.numel * max(source.dtype.itemsize, 4) for source in sources)
         sources[0].store.make_room(nbytes, f"Copying {len(sources)} whole tensors out of the store")
-    copies = {key: whole_copy(tensor).contiguous() for key, tensor in distinct.items()}
+    copies = {key: _copy(tensor) for key, tensor in distinct.items()}
     return {name: copies.get(id(tensor), tensor) for name, tensor in tensors.items()}
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy = whole_copy(tensor)
+    return copy if exact_source(tensor) is None else copy.contiguous()
 
 
 def _source(tensor: Tensor, fetch_slab: Callable[[int], Tensor]) -> LazyTensor:

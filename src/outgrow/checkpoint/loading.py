@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outgrow import devices
 from outgrow.checkpoint.context import BufferMemory, ranks_of, unwrapped
 from outgrow.checkpoint.optimizers import NamedOptimizer, Optimizers, named_optimizers, saved_optimizers
 from outgrow.checkpoint.randomness import set_random_state, usable
@@ -49,7 +50,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
                 for live, state in zip(named, states, strict=True):
                     weights.add(live.outside, state.outside)
                 random = checkpoint.section("random")
-                random = usable(checkpoint.resolved(random[index % len(random)]))
+                own = checkpoint.resolved(random[index % len(random)])
+                random = usable(own)
             extra = checkpoint.resolved(checkpoint.section("extra"))
         if len(set(group.gather(checkpoint.identity))) > 1:
             raise InputError(f"og.load(): the ranks have opened different checkpoints, this one {checkpoint.folder}.")
@@ -78,8 +80,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             weights.fill(named, replicas)
         if replicas is not None:
             weights.exchange(replicas)
+        for prepared in (live.prepared for live in named if live.prepared):
+            prepared.torn = False
         if named or checkpoint.state.get("optimizer") is None:
             set_random_state(random)
+            devices.set_choices(own.get("kernels"))  # Other kernels would round differently.
     return extra
 
 

@@ -7,7 +7,6 @@ the manifest of those reports and publishes the stage. With `wait=False`, all af
 import contextlib
 import itertools
 import logging
-import math
 import os
 import threading
 import weakref
@@ -20,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outgrow import comm, system
+from outgrow import comm, devices, system
 from outgrow._nested import tensors_in
 from outgrow.checkpoint.context import BufferMemory, ranks_of, unwrapped
 from outgrow.checkpoint.optimizers import Optimizers, named_optimizers, optimizer_section
@@ -33,7 +32,7 @@ from outgrow.formats.files import SPOOL_BYTES, Spool, has_appeared
 from outgrow.formats.huggingface import description_of
 from outgrow.formats.manifest import checksum, folder_named
 from outgrow.formats.safetensors import DTYPE_NAMES
-from outgrow.formats.staging import Stage, files_in, writing_to
+from outgrow.formats.staging import files_in, writing_to
 from outgrow.formats.values import Reference
 
 
@@ -57,12 +56,8 @@ def save(
             history.finish_running_saves()
             folder = folder_named(path)
             snapshot = Snapshot(model, optimizer, extra, group.index)
-            stage = None
-            if group.index == 0:
-                with writing_to(folder, snapshot.nbytes):
-                    stage = checkpoint_writer.begin(folder)
-                undo.callback(stage.remove)
-        job = _SaveJob(group, folder, stage, snapshot)
+        job = _SaveJob(group, folder, snapshot)
+        job.open_stage(undo)
         with group.together(), job.writing():
             memory.begin(SPOOL_BYTES)
             spool = Spool() if wait else Spool(max(SPOOL_BYTES, memory.spare_bytes()), memory.borrow)
@@ -92,6 +87,11 @@ class Snapshot:
         self._shares: dict[str, Share] = {}
         self._names: dict[int, tuple[str, Tensor]] = {}  # holds the tensor, so that its id stays its own
         prepared = [named.prepared for named in self._optimizers if named.prepared]
+        if any(each.torn for each in prepared):
+            raise InputError(
+                "og.save(): a step failed half-way, so only some of the weights have taken it. Go back to an earlier "
+                "checkpoint with og.load()."
+            )
         if any(each.has_unused_gradients() for each in prepared):
             raise InputError(
                 "og.save(): there are gradients that no step has used yet, and a checkpoint holds none. Save after "
@@ -102,13 +102,12 @@ class Snapshot:
         state["optimizer"] = optimizer_section(self._optimizers, self._add)
         self.state = {key: values.encode(value, key, self._keep) for key, value in state.items()}
         shared = set(self._shares)
-        self.random = values.encode(random_state(), f"random/{index}", self._keep)
+        self.random = values.encode(random_state() | {"kernels": devices.get_choices()}, f"random/{index}", self._keep)
         if index:
             self._shares = {name: share for name, share in self._shares.items() if share.common or name not in shared}
         frozen = (id(parameter) for parameter in model.parameters() if not parameter.requires_grad)
         self._frozen = {self._names[key][0] for key in frozen if key in self._names}
         self.tensors = {name: {"dtype": DTYPE_NAMES[s.dtype], "shape": s.shape} for name, s in self._shares.items()}
-        self.nbytes = sum(math.prod(share.shape) * share.dtype.itemsize for share in self._shares.values())
 
     def _keep(self, tensor: Tensor, path: str) -> str:
         if id(tensor) not in self._names:
@@ -159,28 +158,37 @@ class Snapshot:
 class _SaveJob:
     """One save, as one rank sees it."""
 
-    def __init__(self, group: comm.Group, folder: Path, stage: Stage | None, snapshot: Snapshot) -> None:
+    def __init__(self, group: comm.Group, folder: Path, snapshot: Snapshot) -> None:
+        self._group = group
         self._folder = folder
-        self._index = group.index
         self._state = snapshot.state
         self._report = {"tensors": snapshot.tensors, "random": snapshot.random}
-        mine = {"host": system.host_identity(), "pid": os.getpid(), "holds": snapshot.holdings(), "name": folder.name}
-        if stage is not None:
-            mine |= {"stage": stage.root.name, "inside": stage.root.parent == folder, "id": os.urandom(8).hex()}
-        everyone = group.gather(mine)
+        everyone = group.gather({"holds": snapshot.holdings(), "name": folder.name, "id": os.urandom(8).hex()})
         self._first = everyone[0]
-        pids = [other["pid"] if other["host"] == mine["host"] else None for other in everyone]
-        root = (folder if self._first["inside"] else folder.parent) / self._first["stage"]
-        self._meeting = Rendezvous(root, group.index, pids, comm.timeout())
         frozen, others = snapshot.sources([other["holds"] for other in everyone])
         stem = f"{self._first['id']}-rank{group.index}"
         self._frozen = f"{stem}-frozen.safetensors"
         by_name = {self._frozen: frozen, f"{stem}.safetensors": others}
         with group.together():
             self._files = {name: DataFile(sources) for name, sources in by_name.items() if sources}
+        own_bytes = checkpoint_writer.disk_bytes(self._files.values(), [self._state, self._report])
+        self._needed_bytes = sum(group.gather(own_bytes))
+
+    def open_stage(self, undo: contextlib.ExitStack) -> None:
+        """The first rank makes the stage, and tells the others where it is."""
+        mine = {"host": system.host_identity(), "pid": os.getpid()}
+        with self._group.together(), self.writing():
+            if self._group.index == 0:
+                stage = checkpoint_writer.begin(self._folder)
+                undo.callback(stage.remove)
+                mine |= {"stage": stage.root.name, "inside": stage.root.parent == self._folder}
+        everyone = self._group.gather(mine)
+        pids = [other["pid"] if other["host"] == mine["host"] else None for other in everyone]
+        parent = self._folder if everyone[0]["inside"] else self._folder.parent
+        self._meeting = Rendezvous(parent / everyone[0]["stage"], self._group.index, pids, comm.timeout())
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
-        return writing_to(self._folder, sum(contents.nbytes for contents in self._files.values()))
+        return writing_to(self._folder, self._needed_bytes)
 
     def copy(self, model: nn.Module, spool: Spool) -> None:
         """Hands this rank's boxes to the spool. After this, nothing refers to the model's state."""
@@ -203,7 +211,7 @@ class _SaveJob:
         self._meeting.report(self._report)
 
     def commit(self) -> None:
-        if self._index == 0:
+        if self._group.index == 0:
             with self.writing():
                 manifest = checkpoint_writer.manifest_of(self._meeting.reports(), self._state)
                 checkpoint_writer.publish(self._meeting.stage, self._folder, manifest)

@@ -56,7 +56,8 @@ def share_of(tensor: Tensor, master: Tensor | None = None) -> Share:
     sharding = sharding_of(tensor)
     if sharding.ranks and comm.rank() not in sharding.ranks:
         return Share(shape, dtype, [], common=True)
-    box = _box_at(sharding.coordinates(), shape) if sharding.ranks else Box.whole(shape)
+    if (box := sharding.box) is None:
+        raise InputError(f"A checkpoint cannot hold a tensor of shape {shape} in interleaved shards. Redistribute it.")
     local = sharding.read(tensor) if sharding.ranks else tensor
     if (source := whole_source(local)) is not None:
         slabs, boxes = owned_slabs(source)
@@ -70,12 +71,6 @@ def share_of(tensor: Tensor, master: Tensor | None = None) -> Share:
         rest = sharding.read(master)
         parts = [_with_master(at, local[at.slices(box)], rest[at.slices(box)]) for at in cut(box, _MASTER_NUMEL)]
     return Share(shape, dtype, parts, common=bool(sharding.ranks))
-
-
-def _box_at(coordinates: Sequence[Tensor], shape: tuple[int, ...]) -> Box:
-    if any(len(indices) and indices[-1] - indices[0] + 1 != len(indices) for indices in coordinates):
-        raise InputError(f"A checkpoint cannot hold a tensor of shape {shape} whose shards interleave. Reshard it.")
-    return Box(tuple(int(at[0]) if len(at) else 0 for at in coordinates), tuple(map(len, coordinates)))
 
 
 def _slab(slabs: Slabs, index: int, box: Box) -> HeldBox:

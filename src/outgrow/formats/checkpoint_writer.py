@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from outgrow.formats.safetensors import MAX_HEADER_BYTES, bytes_of, encode_heade
 from outgrow.formats.staging import REMOVED, STAGE_PREFIX, Stage, files_in, remove_abandoned, writing_to
 from outgrow.formats.tensors import cut
 from outgrow.layout import Box
+from outgrow.memory.pool import whole_pages
 
 _POLL_SECONDS = 0.01
 
@@ -100,6 +101,13 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
         status = path.lstat()
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
     return None
+
+
+def disk_bytes(files: Collection[DataFile], described: Any) -> int:
+    """At most what one rank's part of a save takes. `described` is all else that it brings to the manifest."""
+    # A piece takes at most twice its entry in a header, once in the rank's report and once in the manifest.
+    listing = len(json.dumps(described)) + 2 * sum(len(file.header) for file in files)
+    return sum(whole_pages(file.nbytes) for file in files) + 2 * whole_pages(listing)
 
 
 def manifest_of(reports: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> bytes:

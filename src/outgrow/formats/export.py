@@ -24,6 +24,7 @@ from outgrow.formats.sources import ADAPTER_CONFIG_FILE, CONFIG_FILE, INDEX_FILE
 from outgrow.formats.staging import staged
 from outgrow.formats.tensors import SCRATCH_BYTES, LazyTensor, TensorSource, cut, in_memory, read_box
 from outgrow.layout import Box
+from outgrow.memory.pool import whole_pages
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Relative, and with no part that is hidden or leads upwards.
@@ -60,7 +61,8 @@ class ModelFolder:
         for file, tensors in self.weights.items():
             headers[file] = header, entries = encode_header({n: (t.dtype, t.shape) for n, t in tensors.items()})
             sizes[file] = len(header) + sum(entry.nbytes for entry in entries.values())
-        with staged(folder, sum(sizes.values())) as stage, contextlib.closing(Spool()) as spool:
+        needed_bytes = sum(map(whole_pages, (*sizes.values(), *map(len, self.files.values()))))
+        with staged(folder, needed_bytes) as stage, contextlib.closing(Spool()) as spool:
             for file in (*self.files, *self.weights):
                 (stage / file).parent.mkdir(parents=True, exist_ok=True)
             for file, data in self.files.items():

@@ -20,6 +20,8 @@ from outgrow.errors import InputError
 from outgrow.formats.sources import ADAPTER_FILE, MODEL_FILE
 from outgrow.formats.tensors import LazyTensor
 
+# Constants that earlier versions of transformers stored, and that models now compute.
+_OLD_BUFFERS = re.compile(r"(^|\.)(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$")
 _PEFT_PARTS = re.compile(r"^base_model\.(model\.)?|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
@@ -31,25 +33,64 @@ def is_transformers(model: nn.Module) -> bool:
     return hasattr(type(model), "base_model_prefix") and hasattr(type(model), "save_pretrained")
 
 
-def under_model_names(model: Any, keys: list[str], stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """The stored tensor for each of the model's `keys` that has one, as `from_pretrained` would pair them."""
+def under_model_names(
+    model: Any, keys: list[str], stored: Mapping[str, LazyTensor]
+) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """The stored tensor for each of the model's `keys` that has one, as `from_pretrained` would pair them.
+
+    Also the stored names that found no place, each with what the model would call it.
+    """
     if not is_peft(model):
-        converted = _converted(model, set(keys), stored)
-        return {key: converted[key] for key in keys if key in converted}
-    converted = _converted(model.get_base_model(), set(map(_base_name, keys)), stored)
+        return _converted(model, set(keys), stored)
+    converted, unplaced = _converted(model.get_base_model(), set(map(_base_name, keys)), stored)
     found = {}
     for key in keys:
         # An adapter's file leaves out the adapter's name.
         as_adapter = re.sub(r"\.(modules_to_save\.)?default(?=\.|$)", "", key)
         if tensor := stored.get(key) or stored.get(as_adapter) or converted.get(_base_name(key)):
             found[key] = tensor
-    return found
+        unplaced.pop(key, None)
+        unplaced.pop(as_adapter, None)
+    return found, unplaced
 
 
-def _converted(model: Any, wanted: set[str], stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def sort_unplaced(model: Any, unplaced: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """Of stored names without a place: weights that this class leaves out by design, and those that nothing explains.
+
+    Buffers that the model computes itself are in neither list.
+    """
+    base = model.get_base_model() if is_peft(model) else model
+    buffers = {_base_name(name) if is_peft(model) else name for name, _ in model.named_buffers(remove_duplicate=False)}
+    weights = {name: renamed for name, renamed in unplaced.items() if renamed not in buffers}
+    if not is_transformers(base):
+        return [], list(weights)
+    prefix = f"{base.base_model_prefix}."
+    ignored = getattr(base, "_keys_to_ignore_on_load_unexpected", None) or ()
+    # A file of another class may have a head or a tower beside the parts of this one.
+    other_class = type(base).__name__ not in (base.config.architectures or ())
+    parts = {
+        name.removeprefix(prefix).partition(".")[0] for name, _ in (*base.named_modules(), *base.named_parameters())
+    }
+    by_design = []
+    unexplained = []
+    for name, renamed in weights.items():
+        inner = renamed.removeprefix(prefix)
+        if _OLD_BUFFERS.search(name) or {inner, prefix + inner} & buffers:
+            continue
+        expected = any(re.search(pattern, spelling) for pattern in ignored for spelling in (name, renamed))
+        if expected or (other_class and inner.partition(".")[0] not in parts):
+            by_design.append(name)
+        else:
+            unexplained.append(name)
+    return by_design, unexplained
+
+
+def _converted(
+    model: Any, wanted: set[str], stored: Mapping[str, LazyTensor]
+) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """Runs the model's own renamings and fusions (of experts, for one) on tensors that stay on disk."""
     if not is_transformers(model):
-        return dict(stored)
+        return {n: stored[n] for n in stored if n in wanted}, {n: n for n in stored if n not in wanted}
     loading, mapping = (sys.modules.get(f"transformers.{n}") for n in ("core_model_loading", "conversion_mapping"))
     transforms = mapping.get_model_conversion_mapping(model) if loading and mapping else []
     converters = [transform for transform in transforms if hasattr(transform, "operations")]
@@ -61,6 +102,7 @@ def _converted(model: Any, wanted: set[str], stored: Mapping[str, LazyTensor]) -
         return next((n for n in (name, prefix + name, name.removeprefix(prefix)) if n in wanted), None)
 
     found: dict[str, LazyTensor] = {}
+    unplaced: dict[str, str] = {}
     groups: dict[str, Any] = {}
     # Experts are stacked in the order of their numbers.
     for name in sorted(stored, key=lambda n: re.sub(r"\d+", lambda digits: digits[0].zfill(12), n)):
@@ -72,6 +114,8 @@ def _converted(model: Any, wanted: set[str], stored: Mapping[str, LazyTensor]) -
             groups[target].add_tensor(target, name, pattern, stored[name])
         elif target := target or placed(name):
             found[target] = stored[name]
+        else:
+            unplaced[name] = renamed
     for target, converter in groups.items():
         try:
             results = converter.convert(target, model=model, config=model.config)
@@ -81,7 +125,7 @@ def _converted(model: Any, wanted: set[str], stored: Mapping[str, LazyTensor]) -
                 "load the model once and write it with save_pretrained(folder, save_original_format=False)."
             ) from error
         found |= {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
-    return found
+    return {key: tensor for key, tensor in found.items() if key in wanted}, unplaced
 
 
 def tensors_by_file(model: Any, state: Mapping[str, Tensor], **peft_options: Any) -> dict[str, dict[str, Tensor]]:

@@ -67,14 +67,15 @@ def _remove(stage: Path) -> None:
 
 @contextmanager
 def writing_to(folder: Path, nbytes: int) -> Iterator[None]:
-    """Turns the system's errors into one that names the folder and the space needed."""
+    """Turns the system's errors into one that names the folder and, unless that is 0, all the space needed."""
     try:
         yield
     except OutgrowError:
         raise
     except OSError as error:
+        amount = f" {nbytes:,} bytes" if nbytes else ""
         raise DiskError(
-            f"Cannot write {nbytes:,} bytes to {folder}: {error.strerror or error}. Free some space or choose another "
+            f"Cannot write{amount} to {folder}: {error.strerror or error}. Free some space or choose another "
             "folder. What was there before is unchanged."
         ) from error
 

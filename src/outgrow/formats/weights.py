@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 
 from outgrow.errors import InputError
 from outgrow.formats.checkpoint_reader import Checkpoint
-from outgrow.formats.huggingface import under_model_names
+from outgrow.formats.huggingface import sort_unplaced, under_model_names
 from outgrow.formats.manifest import is_checkpoint
 from outgrow.formats.safetensors import SafetensorsFile, main_dtype
 from outgrow.formats.sources import weight_files
@@ -55,7 +57,7 @@ class PretrainedWeights:
     def sources(self, model: nn.Module) -> dict[str, LazyTensor]:
         """The stored tensor for each key that `bind` gives a reader. Refuses files that do not match the model."""
         state = {key: t for key, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
-        found = under_model_names(model, list(state), self.tensors)
+        found, unplaced = under_model_names(model, list(state), self.tensors)
         ties = defaultdict(list)
         for key, tensor in state.items():
             ties[id(tensor)].append(key)
@@ -71,6 +73,14 @@ class PretrainedWeights:
         if quantised := [key for key, stored in found.items() if _is_quantised(stored, state[key])]:
             names = first_few(quantised)
             raise InputError(f"{self._source} holds {names} in quantised form. Use unquantised weights.")
+        left_out, unexplained = sort_unplaced(model, unplaced)
+        if unexplained:
+            raise InputError(
+                f"{self._source} holds {first_few(unexplained)}, which the model has no place for. Use the config or "
+                "the model that the weights were saved from, or save them without these."
+            )
+        if left_out:
+            _remark_once(f"{self._source} also holds {first_few(left_out)}, which this kind of model leaves out.")
         matched: dict[str, LazyTensor] = {}
         for keys in ties.values():
             if copies := [found[key] for key in keys if key in found]:
@@ -101,6 +111,11 @@ def open_weights(source: str | os.PathLike[str]) -> PretrainedWeights:
                 raise InputError(f"{path} repeats {first_few(twice)} from another shard. Download or export it again.")
             tensors |= {name: file.source(name) for name in file.entries}
         return PretrainedWeights(os.fspath(source), tensors, resources.pop_all())
+
+
+@functools.cache  # Planning and preparing match the same files several times.
+def _remark_once(text: str) -> None:
+    logging.getLogger("outgrow").warning("%s", text)
 
 
 def _is_quantised(stored: LazyTensor, tensor: Tensor) -> bool:

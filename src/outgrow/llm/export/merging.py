@@ -42,7 +42,8 @@ def unrounded_base(checkpoint: Checkpoint, resources: ExitStack) -> dict[str, La
     description = checkpoint.section("export")
     if description["merged"] is None:
         return {}
-    base = json.loads(description["own"]["files"][ADAPTER_CONFIG_FILE])["base_model_name_or_path"]
+    adapter = json.loads(description["own"]["files"][ADAPTER_CONFIG_FILE])
+    base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
     keys = description["merged"]["weights"][MODEL_FILE]
     model = empty_model(base, load_config(base))
     sources = resources.enter_context(open_weights(model_folder(base))).sources(model)  # downloads no weights

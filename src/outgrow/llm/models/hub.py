@@ -1,19 +1,28 @@
-"""From a model's name to a folder on this machine, asking the hub as seldom as possible."""
+"""From a model's name to a folder on this machine, asking the hub as seldom as possible.
 
+The hub is asked once for a model's commit. Its config, tokenizer and weights then all come from that commit.
+"""
+
+import contextlib
 import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from outgrow.errors import InputError
-from outgrow.formats.sources import INDEX_FILE, hub_file, is_hub_id, weight_files
+from outgrow.formats.sources import INDEX_FILE, HubModel, is_hub_id, split_revision, weight_files
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
+# Without one of these, a model that has it would be read differently.
+_NEEDED_FILES = (
+    *("config.json", "adapter_config.json", "generation_config.json"),
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+)
 _SMALL_FILES = (
-    *("config.json", "adapter_config.json", "generation_config.json", INDEX_FILE),
-    *TOKENIZER_FILES,
-    *("merges.txt", "vocab.txt", "tekken.json", "sentencepiece.bpe.model"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *_NEEDED_FILES,
+    *(INDEX_FILE, "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "spiece.model", "merges.txt", "vocab.txt", "tekken.json"),
+    "sentencepiece.bpe.model",
 )
 
 
@@ -29,16 +38,28 @@ def model_folder(model: str) -> Path:
 
 
 def weights_folder(model: str) -> Path:
+    """The model's folder, with its weights downloaded."""
     folder = model_folder(model)
     try:
         weight_files(folder)
     except InputError:
-        weight_files(model)  # Downloads what is missing, or says why it cannot.
+        if os.path.isdir(model):
+            raise
+        HubModel(model, commit=folder.name).weight_files()  # Downloads what is missing, or says why it cannot.
     return folder
 
 
+def model_file(model: str, name: str) -> Path | None:
+    """Any file of the model, downloaded if need be. None if it has no such file."""
+    folder = model_folder(model)
+    if (folder / name).is_file():
+        return folder / name
+    return None if os.path.isdir(model) else HubModel(model, commit=folder.name).file(name)
+
+
 @functools.cache
-def _snapshot(repo: str) -> Path:
+def _snapshot(model: str) -> Path:
+    """The cache's folder for the model's commit, with the small files in it."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -46,14 +67,16 @@ def _snapshot(repo: str) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
-    try:
-        patterns = [*_SMALL_FILES, "additional_chat_templates/*"]
-        folder = Path(snapshot_download(repo, allow_patterns=patterns, tqdm_class=Silent))
-        if folder.is_dir():
-            return folder
-    except Exception:  # File by file, the hub's answer names the cause, and a cache that lacks some file still serves.
-        pass
-    found = [path for name in _SMALL_FILES if (path := hub_file(repo, name))]
+    repo, revision = split_revision(model)
+    # Offline, a cache that transformers filled may lack files that it had no use for.
+    for patterns in ([*_SMALL_FILES, "additional_chat_templates/*"], [*_NEEDED_FILES]):
+        with contextlib.suppress(Exception):
+            folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=Silent))
+            if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
+                return folder
+    # File by file, the hub's answer names the cause, and a mirror that cannot list a model's files still serves.
+    files = HubModel(model)
+    found = [path for name in _SMALL_FILES if (path := files.file(name))]
     if not found:
-        raise InputError(f"{repo} has no config.json. Name a Hugging Face model's folder or hub id.")
+        raise InputError(f"{model} has no config.json. Name a Hugging Face model's folder or hub id.")
     return found[0].parent
