@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import outgrow as og
 from outgrow import comm
 from outgrow.engine import engine_of
-from outgrow.formats import stored as stored_files
+from outgrow.formats.tensors import LazyTensor
 from outgrow.parallel import ZeroPartition, reducer, replicas
 from outgrow.params import Geometry
 from outgrow.planning import planner
@@ -373,6 +373,31 @@ def test_several_models_in_one_loss_and_one_budget(zero):
     on(2, _two_models, zero)
 
 
+def _two_optimizers(zero):
+    def halves(model):
+        return [sgd(model[0].parameters()), sgd(model[1:].parameters())]
+
+    plain, model = built(zoo.mlp), built(zoo.mlp)
+    plain_optimizers = halves(plain)
+    model, optimizers = og.prepare(model, halves(model), zero=zero)
+    # One pass serves both; then they take turns, as a GAN's do.
+    for step, stepping in enumerate(([0, 1], [0, 1], [1], [0])):
+        optimizers[stepping[0]].backward(zoo.vector_loss(model, 2 * step + og.rank()), weight=1 + og.rank() + step)
+        for rank in range(2):
+            (zoo.vector_loss(plain, 2 * step + rank) * (1 + rank + step) / (3 + 2 * step)).backward()
+        for both in (optimizers, plain_optimizers):
+            for index in stepping:
+                both[index].step()
+            for optimizer in both:
+                optimizer.zero_grad()
+    assert_close(og.state_dict(model), dict(plain.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("zero", STAGES)
+def test_each_of_two_optimizers_averages_its_own_parameters(zero):
+    on(2, _two_optimizers, zero)
+
+
 def _edits(zero):
     team = Team(zoo.mlp, zero=zero)
     twin = copy.deepcopy(team.model)
@@ -415,11 +440,11 @@ def test_what_one_rank_refuses_all_raise(tmp_path):
 
 
 def _streams_its_own_share(folder):
-    read, original = [], stored_files.Stored.read
+    read, original = [], LazyTensor.read
     with og.empty():
         model = zoo.Tied()
     with mock.patch.object(
-        stored_files.Stored, "read", lambda self, box, out: (read.append(box.numel), original(self, box, out))
+        LazyTensor, "read", lambda self, box, out: (read.append(box.numel), original(self, box, out))
     ):
         model, _ = og.prepare(
             model, sgd(model.parameters()), zero=3, precision="bf16", weights=folder / "in.safetensors"
