@@ -44,7 +44,6 @@ class World:
         if self.size > 1:
             store = _unused_part(dist.distributed_c10d._get_default_store())
         self.transports = Transports(self.rank, self.size, self.device, store, self.process_group, timeout)
-        self.links = self.transports  # SHIM
 
     def process_group(self, ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
         """PyTorch's group over `ranks`, in their order. Only they take part in making it."""

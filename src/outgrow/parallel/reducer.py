@@ -214,8 +214,6 @@ class _ReducedParam:
 class Reducer:
     """Averages one model's gradients, for all of its optimizers. `everyone` includes the tensor-parallel ranks."""
 
-    weights: LossWeights  # SHIM: pass it to `enrol` and `average_loss`
-
     def __init__(self, replicas: Replicas, everyone: Communicator, store: Store, stage: int) -> None:
         self._replicas = replicas
         self._everyone = everyone
@@ -229,9 +227,8 @@ class Reducer:
         self._passes = 0
         self._expected_passes = 0  # in a step; 0 where the ranks differed last time
 
-    def enrol(self, named: Iterable[tuple[str, torch.Tensor]], weights: LossWeights | None = None) -> None:
+    def enrol(self, named: Iterable[tuple[str, torch.Tensor]], weights: LossWeights) -> None:
         """Average these parameters' gradients, by `weights`. A parameter that is known already changes to those."""
-        weights = weights or self.weights
         for name, param in named:
             if param in self._members:
                 self._members[param].weights = weights
@@ -418,9 +415,8 @@ class Reducer:
             self._passes = 0
             self._arrivals = {}
 
-    def average_loss(self, loss: Any, weights: LossWeights | None = None) -> torch.Tensor:
+    def average_loss(self, loss: Any, weights: LossWeights) -> torch.Tensor:
         """The ranks' mean of a closure's loss, so that an optimizer which steers by it steers alike on all."""
-        weights = weights or self.weights
         weight = 1.0 if weights.total_weight is None else weights.total_weight
         value = torch.as_tensor(loss).detach()
         weighted = float(value) * weight if weight else 0.0  # the loss of a batch of weight 0 may be NaN

@@ -34,7 +34,6 @@ class Sharded(Slabs):
         self.partition = partition
         self.shard = shard
         self.name = name
-        self.split = partition  # SHIM
 
     @property
     def owned(self) -> Slabs:
@@ -92,7 +91,6 @@ class Replicated(Stored):
         self.replicas = replicas
         self.partition = partition
         self.name = name
-        self.split = partition  # SHIM
 
     @property
     def owned(self) -> Slabs:

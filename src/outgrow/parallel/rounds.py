@@ -1,5 +1,0 @@
-"""# SHIM: import from `outgrow.parallel`."""
-
-from outgrow.parallel.reducer import DistributedGrad
-
-Unreduced = DistributedGrad
