@@ -71,13 +71,3 @@ class Accelerator(DeviceInterface):
 
     def record_event(self) -> Event:
         return StreamEvent(self.current_stream().record_event(), self)
-
-
-def accelerator_for(device: torch.device) -> DeviceInterface | None:  # SHIM
-    import importlib
-
-    found: DeviceInterface | None = importlib.import_module("outgrow.devices").accelerator_for(device)
-    return found
-
-
-Cuda = Accelerator  # SHIM

@@ -103,11 +103,6 @@ def trim_heap() -> None:
     system.trim_heap()
 
 
-def reuse_tensor_memory() -> object | None:  # SHIM
-    held = tensor_arena()
-    return held.__enter__() and held
-
-
 @functools.cache
 def _install_hooks(core: ctypes.CDLL) -> Arena | None:
     """Returns None, with the process left as it was, unless a tensor is seen to pass through both hooks."""

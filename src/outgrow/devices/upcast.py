@@ -54,13 +54,6 @@ def upcast_kernels(dtype: torch.dtype) -> contextlib.AbstractContextManager[None
     return override_kernels(dtype, replacements)
 
 
-def fastest_precision(device: torch.device | str) -> Literal["fp32", "bf16", "fp16"]:  # SHIM
-    import importlib
-
-    devices = importlib.import_module("outgrow.devices")
-    return devices.interface_for(torch.device(device)).fastest_precision()  # type: ignore[no-any-return]
-
-
 def speed_against_fp32(dtype: torch.dtype) -> Speed:
     """How PyTorch's products in a 16-bit `dtype` compare with fp32 on this CPU."""
     return speed_choice(dtype).get()

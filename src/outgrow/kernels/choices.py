@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from outgrow.kernels import timing
-from outgrow.system import cache_folder as cache_folder  # SHIM
 
 Option = TypeVar("Option", bound=str)
 

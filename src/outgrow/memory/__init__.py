@@ -1,6 +1,6 @@
 """Blocks, the tiers that hold them, and the budget over both."""
 
-from outgrow.devices.arena import reuse_tensor_memory, trim_heap  # SHIM: the first
+from outgrow.devices.arena import trim_heap
 from outgrow.memory.block import Access, Residency, StoreBlock
 from outgrow.memory.budget import MARGIN_BYTES, SWING_SHARE, Budget
 from outgrow.memory.device_store import DeviceStore
@@ -9,7 +9,6 @@ from outgrow.memory.ledger import Kind
 from outgrow.memory.pool import storage_users
 from outgrow.memory.sizes import GIB, KIB, MIB, format_size, parse_size
 from outgrow.memory.store import Store, in_flight_bytes
-from outgrow.system import free_disk_bytes as free_bytes
 
 __all__ = [
     "GIB",
@@ -25,10 +24,8 @@ __all__ = [
     "Store",
     "StoreBlock",
     "format_size",
-    "free_bytes",
     "in_flight_bytes",
     "parse_size",
-    "reuse_tensor_memory",
     "spill_folder",
     "storage_users",
     "trim_heap",

@@ -127,8 +127,6 @@ class Budget:
             self.stop_sampling()
         self.check_peak()
 
-    end_survey = end_profiling  # SHIM
-
     def stop_sampling(self) -> None:
         if self._sampler_stop is not None:
             self._sampler_stop.set()
