@@ -1,6 +1,8 @@
 """The contract of every `DeviceInterface`."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -105,6 +107,14 @@ def test_the_generator_is_the_default_one(interface):
 def test_every_accelerator_gets_a_tier_of_its_own(kind):
     assert isinstance(devices.accelerator_for(torch.device(kind)), devices.Accelerator)
     assert devices.accelerator_for(torch.device("cpu")) is devices.accelerator_for(torch.device("meta")) is None
+
+
+def test_only_the_devices_package_names_cuda():
+    """Messages and comments may say the word. The switches in `torch.backends.cuda` hold on every device."""
+    root = Path(og.__file__).parent
+    in_code = re.compile(r"""(?<!backends)\.(is_)?cuda\b|["']cuda(:\d*)?["']|import cuda\b""")
+    naming = [path.relative_to(root) for path in root.rglob("*.py") if in_code.search(path.read_text("utf-8"))]
+    assert {path.parts[0] for path in naming} == {"devices"}, naming
 
 
 def test_budgets_on_another_accelerator_train_as_plain_pytorch(monkeypatch, tmp_path):
