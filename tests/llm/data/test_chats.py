@@ -143,6 +143,14 @@ def test_a_reply_counts_from_the_generation_prompt_to_its_end_token(read, name):
     assert counted(got, tokenizer)[1:] == EXACT[name]
 
 
+def test_results_inside_a_reply_do_not_count(read):
+    tokenizer = real("gemma4")
+    reply = chats()["one call"][4] | {"tool_responses": [{"name": "tide", "response": "GIVEN3"}]}
+    (got,) = read([{"messages": [say("user", "a"), reply]}], tokenizer=tokenizer, seq_len=9999)
+    assert "GIVEN3" in tokenizer.decode(got.input_ids)
+    assert counted(got, tokenizer) == [EXACT["gemma4_v10"][0], "OWN5<turn|>"]
+
+
 def test_all_of_the_end_tokens_that_close_a_reply_count(read):
     tokenizer = real("cohere2")
     (got,) = read([{"messages": [say("user", "a"), say("assistant", "b")]}], tokenizer=tokenizer, seq_len=9999)

@@ -48,6 +48,20 @@ def test_ids_scores_and_repeats_are_not_content(read, remarks):
     assert remarks == []
 
 
+def test_a_prompt_that_is_json_stays_text(read, remarks):
+    prompts = ['{"role": "engineer", "content": "CV"}', f"{json.dumps([ASK])} Sum this up.", json.dumps([ASK])]
+    got = read([{"prompt": prompt, "completion": "b"} for prompt in prompts])
+    assert [tiny.tokenizer().decode(tokens.input_ids) for tokens in got] == [f"{each}b<|eos|>" for each in prompts]
+    assert len(remarks) == 1 and remarks[0].startswith("1 of 3 rows have JSON messages in prompt")
+
+
+def test_an_image_beside_a_message_is_reported_and_one_among_its_parts_refused(read, remarks):
+    read([{"messages": [ASK | {"images": ["a.png"]}, GOOD]}])
+    assert "hold a message with 'images' that the chat template leaves out" in remarks[0]
+    with pytest.raises(InputError, match=r"message 1 of messages is .*image_url.*not text"):
+        read([{"messages": [ASK | {"content": [{"type": "image_url", "image_url": "a.png"}]}, GOOD]}])
+
+
 def test_parquet_reports_unused_content_too(read, remarks):
     rows = [{"text": "a", "id": "a-1", "notes": SENTENCE, "image": b"\xff", "book": "a" * 9_000_000}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), compression="zstd")

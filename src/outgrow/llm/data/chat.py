@@ -25,11 +25,16 @@ from outgrow.llm.data.tokenising import shared_length
 
 _REPLY_MARK = "\ue000reply\ue001"  # No real reply begins or ends as this does.
 _LONGEST_TOKEN_CHARS = 64
+_SAMPLE_CHARS = 200
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_ONLY_CALLS = {"content": "", "tool_responses": None}  # Gemma's own dialect keeps the results in the reply.
+_OTHER_CONTENT = ("images", "image", "audio", "videos", "function_calls", "functions", "tool_responses", "tools")
 _NOWHERE = Location(Path(), 0)
 
 
 class ChatFormat:
+    """Finds the replies in chats that one tokenizer's template has rendered."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.template = ChatTemplate(tokenizer)
         self._tokenizer = tokenizer
@@ -121,7 +126,7 @@ class ChatFormat:
         _, mark, after = rendered.changed(index, marked).rpartition(MARK)
         if not mark:
             return None
-        closing = rendered.changed(index, marked | {"content": ""}, is_last=True).rpartition(MARK)[2]
+        closing = rendered.changed(index, marked | _ONLY_CALLS, is_last=True).rpartition(MARK)[2]
         own = after[: _shared_tags(after, closing)].rstrip()
         start = len(rendered.text) - len(after)
         if self._reply_ending and self._reply_ending in own:
@@ -161,7 +166,7 @@ class RenderedChat:
         """The text with `changes` made to one message; None removes a key. With `is_last`, the chat ends there."""
         messages = self.chat.messages[: index + 1 if is_last else None]
         messages[index] = {key: value for key, value in (messages[index] | changes).items() if value is not None}
-        return self._template.render(replace(self.chat, messages=messages), self.location, prompt)
+        return self._render(replace(self.chat, messages=messages), prompt)
 
     def served_start(self, index: int, done: int) -> int:
         """Where a served model would begin to write this reply: after the generation prompt."""
@@ -175,47 +180,57 @@ class RenderedChat:
                 return len(self.text) - len(rest)
         return max(done, _shared_tags(self.text, self._before_plain_reply(self.chat.messages[:index])))
 
-    def omissions(self) -> Iterator[str]:
-        """What the template leaves out of this chat, each kind once."""
+    def omissions(self) -> list[str]:
+        """The kinds of thing that the template leaves out of this chat."""
         chat = self.chat
-        if chat.tools and self._template.render(replace(chat, tools=None), self.location) == self.text:
-            yield "tools"
-        found = set()
-        for index, message in enumerate(chat.messages):
-            for what, text, changes in self._parts(message):
-                # Most text is there as it is. Otherwise it may be escaped, and a mark tells.
-                if what in found or text.strip()[:200] in self.text:
-                    continue
-                if not changes or MARK not in self.changed(index, changes):
-                    found.add(what)
-                    yield what
-            calls = message.get("tool_calls", [])
-            if calls and "a tool call" not in found and self._calls_shown(index) < len(calls):
-                found.add("a tool call")
-                yield "a tool call"
+        found = []
+        if chat.tools and self._render(replace(chat, tools=None)) == self.text:
+            found.append("tools")
+        for key in _OTHER_CONTENT:
+            if any(message.get(key) for message in chat.messages):
+                without = [{name: part for name, part in each.items() if name != key} for each in chat.messages]
+                if self._render(replace(chat, messages=without)) == self.text:
+                    found.append(f"a message with {key!r}")
 
-    def _parts(self, message: Message) -> Iterator[tuple[str, str, Message | None]]:
-        """Each text in a message: what it is, the text, and the change that puts a mark in its place."""
-        if message.get("reasoning_content"):
-            yield "reasoning", message["reasoning_content"], dict.fromkeys(REASONING_KEYS, MARK)
-        if message["role"] != "assistant":
-            yield f"a {message['role']} message", message["content"], {"content": MARK}
-            return
-        thought, _, reply = message["content"].rpartition("</think>")
-        yield "reasoning", thought.rpartition("<think>")[2], None
-        yield "the text of a reply", reply, {"content": MARK}
+        # Most text is there as it is. The rest may only be escaped, so it is replaced by marks, which are counted.
+        doubts: list[str] = []
 
-    def _calls_shown(self, index: int) -> int:
-        numbers = iter(range(len(self.chat.messages[index]["tool_calls"])))
-        marked = with_arguments(self.chat.messages[index], lambda _: {"x": f"{MARK}{next(numbers)}"})
-        return len(set(re.findall(rf"{MARK}\d+", self.changed(index, marked))))
+        def mark(what: str) -> str:
+            doubts.append(what)
+            return f"{MARK}{len(doubts) - 1}z"
+
+        marked = []
+        for message in chat.messages:
+            what = "the text of a reply" if message["role"] == "assistant" else f"a {message['role']} message"
+            text = message["content"]
+            if message["role"] == "assistant":
+                thought, _, text = text.rpartition("</think>")
+                if not self._shows(thought.rpartition("<think>")[2]):
+                    found.append("reasoning")
+            if not self._shows(text):
+                message = message | {"content": mark(what)}
+            if not self._shows(message.get("reasoning_content", "")):
+                message = message | dict.fromkeys(REASONING_KEYS, mark("reasoning"))
+            if message.get("tool_calls"):
+                message = with_arguments(message, lambda _: {"x": mark("a tool call")})
+            marked.append(message)
+        if doubts:
+            shown = set(re.findall(rf"{MARK}(\d+)z", self._render(replace(chat, messages=marked))))
+            found += [what for number, what in enumerate(doubts) if str(number) not in shown]
+        return found
+
+    def _shows(self, text: str) -> bool:
+        return text[:_SAMPLE_CHARS].strip() in self.text
+
+    def _render(self, chat: Chat, prompt: bool = False) -> str:
+        return self._template.render(chat, self.location, prompt)
 
     def _marked(self, index: int) -> Message:
         return self.chat.messages[index] | {"content": MARK}
 
     def _before_plain_reply(self, messages: list[Message]) -> str:
         chat = replace(self.chat, messages=[*messages, {"role": "assistant", "content": _REPLY_MARK}])
-        return self._template.render(chat, self.location).partition(_REPLY_MARK)[0]
+        return self._render(chat).partition(_REPLY_MARK)[0]
 
 
 def _marked_arguments(arguments: Any) -> Any:

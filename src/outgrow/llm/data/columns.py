@@ -12,7 +12,7 @@ from typing import Any, Literal
 from outgrow.llm.data.cells import as_list, as_text, by_canonical_name, canonical, is_blank
 from outgrow.llm.data.examples import IGNORED, Chat, Completion, Document, Example, Preference, TokenPair, Tokens
 from outgrow.llm.data.files import Location, Remarks, brief
-from outgrow.llm.data.messages import REASONING_KEYS, Message, holds_messages, read_messages, read_tools
+from outgrow.llm.data.messages import MAX_MESSAGES, REASONING_KEYS, Message, holds_messages, read_messages, read_tools
 from outgrow.llm.data.tokenising import shared_length
 from outgrow.llm.options import DataOptions
 
@@ -141,8 +141,11 @@ class Columns:
                 messages = row.instruction(names[0]) + row.turn(names[1], "assistant")
                 return replace(row.chat(messages), is_instruction=True)
         prompt, reply = names
-        if holds_messages(row.fields[prompt]) or isinstance(row.fields[reply], list):
+        cells = (row.fields[prompt], row.fields[reply])
+        if any(isinstance(cell, list) for cell in cells) or all(map(holds_messages, cells)):
             return row.chat(_as_context(row.turns(prompt, "user")) + row.turns(reply, "assistant"))
+        if holds_messages(cells[0]):
+            remarks.add(f"have JSON messages in {prompt} but not in {reply}, and are learnt as text", row.location)
         return Completion(row.text(prompt), row.text(reply))
 
     def _choose(self, present: list[tuple[str, ...]], row: "_RowFields") -> tuple[str, ...]:
@@ -197,17 +200,17 @@ class _RowFields:
     def instruction(self, name: str) -> list[Message]:
         """Alpaca's earlier turns, and then its request."""
         messages: list[Message] = []
-        history = self.take("history")
+        history = self.fields.get("history")
         if holds_messages(history):
             messages = self.messages("history")
-        elif isinstance(history, list) or re.match(r"\s*\[\s*[\[\]]", str(history)):
-            for exchange in as_list(history, self.location, "history"):
-                if not isinstance(exchange, list) or len(exchange) != 2:
-                    raise self.location.error(f"history holds {brief(exchange)}. Give pairs of a request and a reply")
-                for role, said in zip(("user", "assistant"), exchange, strict=True):
+        elif isinstance(history, list) or (isinstance(history, str) and re.match(r"\s*\[\s*\[", history)):
+            exchanges = as_list(history, self.location, "history")
+            if all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
+                self.used.add("history")
+                for role, said in zip(itertools.cycle(("user", "assistant")), itertools.chain(*exchanges)):
                     messages.append({"role": role, "content": as_text(said, self.location, "history")})
-        else:
-            self.used.discard("history")
+        if len(messages) > MAX_MESSAGES:
+            raise self.location.error(f"history is over the limit of {MAX_MESSAGES:,} messages. Split the chat")
         parts = [self.text(part) for part in dict.fromkeys((name, "input", "context"))]
         if request := "\n\n".join(filter(str.strip, parts)):
             messages.append({"role": "user", "content": request})

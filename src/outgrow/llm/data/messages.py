@@ -27,15 +27,17 @@ _ROLES = {
     **dict.fromkeys(("function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), _CALL_ROLE),
 }
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
-_ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
+# Text that is JSON may be a prompt as well as a chat, so a chat must show all three of these signs.
+_BRACKETED = re.compile(r"""\s*\[?\s*\{\s*["'].*\}\s*\]?\s*""", re.DOTALL)
+_ROLE_KEY = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+_CONTENT_KEY = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 
 
 def holds_messages(value: Any) -> bool:
     """Whether a cell is a message or a list of them, also as JSON text, and not plain text."""
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, str):
-        return bool(_MESSAGES_AS_TEXT.match(first) and _ROLE_KEY.search(first))
+        return bool(_BRACKETED.fullmatch(first) and _ROLE_KEY.search(first) and _CONTENT_KEY.search(first))
     return isinstance(first, dict) and any(canonical(key) in ("role", "from") for key in first)
 
 
@@ -108,7 +110,7 @@ def _read_turn(turn: Any, location: Location, name: str) -> list[Message]:
         message["tool_calls"] = [_read_call(call, location, name) for call in calls]
     if reasoning:
         message |= dict.fromkeys(REASONING_KEYS, reasoning)
-    if any(fields.get(key) in (0, "0") for key in ("weight", "train", "training", "label")):
+    if fields.get("label") is False or any(fields.get(key) in (0, "0") for key in ("weight", "train", "training")):
         message["weight"] = 0
     return [*results, message]
 
