@@ -1,27 +1,27 @@
-"""Ten times the data takes at most ten times as long to tokenise, and no more memory.
+"""Ten times the data takes at most ten times as long to tokenise, and no more memory. A second start is quick.
 
     python -m benchmarks.data_size [--megabytes 0.5] [--model HuggingFaceTB/SmolLM2-135M-Instruct]
 
-Each file goes to the token cache in a process of its own. Time counts from the loaded tokenizer on.
+Each file goes to the token cache in a process of its own. Time counts from the loaded tokenizer on,
+and includes the process that reads Parquet; memory does not.
 """
 
 import argparse
 import csv
 import json
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
-import time
-from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.common import Target, report, table
 from outgrow import system
-from outgrow.llm.data.corpus import TokenCache
+from outgrow.llm.data.corpus import load_corpus
 from outgrow.llm.models.pretrained import load_config, load_encoder
-from outgrow.llm.options import DataOptions
+from outgrow.llm.options import DataOptions, JobOptions
 
 FILES = ("text.txt", "chats.jsonl", "pairs.csv", "texts.parquet")
 
@@ -47,12 +47,9 @@ def write(path, nbytes):
 
 
 def tokenise(encoder, path, results):
-    began = time.process_time()
-    with closing(TokenCache.empty(path.parent)) as cache:
-        for tokens in encoder.sequences(path, DataOptions(), lambda remark: None):
-            cache.append(tokens)
-        cache.flush()
-    results.put((time.process_time() - began, system.peak_resident_bytes()))
+    began = sum(os.times()[:4])
+    load_corpus(JobOptions(model="", data=(path,), out=path.parent), encoder, path.parent, lambda remark: None).close()
+    results.put((sum(os.times()[:4]) - began, system.peak_resident_bytes()))
 
 
 def main():
@@ -71,7 +68,8 @@ def main():
         if process.exitcode:
             sys.exit(1)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
         for name in FILES:
             path, measured = Path(folder, name), []
             for times in (1, 10):
@@ -79,11 +77,14 @@ def main():
                 in_a_process(tokenise, encoder, path, results)
                 measured.append(results.get())
             (small_seconds, small_bytes), (large_seconds, large_bytes) = measured
+            in_a_process(tokenise, encoder, path, results)
+            measured.append(results.get())
+            targets.append(Target(f"{name}: second start", "the first", measured[2][0] / large_seconds, 0.1, True))
             rows.append([name, *(f"{seconds:.2f} s, {nbytes / 2**20:.0f} MiB" for seconds, nbytes in measured)])
             # The margins are for the noise of single runs, and for a Parquet page.
             targets.append(Target(f"{name}: CPU time", "a tenth of it", large_seconds / small_seconds, 10.5, True))
             targets.append(Target(f"{name}: peak memory", "a tenth of it", large_bytes / small_bytes, 1.02, True))
-    print(table(("File", f"{flags.megabytes:g} MB", f"{10 * flags.megabytes:g} MB"), rows))
+    print(table(("File", f"{flags.megabytes:g} MB", f"{10 * flags.megabytes:g} MB", "Again"), rows))
     return report(targets)
 
 

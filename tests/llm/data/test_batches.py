@@ -73,3 +73,4 @@ def test_the_cache_returns_what_it_was_given_and_leaves_no_file(tmp_path):
         cache.flush()
         assert [cache[1], cache[0]] == sequences[::-1] and (cache.longest, cache.targets) == (3, 2)
         assert not list(tmp_path.iterdir())
+        assert cache.summary == "2 sequences with checksum 7085e35d"  # as release 0.1 stored it in checkpoints

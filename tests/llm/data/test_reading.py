@@ -39,6 +39,13 @@ def parquet(rows):
     return out.getvalue()
 
 
+def arrow(rows):
+    out, table = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+    with pyarrow.ipc.new_file(out, table.schema) as writer:
+        writer.write_table(table, max_chunksize=3)
+    return out.getvalue()
+
+
 def examples(path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return [example for _, example in read_examples([path], DataOptions(), Columns(DataOptions()), Remarks(print))]
@@ -60,6 +67,7 @@ SAVED = {
     "packed.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "no-suffix": JSONL,
     "rows.parquet": parquet([row | {"other": 1.5} for row in ROWS]),
+    "rows.arrow": arrow(ROWS),
     "clean.csv": table(),
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
     "tabs.TSV": table(delimiter="\t"),

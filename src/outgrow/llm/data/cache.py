@@ -48,7 +48,7 @@ class CacheEntry:
             return None
         try:
             entry = cls(root, files)
-            if sum(size for size, _ in entry._versions) < _LEAST_DATA_BYTES:
+            if sum(map(_unpacked_bytes, files)) < _LEAST_DATA_BYTES:
                 return None
             root.mkdir(parents=True, exist_ok=True, mode=0o700)
             if system.is_ram_backed(root):
@@ -145,6 +145,12 @@ def _tokenizer_settings(tokenizer: Any) -> list[Any]:
         tokenizer.chat_template,
         [metadata.version(library) for library in ("transformers", "tokenizers", "jinja2")],
     ]
+
+
+def _unpacked_bytes(file: Path) -> int:
+    """A rough size of the text in a file."""
+    is_compressed = file.suffix.lower() in (".gz", ".parquet", ".pq")
+    return file.stat().st_size * (16 if is_compressed else 1)
 
 
 def _versions(files: list[Path]) -> list[tuple[int, int]]:
