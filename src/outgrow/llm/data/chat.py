@@ -20,7 +20,6 @@ from outgrow.llm.data.examples import Chat
 from outgrow.llm.data.files import Location
 from outgrow.llm.data.messages import REASONING_KEYS, Message
 from outgrow.llm.data.templates import ASK, MARK, ChatTemplate, with_arguments
-from outgrow.llm.data.templates import template_text as template_text  # SHIM
 from outgrow.llm.data.tokenising import shared_length
 
 _REPLY_MARK = "\ue000reply\ue001"  # No real reply begins or ends as this does.
