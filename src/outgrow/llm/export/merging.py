@@ -23,8 +23,6 @@ from outgrow.layout import Box
 from outgrow.llm.models.hub import model_folder, weights_folder
 from outgrow.llm.models.pretrained import empty_model, load_config
 
-_PIECE_NUMEL = 0  # SHIM
-
 
 def export_merged(adapted: Any, base: str, path: Path, dtype: torch.dtype) -> None:
     """Merges a live PEFT model. Every rank calls this, and the first writes."""
