@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import outgrow as og
 from outgrow.activations import recompute
-from tests.parallel.test_ranks import Team, on
+from tests.activations.blocks import Block, squares, stacked, two_layers
 from tests.support import tiny, zoo
 from tests.support.twins import TIERS, Twins, data, ids
 
@@ -103,29 +103,6 @@ def reruns(monkeypatch):
     calls, real = [], recompute._Call.refill
     monkeypatch.setattr(recompute._Call, "refill", lambda self: calls.append(1) or real(self))
     return calls
-
-
-class Block(nn.Module):
-    """Computes `body(self, x)`, and holds `held`."""
-
-    def __init__(self, body, held=None):
-        super().__init__()
-        self.first, self.second, self.body, self.held = nn.Linear(16, 16), nn.Linear(16, 16), body, held
-
-    def forward(self, x, *extra):
-        return self.body(self, x, *extra)
-
-
-def stacked(body, hold=lambda: None):
-    return lambda: nn.Sequential(Block(body, hold()), Block(body, hold()))
-
-
-def squares(model, step=0):
-    return model(data(step, 40, 16)).square().mean()
-
-
-def two_layers(self, x):
-    return self.second(self.first(x).tanh())
 
 
 GENERATORS = {
@@ -383,39 +360,3 @@ def test_a_16_bit_model_whose_inputs_are_wider_only_at_times(reruns):
         optimizer.zero_grad()
     assert_close(*gradients, rtol=0, atol=0)
     assert len(reruns) == 4
-
-
-def _sharded(tp, tier):
-    split = {f"{block}.{name}": way for block in "01" for name, way in (("first", "column"), ("second", "row"))}
-    options = {"mesh": og.Mesh({"tp": 2}), "tensor_parallel": split} if tp else {"zero": 3}
-    runs = []
-
-    def body(self, x):
-        runs.append(self)
-        return two_layers(self, x)
-
-    team = Team(stacked(body), activations="recompute", **options, **TIERS[tier])
-    team.train(squares, steps=2)
-    assert runs.count(team.model[0]) == 2 * 2
-
-
-@pytest.mark.parametrize("tp", [False, True], ids=["zero 3", "tensor parallel"])
-@pytest.mark.parametrize("tier", ["memory", "disk"])
-def test_sharded_blocks(tp, tier):
-    on(2, _sharded, tp, tier)
-
-
-def _one_rank_differs():
-    model = nn.Sequential(Block(two_layers), Block(DIFFERENCES["a number"]))
-    model, optimizer = og.prepare(model, torch.optim.SGD(model.parameters()), activations="recompute", zero=3)
-    OUTSIDE["later"] = 0
-    loss = squares(model)
-    OUTSIDE["later"] = og.rank()
-    with pytest.raises(og.OutgrowError, match=r"block 1 \(Block\) does not repeat itself"):
-        optimizer.backward(loss)
-        optimizer.step()
-    return "raised"
-
-
-def test_a_difference_on_one_rank_raises_on_all():
-    assert og.spawn(_one_rank_differs, 2) == ["raised", "raised"]
