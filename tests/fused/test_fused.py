@@ -172,13 +172,6 @@ def test_other_activations_are_left_alone():
     assert not outputs(Twins(lambda: Gated(nn.GELU())))
 
 
-def passive(module, args):
-    pass
-
-
-passive.passive = True
-
-
 @pytest.mark.parametrize(
     ("build", "change", "still"),
     [
@@ -190,7 +183,6 @@ passive.passive = True
         (Gated, lambda m: setattr(m, "act", nn.Tanh()), False),
         (Gated, lambda m: m.act.register_forward_hook(lambda module, args, out: out * 3), False),
         (Gated, lambda m: m.w2.register_forward_pre_hook(lambda module, args: args[0] * 3), True),
-        (Gated, lambda m: m.act.register_forward_pre_hook(passive), True),
         (Gated, lambda m: m.act.register_forward_pre_hook(lambda module, args: args[0] * 3), False),
     ],
 )

@@ -49,9 +49,7 @@ def dependencies_of(function: Any, module: nn.Module | None = None) -> Hashable:
 def is_observed(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
     everywhere: Any = nn.modules.module
-    # A hook of ours that neither reads nor changes the call says so.
-    pre_hooks = [hook for hook in module._forward_pre_hooks.values() if not getattr(hook, "passive", False)]
-    hooks = (module._forward_hooks, pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     if "forward" in vars(module) and not isinstance(vars(module)["forward"], StandIn):
         return True
     return any(hooks) or type(module).__call__ is not nn.Module.__call__ or bool(everywhere._has_any_global_hook())
