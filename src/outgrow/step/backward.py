@@ -98,10 +98,16 @@ class ModelBackward:
         self.parallel = parallel
         self.accumulations: list[Accumulation] = []
         self.owners: dict[Tensor, Accumulation] = {}
+        self.guarded: set[Tensor] = set()  # the parameters that no other optimizer may update
+        self.updating = False  # whether a prepared optimizer is at work
         self.guests: dict[int, weakref.ref[Tensor]] = {}  # the other leaves that this step's weighted calls reached
         self._claims: list[_Claim] = []
         self._hooks: list[RemovableHandle] = []
         self._overflows: dict[Accumulation, bool] = {}  # of the optimizers that have stepped on the same passes
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale.value != 1 or self.scale.rules.dynamic
 
     def claim(self, params: Iterable[Tensor], owner: Accumulation) -> None:
         """Makes the gradients of `params` part of `owner`."""
@@ -109,7 +115,7 @@ class ModelBackward:
             if param not in self.owners:
                 self._claims.append(_Claim(param))
                 self._claims[-1].model = self
-                if param.requires_grad and (self.scale.value != 1 or self.scale.rules.dynamic):
+                if param.requires_grad and self.is_scaled:
                     refuse = functools.partial(_refuse_unscaled, self.scale)
                     self._hooks.append(param.register_post_accumulate_grad_hook(refuse))
             self.owners[param] = owner
@@ -119,6 +125,7 @@ class ModelBackward:
             hook.remove()
         self._claims.clear()
         self.owners.clear()
+        self.guarded.clear()
 
     def backward(self, caller: Accumulation, loss: Tensor, weight: float | None, retain_graph: bool) -> None:
         self._overflows.clear()

@@ -18,6 +18,7 @@ from outgrow.memory import Store
 from outgrow.optim.state import ParamGroup
 from outgrow.parallel import ParallelState, exact_source, local_part
 from outgrow.params import HALF, Handle, storing_results, whole_source
+from outgrow.step.bypass import own_methods
 from outgrow.step.gradients import scale_gradients
 from outgrow.tensor import DTensor
 
@@ -103,7 +104,10 @@ def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]
 
 @contextlib.contextmanager
 def on_masters(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Shows `optimizer` whole fp32 masters in place of its 16-bit and tensor-parallel parameters."""
+    """Shows `optimizer` whole fp32 masters in place of its 16-bit and tensor-parallel parameters.
+
+    Inside, its methods are its own again, and do not lead to the prepared optimizer.
+    """
     masters: dict[torch.Tensor, torch.Tensor] = {}
     for param in parameters_of(optimizer):
         if (exact := exact_source(param)) is not None and exact is not whole_source(param):
@@ -113,7 +117,8 @@ def on_masters(optimizer: torch.optim.Optimizer) -> Iterator[None]:
                 master.grad = Handle(source) if (source := exact_source(param.grad)) is not None else param.grad
     _swap(optimizer, masters)
     try:
-        yield
+        with own_methods(optimizer):
+            yield
     finally:
         _swap(optimizer, {master: param for param, master in masters.items()})
         for param, master in masters.items():

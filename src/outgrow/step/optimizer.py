@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from outgrow._nested import map_tensors
+from outgrow._torch import in_backward
 from outgrow.errors import InputError, OutgrowError
 from outgrow.memory import Store
 from outgrow.optim.algorithms import Settings
@@ -29,6 +30,7 @@ from outgrow.params import HALF, Encoded, Handle, Stored, whole_source
 from outgrow.planning.plans import Plan
 from outgrow.precision.casts import refine
 from outgrow.step.backward import Accumulation, ModelBackward
+from outgrow.step.bypass import Forwarding, StepGuard, forwarding_of, is_accumulating, own_methods
 from outgrow.step.fused import FusedStep
 from outgrow.step.generic import GenericStep, as_one_tensor, make_state_plain, on_masters
 from outgrow.step.generic import parameters_of as parameters_of
@@ -38,13 +40,16 @@ from outgrow.step.rules import UpdateRule, assign, rules_for
 MOST_HOPELESS_SKIPS = 20
 """So many skipped steps in a row, at a loss scale that cannot go lower, end in an error."""
 _OUTSIDE = "a tensor outside the model"
+_STATE_DICT_HOOKS = {f"_optimizer_{load}state_dict_{when}_hooks" for load in ("", "load_") for when in ("pre", "post")}
 
 
 def prepared_from(optimizer: torch.optim.Optimizer) -> PreparedOptimizer | None:
-    """`optimizer` if `prepare` returned it, or what `prepare` returned for it."""
+    """What `prepare` returned: `optimizer` itself, or for it, or for the one that Accelerate has wrapped in it."""
     if isinstance(optimizer, PreparedOptimizer):
         return optimizer
-    return vars(optimizer).get("_prepared", lambda: None)()  # type: ignore[no-any-return]
+    if (forwarding := forwarding_of(optimizer)) is not None:
+        return forwarding.prepared  # type: ignore[no-any-return]
+    return prepared_from(vars(optimizer)["optimizer"]) if "gradient_state" in vars(optimizer) else None
 
 
 class _Skipped(Exception):
@@ -96,6 +101,9 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._optimizer_step_pre_hooks = inner._optimizer_step_pre_hooks
             self._optimizer_step_post_hooks = inner._optimizer_step_post_hooks
 
+        for name in _STATE_DICT_HOOKS & vars(inner).keys():  # it runs these for both of us
+            vars(self)[name] = vars(inner)[name]
+
         self._backward = backward
         self._parallel = backward.parallel
         self._reducer = backward.parallel.reducer if backward.parallel else None
@@ -104,10 +112,19 @@ class PreparedOptimizer(torch.optim.Optimizer):
         if len(backward.accumulations) == 1:  # the first also has the parameters that no optimizer updates
             self._claim(list(self._names))
         self._claim(parameters_of(inner))
-        vars(inner)["_prepared"] = weakref.ref(self)
+
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(backward.close)
+        self._undo.callback(Forwarding(inner, self).remove)
+        if backward.is_scaled or self._max_grad_norm is not None:
+            self._undo.callback(StepGuard.hold_for(self))
 
     def _claim(self, params: list[Tensor]) -> None:
         self._backward.claim(params, self._accumulation)
+        if self._backward.is_scaled:
+            self._backward.guarded.update(params)
+        elif self._max_grad_norm is not None:
+            self._backward.guarded.update(parameters_of(self._inner))
         if self._reducer is not None:
             self._reducer.enrol([(self._names.get(param, _OUTSIDE), param) for param in params], self._accumulation)
 
@@ -132,17 +149,16 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: PreparedOptimizer, *args: Any, **kwargs: Any) -> Any:
-            hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-            if hooks or global_hooks or torch._C._autograd._profiler_enabled():
+            hooks = bool(self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks)
+            for hook in _global_optimizer_pre_hooks.values():
+                hooks = hooks or not isinstance(hook, StepGuard)
+            if hooks or _global_optimizer_post_hooks or torch._C._autograd._profiler_enabled():
                 return watched(self, *args, **kwargs)
             return func(self, *args, **kwargs)
 
         return step
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_scope":  # SHIM: use _store
-            return type("Scope", (), {"store": self._store})
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._inner, name)
@@ -194,7 +210,23 @@ class PreparedOptimizer(torch.optim.Optimizer):
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._check_not_released()
+        if in_backward() and (self._parallel or self._backward.is_scaled or self._accumulation.total_weight):
+            raise OutgrowError(
+                "optimizer.step() ran inside a backward pass. With several ranks, a loss scale or weight=, the "
+                "gradients are only final after it. Call step() once optimizer.backward() has returned."
+            )
+        if is_accumulating(self._inner):
+            return None
         params = parameters_of(self._inner)
+        self._backward.updating = True
+        try:
+            loss = self._update(params, closure)
+        finally:
+            self._backward.updating = False
+        self._finish_step(params)
+        return loss
+
+    def _update(self, params: list[Tensor], closure: Callable[[], Any] | None) -> Any:
         loss = None
 
         def evaluate() -> float:
@@ -222,7 +254,6 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 for rule, groups in assigned.items():
                     rule.update(groups, multiplier)
         self.torn = was_torn
-        self._finish_step(params)
         return loss
 
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
@@ -268,8 +299,9 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._check_not_released()
-        self._accumulation.reset()
-        clear_gradients(parameters_of(self._inner), set_to_none)
+        if not is_accumulating(self._inner):
+            self._accumulation.reset()
+            clear_gradients(parameters_of(self._inner), set_to_none)
 
     def abandon_step(self) -> None:
         """Forgets the passes since the last step, also one that raised. Needs no other rank."""
@@ -286,7 +318,8 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._check_not_released()
-        self._inner.add_param_group(param_group)
+        with own_methods(self._inner):
+            self._inner.add_param_group(param_group)
         params = self.param_groups[-1]["params"]
         for other in self._backward.accumulations:
             if other is not self._accumulation and not set(other.stepped()).isdisjoint(params):
@@ -341,10 +374,9 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 for index in list(weight.owned.due):
                     weight.owned.finish_update(index)
         make_state_plain(inner)
-        self._backward.close()
+        self._undo.close()
         if self._reducer is not None:
             self._reducer.close()
-        del vars(inner)["_prepared"]
         self._released = True
 
 

@@ -53,6 +53,11 @@ def check_optimizers(optimizers: Sequence[torch.optim.Optimizer]) -> None:
             raise InputError(
                 "og.prepare(): this optimizer is prepared already. Prepare it once, or call og.release(model) first."
             )
+        if isinstance(vars(optimizer).get("scaler"), torch.amp.GradScaler):
+            raise InputError(
+                "og.prepare(): this optimizer has a GradScaler, whose scale would be taken for the gradients' size. "
+                "Build the Accelerator without mixed_precision, and pass precision='fp16' to og.prepare()."
+            )
         for param in parameters_of(optimizer):
             if owners.setdefault(param, position) != position:
                 raise InputError(
