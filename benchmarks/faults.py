@@ -41,7 +41,7 @@ with open(sys.argv[1] + "/data.jsonl", "w") as data:
         print(json.dumps({"input_ids": draw.choices(range(260), k=draw.randint(4, 24))}), file=data)
 """
 # No budget that holds PyTorch makes so small a model spill, and the command has no flag for that.
-_SPILL = "import functools, outgrow; outgrow.prepare = functools.partial(outgrow.prepare, host_cache=192 << 10)\n"
+_SPILL = "import functools, outgrow; outgrow.plan = functools.partial(outgrow.plan, host_cache=192 << 10)\n"
 
 
 def make_inputs(folder):

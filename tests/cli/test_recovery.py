@@ -1,6 +1,7 @@
 """Errors in the middle of a run, against the run that had none."""
 
 import contextlib
+import functools
 import gc
 import io
 import itertools
@@ -19,7 +20,7 @@ from outgrow.memory import Store
 from outgrow.step.fused import FusedStep
 from outgrow.step.optimizer import PreparedOptimizer
 from tests import ranks
-from tests.cli.runs import arguments, assert_same_run, kept, write_rows
+from tests.cli.runs import arguments, assert_same_run, kept, metrics, write_rows
 from tests.support import tiny
 
 FLAGS = "--precision fp32 --device cpu --lr 1e-2 --batch-size 4 --micro-batch-size 1 --steps 3 --eval 0.2"
@@ -37,14 +38,15 @@ def failing(where, error, times=1):
             raise type(error)(*error.args)
 
     def loss(task, model, rows, reference, real=Supervised.loss):
-        value, metrics = real(task, model, rows, reference)
+        fail("before the pass", state["steps"] == 2)
+        value, reported = real(task, model, rows, reference)
         if not torch.is_grad_enabled():
             fail("evaluation", state["steps"] == 3)
         elif state["steps"] == 2 and next(state["passes"]) >= 1:
             fail("forward")
             parameter = next(model._model.parameters())
             hook = parameter.register_hook(lambda _: hook.remove() or fail("backward"))
-        return value, metrics
+        return value, reported
 
     def step(optimizer, real=PreparedOptimizer.step):
         fail("before the update", state["steps"] == 2)
@@ -52,9 +54,9 @@ def failing(where, error, times=1):
         state["steps"] += 1
         fail("after the update", state["steps"] >= 2)
 
-    def add(log, metrics, real=MetricsLog.add):
-        fail("log", metrics.step == 2)
-        real(log, metrics)
+    def add(log, step, real=MetricsLog.add):
+        fail("log", step.step == 2)
+        real(log, step)
 
     with (
         mock.patch.object(Supervised, "loss", loss),
@@ -122,6 +124,14 @@ def test_work_that_meets_the_ceiling_once_goes_on_with_less_cached(place, where)
     status, printed, uncached = command(place, "", (where, CEILING))
     assert (status, uncached) == (0, 1) and "less cached" in printed
     assert_same_run(place / "out", place / "unbroken")
+
+
+def test_a_model_that_spills_keeps_the_updates_that_it_had_deferred(place, monkeypatch):
+    monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache=0))
+    assert command(place, "", out="spilled")[0] == 0 and metrics(place / "spilled")[-1]["peak_disk_bytes"]
+    assert command(place, "", ("before the pass", CEILING, 2))[0] == 2 and kept(place / "out") == ["step-000002"]
+    assert command(place, "--resume")[0] == 0
+    assert_same_run(place / "out", place / "spilled")
 
 
 def test_half_an_update_is_neither_tried_again_nor_saved(place):

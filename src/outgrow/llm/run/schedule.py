@@ -1,1 +1,0 @@
-from outgrow.llm.run.steps import learning_rate as learning_rate  # SHIM
