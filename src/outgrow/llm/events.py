@@ -87,6 +87,5 @@ class SampleReply:
     after: str
 
 
-Step = StepMetrics  # SHIM
 Watcher = Callable[[str | Started | StepMetrics], None]
 """A string is a remark for the user."""

@@ -176,9 +176,6 @@ class JobOptions:
             raise InputError(f"{self.out} is both MODEL and --out. Resume with the MODEL that the run began with.")
 
 
-Options = JobOptions  # SHIM
-
-
 def flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 

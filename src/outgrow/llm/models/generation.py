@@ -12,9 +12,9 @@ import transformers
 import outgrow as og
 from outgrow.comm import Group
 from outgrow.errors import InputError
-from outgrow.formats.sources import ADAPTER_FILE, hub_file
+from outgrow.formats.sources import ADAPTER_FILE
 from outgrow.llm.data.tokenising import encode_bounded, leading_ids
-from outgrow.llm.models.hub import model_folder, weights_folder
+from outgrow.llm.models.hub import model_file, model_folder, weights_folder
 from outgrow.llm.models.lora import adapter_config, with_saved_adapter
 from outgrow.llm.models.pretrained import (
     empty_model,
@@ -37,6 +37,8 @@ class Generator:
         adapter = adapter_config(model_folder(name)) if is_adapter else None
         self._name = name
         self._base = adapter.base_model_name_or_path if adapter else name
+        if adapter and adapter.revision and not Path(self._base).is_dir():
+            self._base += f"@{adapter.revision}"
         try:
             config = load_config(self._base)
         except InputError as error:
@@ -90,8 +92,7 @@ class Generator:
 
 
 def _adapter_file(name: str) -> Path:
-    file = model_folder(name) / ADAPTER_FILE
-    if not file.is_file() and (Path(name).is_dir() or not hub_file(name, ADAPTER_FILE)):
+    if (file := model_file(name, ADAPTER_FILE)) is None:
         raise InputError(f"{name} has no {ADAPTER_FILE}. Save the adapter as safetensors: pickles are never opened.")
     return file
 

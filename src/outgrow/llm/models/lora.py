@@ -1,6 +1,7 @@
 """Low-rank adapters on an empty model, through peft, which is imported only when one is asked for."""
 
 import difflib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from outgrow.errors import InputError
+from outgrow.formats.sources import split_revision
 from outgrow.llm.options import JobOptions
 from outgrow.memory import format_size
 
@@ -36,10 +38,11 @@ def with_new_adapter(model: Any, options: JobOptions, free_bytes: float) -> Any:
         target_modules=list(layers),
         fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
     )
+    revision = None if os.path.isdir(options.model) else split_revision(options.model)[1]
     torch.manual_seed(options.seed)
     try:
         with _keeping_new_values():
-            return peft.get_peft_model(model, config)
+            return peft.get_peft_model(model, config, revision=revision)
     except ValueError as error:
         cause = str(error).partition(". ")[0][:200]
         raise InputError(f"peft cannot adapt these layers: {cause}. Name others with --lora-targets.") from None

@@ -8,6 +8,7 @@ import transformers
 
 import outgrow as og
 from outgrow.errors import InputError
+from outgrow.formats.sources import split_revision
 from outgrow.llm.data.sequences import Encoder
 from outgrow.llm.data.templates import template_text
 from outgrow.llm.models.hub import TOKENIZER_FILES, model_folder
@@ -39,7 +40,7 @@ def load_config(model: str) -> Any:
     if getattr(config, "quantization_config", None):
         raise InputError(f"{model} is quantised, and cannot be trained. Name the model that it was made from.")
     # An adapter records this, and must find its base from any working folder and on any machine.
-    config.name_or_path = os.path.abspath(model) if os.path.isdir(model) else model
+    config.name_or_path = os.path.abspath(model) if os.path.isdir(model) else split_revision(model)[0]
     return config
 
 

@@ -22,7 +22,6 @@ from outgrow.llm.run.folder import Identity, seen_by_all
 from outgrow.llm.run.job import Choices, PreparedJob
 from outgrow.llm.run.steps import compute_reference
 
-INTERVAL_SECONDS = CHECKPOINT_SECONDS  # SHIM
 _MOST_SHARE_OF_TIME = 0.05
 _NAME = re.compile(r"step-([0-9]{1,18})")
 _KEY = "outgrow.run"
