@@ -130,6 +130,13 @@ def test_refusals(known_machine, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+def test_weights_that_the_model_has_no_place_for_are_refused_as_finetune_would(known_machine, capsys, tmp_path):
+    tiny.save(tmp_path / "model")
+    tiny.config(num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    assert main(["plan", str(tmp_path / "model")]) == 2
+    assert "layers.1" in capsys.readouterr().err
+
+
 def test_doctor_reports_and_advises(known_machine, capsys, monkeypatch):
     monkeypatch.setattr(system, "container_limit_bytes", lambda: 2 * GIB)
     monkeypatch.setenv("OUTGROW_SHM", "off")
@@ -163,9 +170,10 @@ def test_a_budget_above_the_machines_ram_gets_a_remark(plan):
 
 
 @pytest.mark.skipif(not system.LINUX, reason="the sizes of processes are Linux's")
-def test_the_least_budget_of_a_plan_runs_with_its_micro_batch_and_peak(inputs):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_least_budget_of_a_plan_runs_with_its_micro_batch_and_peak(inputs, precision):
     def outgrow(command, *flags):
-        job = ["model", "data.jsonl", "--out", "out", "--precision", "fp32", "--device", "cpu", "--steps", "2", *flags]
+        job = [*f"model data.jsonl --out {precision} --precision {precision} --device cpu --steps 2".split(), *flags]
         done = subprocess.run([sys.executable, "-m", "outgrow", command, *job], cwd=inputs, capture_output=True)
         assert done.returncode == 0, done.stderr
         return done
@@ -173,4 +181,4 @@ def test_the_least_budget_of_a_plan_runs_with_its_micro_batch_and_peak(inputs):
     found = json.loads(outgrow("plan", "--json", "--memory", "1MiB").stdout)
     said = outgrow("finetune", "--memory", str(found["min_memory_bytes"])).stdout
     assert f"micro-batches of {found['micro_batch_size']} x 30 tokens".encode() in said
-    assert metrics(inputs / "out")[-1]["peak_memory_bytes"] == pytest.approx(found["peak_memory_bytes"], rel=0.25)
+    assert metrics(inputs / precision)[-1]["peak_memory_bytes"] == pytest.approx(found["peak_memory_bytes"], rel=0.15)

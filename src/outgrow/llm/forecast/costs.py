@@ -162,7 +162,7 @@ class Flow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traffic:
+class TierTraffic:
     """What crosses between a cache and the tier below it, in each part of a step."""
 
     forward: Flow
@@ -177,7 +177,7 @@ class Traffic:
         return first + Flow((passes - 1) * later.read, (passes - 1) * later.written)
 
 
-def traffic(held: HeldBytes, cache_bytes: float, passes: int) -> Traffic:
+def traffic(held: HeldBytes, cache_bytes: float, passes: int) -> TierTraffic:
     """The traffic of a cache that evicts first what is needed last.
 
     A pass has two moments at which most is held: the turn from forward to backward, and the end of backward. Whatever
@@ -202,7 +202,7 @@ def traffic(held: HeldBytes, cache_bytes: float, passes: int) -> Traffic:
     weights_at_turn = share * held.weights
     weights_at_end = within(at_end - state - gradients, held.weights)
     updated = within(weights_at_turn + weights_at_end, held.weights) * held.trained / max(held.weights, 1)
-    return Traffic(
+    return TierTraffic(
         forward=Flow(weights_at_end, activations),
         backward=Flow(weights_at_turn + activations, gradients),
         update=Flow(state + gradients, state + updated),

@@ -71,8 +71,12 @@ class JobSpec:
             with og.empty():
                 trainable = empty_trainable_model(options, self._config)
             dtypes = {name: self._dtype for name, _ in trainable.model.named_parameters() if "lora_" not in name}
-            with suppress(InputError), open_weights(model_folder(options.model)) as weights:
-                dtypes = weights.dtypes(trainable.model)
+            weights = None
+            with suppress(InputError):
+                weights = open_weights(model_folder(options.model))
+            if weights is not None:
+                with weights:
+                    dtypes = weights.dtypes(trainable.model)
             self._models[options.lora] = trainable, dtypes
         for group in self._models[options.lora][0].optimizer.param_groups:
             group["state_bits"] = options.state_bits
