@@ -105,6 +105,7 @@ def run_case(index, folder):
 
 def main(cases=":"):
     transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()
     results = []
     for index in range(CASES)[slice(*(int(part) if part else None for part in cases.split(":")))]:
         with tempfile.TemporaryDirectory() as folder:

@@ -97,10 +97,20 @@ def test_lora_keeps_the_base_in_16_bits_and_writes_nothing(plan):
     assert 2 < (found["peak_memory_bytes"] - 500 * MIB) / found["parameters"] < 3 and found["disk_bytes"] < 10 * MIB
 
 
+def test_adapters_are_planned_beside_weights_that_are_at_hand(plan):
+    assert plan("model --lora 2")["fits"]
+
+
 def test_data_gives_lengths_and_steps(plan):
     found = plan("model data.jsonl --batch-size 4 --epochs 2 --nproc 2 --tp 2")
     assert (found["seq_len"], found["steps"], found["ranks"]) == (30, 6, 2)
     assert found["tokens_per_second"] * found["seconds_per_step"] == pytest.approx(4 * 20)
+
+
+def test_several_data_sources_all_count(plan, tmp_path):
+    write_rows(tmp_path / "more.jsonl", [50] * 4)
+    found = plan(f"model data.jsonl {tmp_path}/more.jsonl --batch-size 4")
+    assert (found["seq_len"], found["steps"]) == (50, 4)
 
 
 def test_described_hardware_and_a_plain_size_are_an_estimate(known_machine, capsys):

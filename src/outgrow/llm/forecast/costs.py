@@ -13,7 +13,7 @@ from outgrow.memory import GIB, MARGIN_BYTES, MIB, SWING_SHARE, in_flight_bytes
 from outgrow.planning.options import Activations
 from outgrow.planning.plans import Plan
 
-# The chunked loss's buffers, the operators' per-thread scratch, and the allocator's slack.
+# A reserve for the chunked loss's buffers, the operators' per-thread scratch, and the allocator's slack.
 _SCRATCH_BYTES = 32 * MIB
 # What CUDA's libraries page in on the host as their kernels first run.
 _CUDA_LIBRARY_BYTES = GIB
@@ -145,7 +145,7 @@ def _tier_use(plan: Plan, gpu: bool, *, live: int, fixed: int, wanted: int) -> T
     cache = math.inf if limit is None else max(0, limit - overhead + MARGIN_BYTES - (1 + SWING_SHARE) * outside)
     return TierUse(
         least_bytes=least + outside + int(SWING_SHARE * live),
-        peak_bytes=int(overhead - 2 * MARGIN_BYTES + outside + min(wanted, cache)),
+        peak_bytes=int(overhead - 2 * MARGIN_BYTES + outside - min(live, _SCRATCH_BYTES) + min(wanted, cache)),
         cache_bytes=cache,
     )
 

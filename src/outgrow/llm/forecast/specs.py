@@ -20,6 +20,7 @@ from outgrow.errors import InputError
 from outgrow.formats import open_weights
 from outgrow.formats.safetensors import main_dtype
 from outgrow.llm.forecast import needs
+from outgrow.llm.forecast.dry_run import hollow
 from outgrow.llm.forecast.hardware import Hardware
 from outgrow.llm.forecast.speeds import CPU, SpeedMeter, Speeds
 from outgrow.llm.forecast.workload import Lengths, Workload, trace_workload
@@ -28,6 +29,7 @@ from outgrow.llm.models.pretrained import load_config, load_encoder
 from outgrow.llm.models.trainable import TrainableModel, choose_device, empty_trainable_model
 from outgrow.llm.options import JobOptions
 from outgrow.memory import MIB, format_size, parse_size, spill_folder, trim_heap
+from outgrow.params import replace_data
 from outgrow.planning.plans import Plan
 
 _SIZE = re.compile(r"(\d{1,6}(?:\.\d{1,6})?)([MBT])", re.IGNORECASE | re.ASCII)
@@ -70,6 +72,9 @@ class JobSpec:
         if options.lora not in self._models:
             with og.empty():
                 trainable = empty_trainable_model(options, self._config)
+            for name, parameter in trainable.model.named_parameters():
+                if "lora_" in name:  # A job's adapters have values, so the files need not hold them.
+                    replace_data(parameter, hollow(parameter))
             dtypes = {name: self._dtype for name, _ in trainable.model.named_parameters() if "lora_" not in name}
             weights = None
             with suppress(InputError):
@@ -96,8 +101,8 @@ class JobSpec:
             notes.append(f"Every sequence is taken to have {limit:,} tokens. Name the data for their real lengths.")
             return Lengths(longest=limit, mean=limit), None
         longest = total = count = 0
-        for path in (path for path in (options.data, options.eval) if isinstance(path, Path)):
-            for tokens in self._encoder.sequences(path, options.reading, lambda _: None):
+        for sources in (options.data, options.eval) if isinstance(options.eval, Path) else (options.data,):
+            for tokens in self._encoder.sequences(sources, options.reading, lambda _: None):
                 longest = max(longest, tokens.length)
                 total += tokens.length
                 count += 1
@@ -105,7 +110,7 @@ class JobSpec:
                     read = f"The first {count:,} sequences were read."
                     notes.append(f"{read} The longest is taken to have {limit:,} tokens.")
                     return Lengths(longest=limit, mean=total / count), None
-            if path is options.data:
+            if sources is options.data:
                 training = count - int(count * options.eval if isinstance(options.eval, float) else 0)
         return Lengths(longest=longest, mean=total / count), training
 

@@ -63,8 +63,10 @@ class Workload:
 
 def trace_workload(trainee: TrainableModel, plan: Plan, lengths: Lengths) -> Workload:
     """Runs a hollow copy of the model forward and backward, with the shapes and dtypes that `plan` gives this rank."""
-    shared_buffers = {id(buffer): buffer for buffer in trainee.model.buffers() if buffer.ndim}
-    model, loss = copy.deepcopy((trainee.model, trainee.loss), shared_buffers)
+    # Neither is written to, and copies of them would take memory.
+    tensors = (*trainee.model.parameters(), *trainee.model.buffers())
+    shared = {id(tensor): tensor for tensor in tensors if tensor.ndim}
+    model, loss = copy.deepcopy((trainee.model, trainee.loss), shared)
     whole_weight_bytes = _make_hollow(model, plan)
     head = None
     if loss.chunked:
