@@ -20,7 +20,7 @@ BENCHMARKS = {
     "checkpoints": ["checkpoints --layers 12 --repeats 3"],
     "budgets": ["budgets --steps 3"],
     **{name: [name] for name in ("finetune", "overhead", "matmul", "optimizers", "state_bits", "upcast", "flat")},
-    **{name: [name] for name in ("redistribute", "dispatch", "faults", "families")},
+    **{name: [name] for name in ("redistribute", "dispatch", "faults", "families", "fits")},
     **{name: [name] for name in ("data_size", "chat_task")},
     **({"gpu": ["gpu"]} if torch.cuda.is_available() else {}),
 }

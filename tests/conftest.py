@@ -44,7 +44,6 @@ def _no_earlier_models():
     """torch.compile's caches and frozen garbage keep other files' models alive, with their bytes and budgets."""
     from outgrow.engine import process
     from outgrow.memory import tracing
-    from outgrow.planning import inputs as planning
 
-    for registry in (tracing.registry, planning.stores, process._engines):
+    for registry in (tracing.registry, process._engines):
         registry.clear()

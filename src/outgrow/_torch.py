@@ -50,7 +50,20 @@ queue_callback = find("torch.autograd:Variable._execution_engine.queue_callback"
 are_functorch_transforms_active = find("torch:_C._are_functorch_transforms_active")
 is_legacy_batchedtensor = find("torch:_C._functorch.is_legacy_batchedtensor")
 disable_dynamo = find("torch:_disable_dynamo")
+sequence_nr = find("torch.autograd:_get_sequence_nr")
 find("torch.autograd.forward_ad:_current_level")
+
+# Thread-local modes.
+is_fwd_grad_enabled = find("torch:_C._is_fwd_grad_enabled")
+set_fwd_grad_enabled = find("torch:_C._set_fwd_grad_enabled")
+get_torch_function_state = find("torch:_C._get_torch_function_state")
+set_torch_function_state = find("torch:_C._set_torch_function_state")
+push_saved_tensors_hooks = find("torch:_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_tensors_hooks = find("torch:_C._autograd._pop_saved_tensors_default_hooks")
+
+# Modules.
+NormBase = find("torch.nn.modules.batchnorm:_NormBase")
+has_any_global_hook = find("torch.nn.modules.module:_has_any_global_hook")
 
 
 def in_backward() -> bool:

@@ -3,7 +3,6 @@ import gc
 import pytest
 
 from outgrow.engine import process
-from outgrow.planning import inputs as planning
 from outgrow.planning import planner
 
 
@@ -20,6 +19,5 @@ def tiny_slabs(monkeypatch, tmp_path):
     yield
     # A failed test's traceback keeps its model alive, and with it a ceiling that later tests would inherit.
     if any(engine.store.budgets for engine in process.engines()):
-        planning.stores.clear()
         forget_models()
         gc.collect()

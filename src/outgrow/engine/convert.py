@@ -33,17 +33,6 @@ from outgrow.planning.plans import Placement, Plan
 from outgrow.step.preparation import elementwise_state
 from outgrow.tensor import distribute, from_local
 
-become = replace_data  # SHIM
-__all__ = [
-    "become",
-    "check_values_exist",
-    "convert_model",
-    "has_16_bit_weights",
-    "page_out_if_mapped",
-    "restore_model",
-    "whole_copy",
-]
-
 
 def check_values_exist(
     model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], readers: Mapping[str, Reader]

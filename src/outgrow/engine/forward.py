@@ -19,6 +19,7 @@ from outgrow._nested import mapped_arguments, tensors_in
 from outgrow._torch import disable_dynamo, in_backward
 from outgrow.activations.recompute import choose_blocks, recompute
 from outgrow.activations.spill import ActivationStore
+from outgrow.activations.turns import running_micro_batch
 from outgrow.errors import OutgrowError
 from outgrow.fused.stand_in import StandIn
 from outgrow.memory import MIB, Store
@@ -89,8 +90,10 @@ class ForwardContext:
         """An outermost call. In backward it is a checkpoint's second run."""
         with ExitStack() as stack:
             if self.store.spills and not in_backward():
-                self._announce(entry.key, (args, kwargs))
-                if torch.is_grad_enabled() and self._should_store_activations():
+                in_turns = running_micro_batch(self.store) is not None
+                if not in_turns:  # a wave announces itself, once for all of its micro-batches
+                    self._announce(entry.key, (args, kwargs))
+                if torch.is_grad_enabled() and self._should_store_activations(in_turns=in_turns):
                     stack.enter_context(self._saved.storing())
             # A 16-bit model's inputs keep their bits: autocast rounds each where it has to.
             input_dtype = None if self.dtype in HALF else self.dtype
@@ -136,12 +139,12 @@ class ForwardContext:
         store.begin((key, training, self._stepped, graph_alive))
         self._stepped = False
 
-    def _should_store_activations(self) -> bool:
+    def _should_store_activations(self, *, in_turns: bool) -> bool:
         """With "auto", saved activations go to the store until it is known that memory has room for them."""
         store = self.store
         if self.activations in ("keep", "spill"):
             return self.activations == "spill"
-        unknown = not self._saved.most_bytes or any(budget.profiling for budget in store.budgets)
+        unknown = in_turns or not self._saved.most_bytes or any(budget.profiling for budget in store.budgets)
         tight = store.has_evicted or store.spare_bytes < 2 * self._saved.most_bytes + _ROOMY_BYTES
         if self._storing and not (unknown or tight):
             store.drop_idle_buffers()
@@ -179,15 +182,18 @@ class _Forward(StandIn):
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         store = self.context.store
+        block_name = self.block_name
+        if (batch := running_micro_batch(store)) is not None:
+            block_name = batch.enter(self.module, (args, kwargs), block_name)
         with ExitStack() as stack:
             if self.in_fp32:
                 args, kwargs = stack.enter_context(mapped_arguments(converter(torch.float32), (args, kwargs)))
                 stack.enter_context(torch.autocast(store.device.type, enabled=False))
             if any(budget.profiling for budget in store.budgets):
                 store.settle()
-            if self.block_name is not None:
+            if block_name is not None:
                 distributed = self.context.parallel is not None
-                return recompute(self.module, self.block_name, self._forward, args, kwargs, distributed=distributed)
+                return recompute(self.module, block_name, self._forward, args, kwargs, distributed=distributed)
             return self._forward(*args, **kwargs)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:

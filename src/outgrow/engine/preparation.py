@@ -21,8 +21,7 @@ from outgrow.errors import InputError
 from outgrow.formats import Reader, open_weights
 from outgrow.fused import fuse_modules, native_replacements
 from outgrow.memory.tracing import registry
-from outgrow.parallel import made_whole
-from outgrow.parallel.team import Team
+from outgrow.parallel import ParallelState, made_whole
 from outgrow.planning import inputs
 from outgrow.planning.inventory import check_kinds
 from outgrow.planning.options import DTYPES, Options
@@ -182,12 +181,9 @@ def _broadcast_initial_values(
 def _start_engine(model: nn.Module, plan: Plan, group: Group) -> Engine:
     store = store_for(plan, process.budgeted_store())
     registry.add_store(store)
-    parallel = Team(inputs.mesh_of(plan.options)) if group.size > 1 else None
+    parallel = ParallelState(inputs.mesh_of(plan.options), plan.device) if group.size > 1 else None
     engine = Engine(model, plan, store, group, parallel)
-    inputs.stores[model] = store  # SHIM
-    engine.undo.callback(lambda model: inputs.stores.pop(model()), engine.model)  # type: ignore
     if parallel is not None:
-        parallel.adopt(model, plan.device)
         engine.undo.callback(parallel.close)
     return engine
 
@@ -247,7 +243,7 @@ def _wrap_optimizers(
         optimizers,
         model,
         store=engine.store,
-        team=engine.parallel,  # type: ignore[arg-type]
+        team=engine.parallel,
         plan=engine.plan,
         scaler=engine.plan.options.scaler,
         max_grad_norm=engine.plan.options.max_grad_norm,

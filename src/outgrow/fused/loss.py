@@ -21,6 +21,7 @@ from outgrow.memory import Store
 from outgrow.parallel import made_whole
 from outgrow.params import HALF, Gradient, Handle, LazyGrad, Plain, Slabs, gradient_dtype
 from outgrow.params.layers import add_product, matmul_dtype, matrix_slab, matrix_source
+from outgrow.params.turns import batcher_for
 from outgrow.tensor import DTensor
 
 IGNORED = -100
@@ -65,10 +66,25 @@ def linear_cross_entropy(
         targets = targets - layout.box(weight.shape, comm.rank()).start[0]
         weight = weight.to_local()
     wants_grad = torch.is_grad_enabled() and rows.requires_grad
-    if wants_grad and reduction != "none" and ranks is None and not cap and _fits_whole(weight, rows):
+    batcher = batcher_for(matrix_source(weight, rows)) if ranks is None else None
+    if (
+        batcher is None
+        and wants_grad
+        and reduction != "none"
+        and ranks is None
+        and not cap
+        and _fits_whole(weight, rows)
+    ):
         total: torch.Tensor = _SummedLoss.apply(rows, weight, targets)  # type: ignore[no-untyped-call]
         return total / len(rows) if reduction == "mean" else total
-    losses = _Loss.apply(rows, made_whole(weight), targets, wants_grad, ranks, cap)  # type: ignore[no-untyped-call]
+
+    def losses_of(rows: torch.Tensor, targets: torch.Tensor) -> Any:
+        return _Loss.apply(rows, made_whole(weight), targets, wants_grad, ranks, cap)  # type: ignore[no-untyped-call]
+
+    if batcher is None:
+        losses = losses_of(rows, targets)
+    else:  # a row takes its copy, and two fp32 sums of the weight's rows
+        losses = batcher.run((_Loss, id(weight), cap), losses_of, [rows, targets], 12 * rows.shape[1])
     if reduction == "none":
         return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
     return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]

@@ -75,8 +75,9 @@ class Encoded(Slabs):
         return self._decoded(index, self.stored.read(index))
 
     def read_for_matmul(self, index: int) -> torch.Tensor:
-        # The matrix product upcasts a 16-bit operand as it reads it.
-        return self.stored.read(index) if isinstance(self.codec, PlainCodec) else self.read(index)
+        if isinstance(self.codec, PlainCodec) and not (self.turn and self.collective):
+            return self.stored.read(index)  # the matrix product upcasts a 16-bit operand as it reads it
+        return self.read_for_compute(index)
 
     def _decoded(self, index: int, stored: torch.Tensor) -> torch.Tensor:
         values = self._scratch(index)

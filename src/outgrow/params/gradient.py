@@ -82,6 +82,7 @@ class Gradient(Stored, Sum):
     def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
         super().__init__(store, geometry, dtype, "gradients", key)
         self.in_flight = False
+        self.is_running_sum = False  # whether autograd's `a + b` may add to it in place
         self._pending: Sequence[LazyGrad] = ()
         self._factors = [1.0] * len(geometry)  # not yet multiplied into the slabs
         self._squares: list[float | torch.Tensor | None] = [0.0] * len(geometry)  # each slab's sum of them, if known
@@ -89,10 +90,14 @@ class Gradient(Stored, Sum):
     @classmethod
     def promise(cls, like: Slabs, terms: Sequence[LazyGrad]) -> Gradient:
         """The gradient of `like` that is the sum of `terms`, for a backward function to return."""
-        gradient = cls(like.store, like.geometry, gradient_dtype(like.dtype))
+        gradient = cls(like.store, like.geometry, gradient_dtype(like.dtype), (like.key, "sum"))
         gradient.in_flight = True
         gradient._pending = terms
-        if len(terms) > _MOST_PENDING_TERMS:
+        if like.turn is not None and like.key not in like.turn.gradient_sums:
+            # The next micro-batches add theirs to it. Left pending, it would keep its activations until then.
+            like.turn.gradient_sums[like.key] = gradient
+            gradient.is_running_sum = True
+        if gradient.is_running_sum or len(terms) > _MOST_PENDING_TERMS:
             gradient._compute()
         reference = weakref.ref(gradient)
 

@@ -13,6 +13,7 @@ from outgrow.kernels.matmul import addmm_, takes
 from outgrow.params.gradient import HALF, Gradient, LazyGrad, blend, gradient_dtype
 from outgrow.params.handle import Handle, whole_source
 from outgrow.params.slabs import Slabs
+from outgrow.params.turns import batcher_for
 
 
 def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -101,7 +102,8 @@ class _Linear(torch.autograd.Function):
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-    if matrix_source(weight, input) is None or input.shape[-1:] != weight.shape[1:] or not input.is_floating_point():
+    source = matrix_source(weight, input)
+    if source is None or input.shape[-1:] != weight.shape[1:] or not input.is_floating_point():
         return NotImplemented
     if bias is not None and bias.shape != weight.shape[:1]:
         return NotImplemented
@@ -111,7 +113,15 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         input = input.to(weight.dtype)
     elif input.dtype != weight.dtype:
         return NotImplemented
-    return _Linear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
+
+    def apply(rows: torch.Tensor) -> Any:
+        return _Linear.apply(rows, weight, bias)  # type: ignore[no-untyped-call]
+
+    if source.turn is not None or (batcher := batcher_for(source)) is None or not input.numel():
+        return apply(input)
+    row_bytes = len(weight) * input.dtype.itemsize
+    result = batcher.run((_Linear, id(weight), id(bias)), apply, [input.reshape(-1, input.shape[-1])], row_bytes)
+    return result.view(*input.shape[:-1], len(weight))
 
 
 def _by_slab(source: Slabs, ids: torch.Tensor) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
@@ -134,7 +144,7 @@ class _Embedding(torch.autograd.Function):
         result = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
         reached = _by_slab(source, ids.flatten().long())
         for index in range(len(source.geometry)) if source.collective else reached:
-            slab = source.geometry.shaped(index, source.read(index))
+            slab = source.geometry.shaped(index, source.read_for_compute(index))
             if index in reached:
                 at, rows = reached[index]
                 result.view(-1, weight.shape[1])[at] = slab[rows]
@@ -193,7 +203,15 @@ def _embedding(
                 torch.embedding_renorm_(source.geometry.shaped(index, flat), rows, max_norm, norm_type)
         torch.autograd.graph.increment_version(weight)
     padding = None if padding_idx is None else padding_idx % count
-    return _Embedding.apply(input, weight, padding, scale_grad_by_freq)  # type: ignore[no-untyped-call]
+
+    def apply(ids: torch.Tensor) -> Any:
+        return _Embedding.apply(ids, weight, padding, scale_grad_by_freq)  # type: ignore[no-untyped-call]
+
+    if scale_grad_by_freq or (batcher := batcher_for(source)) is None:
+        return apply(input)
+    row_bytes = weight.shape[1] * weight.dtype.itemsize
+    result = batcher.run((_Embedding, id(weight), padding), apply, [input.flatten()], row_bytes)
+    return result.view(*input.shape, weight.shape[1])
 
 
 Handle.functions.update({F.linear: _linear, F.embedding: _embedding})

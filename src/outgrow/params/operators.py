@@ -276,6 +276,10 @@ def _add(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     alike = all(isinstance(a, torch.Tensor) and (a.shape, a.dtype) == (args[0].shape, args[0].dtype) for a in args)
     if like is None or kwargs or not alike or any(a.is_sparse or a.requires_grad for a in args):
         return _elementwise(func, args, kwargs)
+    for total, new in (args, args[::-1]):
+        if isinstance(gradient := _in_flight(total), Gradient) and gradient.is_running_sum:
+            gradient.add(terms_of(new, gradient))
+            return Handle(gradient)
     return Handle(Gradient.promise(like, [*terms_of(args[0], like), *terms_of(args[1], like)]))
 
 

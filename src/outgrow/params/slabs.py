@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 
 import torch
@@ -20,6 +20,17 @@ from outgrow.params.geometry import Geometry
 new_key = itertools.count().__next__
 
 
+class Turn(ABC):
+    """What a weight shares with the others of its module while micro-batches take turns at that."""
+
+    gradient_sums: MutableMapping[Hashable, Slabs]
+    """By a weight's key, the gradient that its micro-batches' are being added to."""
+
+    @abstractmethod
+    def read(self, weight: Slabs, index: int) -> torch.Tensor:
+        """A slab of a sharded weight, which is gathered once for the whole turn."""
+
+
 class Slabs(ABC):
     """The elements of one tensor, handed out in slabs. `key` names it in the store's record of accesses.
 
@@ -28,6 +39,7 @@ class Slabs(ABC):
 
     collective = False
     """Whether every rank must read the same slabs, in the same order."""
+    turn: Turn | None = None
 
     def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
         self.store = store
@@ -48,9 +60,15 @@ class Slabs(ABC):
         with self.edit(index, Access.REPLACE) as slab:
             slab.copy_(values)
 
+    def read_for_compute(self, index: int) -> torch.Tensor:
+        """`read`, for an operator of the model."""
+        if self.turn is not None and self.collective:
+            return self.turn.read(self, index)
+        return self.read(index)
+
     def read_for_matmul(self, index: int) -> torch.Tensor:
         """A slab as an operand of a matrix product, which may have fewer bits than `dtype`."""
-        return self.read(index)
+        return self.read_for_compute(index)
 
     def state(self, geometry: Geometry, dtype: torch.dtype, key: Hashable = None, fill: float = 0.0) -> Slabs:
         """A new array of optimizer state for this tensor, in as many slabs."""
@@ -75,7 +93,7 @@ class Slabs(ABC):
         """Consecutive slabs as one flat tensor. For more than one that is a copy, and edits are written back."""
         if len(indices) == 1:
             if access is Access.READ:
-                yield self.read(indices[0])
+                yield self.read_for_compute(indices[0])
             else:
                 with self.edit(indices[0], access) as flat:
                     yield flat
@@ -85,7 +103,7 @@ class Slabs(ABC):
         flat = scratch(self.store, sum(sizes), self.dtype, (self.key, "joined"), what)
         if access is not Access.REPLACE:
             for index, part in zip(indices, flat.split(sizes), strict=True):
-                part.copy_(self.read(index))
+                part.copy_(self.read_for_compute(index))
         yield flat
         if access is not Access.READ:
             for index, part in zip(indices, flat.split(sizes), strict=True):

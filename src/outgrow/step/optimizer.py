@@ -10,7 +10,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from outgrow.parallel import exact_source, local_part
 from outgrow.params import HALF, Encoded, Handle, Stored, whole_source
 from outgrow.planning.plans import Plan
 from outgrow.precision.casts import refine
+from outgrow.step.accumulate import Accumulator
 from outgrow.step.backward import Accumulation, ModelBackward
 from outgrow.step.bypass import Forwarding, StepGuard, forwarding_of, is_accumulating, own_methods
 from outgrow.step.fused import FusedStep
@@ -105,6 +106,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
             vars(self)[name] = vars(inner)[name]
 
         self._backward = backward
+        self._accumulator = Accumulator(store, plan, backward.parallel)
         self._parallel = backward.parallel
         self._reducer = backward.parallel.reducer if backward.parallel else None
         self._accumulation = Accumulation(backward, functools.partial(parameters_of, inner))
@@ -206,6 +208,18 @@ class PreparedOptimizer(torch.optim.Optimizer):
             if not 0 <= weight < math.inf:
                 raise InputError(f"optimizer.backward(): got weight={weight}. Pass a finite number, 0 or more.")
         self._backward.backward(self._accumulation, loss, weight, retain_graph)
+
+    def accumulate(
+        self, loss_fn: Callable[[Any], Tensor], batches: Iterable[Any], weights: Iterable[float | Tensor] | None = None
+    ) -> list[float]:
+        """`backward(loss_fn(batch), weight)` for each batch. Returns the losses.
+
+        A model that spills, or that ZeRO stage 3 shards, is streamed once for all of them.
+        """
+        self._check_not_released()
+        model = self._model()
+        model = nn.Module() if model is None else model
+        return self._accumulator.accumulate(model, self.backward, loss_fn, batches, weights)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -9,8 +9,7 @@ from torch import nn
 
 from outgrow.errors import InputError
 from outgrow.memory import Store
-from outgrow.parallel import Reducer, exact_source
-from outgrow.parallel.team import Team
+from outgrow.parallel import ParallelState, Reducer, exact_source
 from outgrow.params import HALF
 from outgrow.planning.plans import Plan
 from outgrow.precision.scaler import LossScaler, Scale
@@ -24,7 +23,7 @@ def prepare_optimizers(
     model: nn.Module,
     *,
     store: Store,
-    team: Team | None,  # SHIM: a ParallelState
+    team: ParallelState | None,
     plan: Plan,
     scaler: LossScaler | None,
     max_grad_norm: float | None,
