@@ -15,6 +15,7 @@ from outgrow.errors import DiskError, OutgrowError
 from outgrow.layout import Box
 from outgrow.memory import GIB, Access, Residency, Store, StoreBlock, spill_folder
 from outgrow.memory.pool import PAGE_BYTES
+from outgrow.params import scratch
 
 NUMEL = PAGE_BYTES // 4
 
@@ -185,3 +186,14 @@ def test_the_default_folder_is_never_in_ram(tmp_path, monkeypatch):
         mount = mounts[0]._replace(mountpoint=str(tmp_path.resolve()), fstype=kind)
         monkeypatch.setattr(psutil, "disk_partitions", lambda all, mount=mount: [*mounts, mount])
         assert spill_folder(None).is_relative_to(tmp_path) == chosen
+
+
+def test_scratch_that_is_in_use_leaves_less_for_the_cache(tmp_path):
+    store = Store(tmp_path)
+    store.limit_host(system.resident_bytes() + GIB)
+    held = scratch(store, GIB // 16, torch.float32, "key")
+    store.settle()
+    assert store.capacity_bytes == store.budget.store_bytes - held.nbytes
+    del held
+    assert store.capacity_bytes == store.budget.store_bytes
+    store.close()

@@ -25,7 +25,7 @@ def twins():
     twins = Twins(zoo.mlp, adamw, host_cache=0)
     twins.backward(lambda model: zoo.vector_loss(model, 0))
     twins.step()
-    assert len(twins.model[0].weight.source.due) == 3
+    assert len(twins.model[0].weight.source.deferred) == 3
     return twins
 
 

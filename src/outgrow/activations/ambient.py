@@ -1,4 +1,4 @@
-"""State that a model's code depends on without being passed it: random generators, and PyTorch's modes."""
+"""AmbientState that a model's code depends on without being passed it: random generators, and PyTorch's modes."""
 
 import contextlib
 import random
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn, overrides
-from torch.utils import _python_dispatch
+from torch import nn
+
+from outgrow import _torch
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-class State(NamedTuple):
+class AmbientState(NamedTuple):
     """One piece of such state, which can be read and put back."""
 
     read: Callable[[], Any]
@@ -25,15 +26,15 @@ def is_generator(item: Any) -> bool:
     return issubclass(type(item), _GENERATORS) and not isinstance(item, random.SystemRandom)  # which has no state
 
 
-def generator_state(generator: Any) -> State:
+def generator_state(generator: Any) -> AmbientState:
     """The state of a generator, or of the module `random` or `numpy.random`."""
     if isinstance(generator, torch.Generator):
-        return State(generator.get_state, generator.set_state)
+        return AmbientState(generator.get_state, generator.set_state)
     if isinstance(generator, np.random.Generator):
         return _attribute_state(generator.bit_generator, "state")
     if generator is np.random or isinstance(generator, np.random.RandomState):
-        return State(partial(generator.get_state, legacy=False), generator.set_state)
-    return State(generator.getstate, generator.setstate)
+        return AmbientState(partial(generator.get_state, legacy=False), generator.set_state)
+    return AmbientState(generator.getstate, generator.setstate)
 
 
 def autocast_as_now(kind: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -44,11 +45,11 @@ def autocast_as_now(kind: str) -> Callable[[], contextlib.AbstractContextManager
     return partial(torch.autocast, kind, dtype, torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
 
 
-def _attribute_state(owner: Any, name: str) -> State:
-    return State(partial(getattr, owner, name), partial(setattr, owner, name))
+def _attribute_state(owner: Any, name: str) -> AmbientState:
+    return AmbientState(partial(getattr, owner, name), partial(setattr, owner, name))
 
 
-def requires_grad_state(parameters: list[nn.Parameter]) -> State:
+def requires_grad_state(parameters: list[nn.Parameter]) -> AmbientState:
     """Which of `parameters` train, which decides what is saved. A GAN freezes its critic for a forward pass only."""
 
     def write(flags: list[bool]) -> None:
@@ -56,10 +57,12 @@ def requires_grad_state(parameters: list[nn.Parameter]) -> State:
             if parameter.requires_grad != flag:
                 parameter.requires_grad_(flag)
 
-    return State(lambda: [parameter.requires_grad for parameter in parameters], write)
+    return AmbientState(lambda: [parameter.requires_grad for parameter in parameters], write)
 
 
-def stack_state(read: Callable[[], list[Any]], pop: Callable[[], object], push: Callable[[Any], object]) -> State:
+def stack_state(
+    read: Callable[[], list[Any]], pop: Callable[[], object], push: Callable[[Any], object]
+) -> AmbientState:
     """A stack of modes, which `read` lists from the bottom."""
 
     def write(modes: list[Any]) -> None:
@@ -68,25 +71,23 @@ def stack_state(read: Callable[[], list[Any]], pop: Callable[[], object], push: 
         for mode in modes:
             push(mode)
 
-    return State(read, write)
+    return AmbientState(read, write)
 
 
 _cuda = torch.backends.cuda  # its switches for attention hold on a CPU too
 MODES = (
-    State(_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
-    State(_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
-    State(_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
-    State(_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
-    State(torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
-    State(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    State(torch.get_default_dtype, torch.set_default_dtype),
-    State(torch.get_num_threads, torch.set_num_threads),
+    AmbientState(_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+    AmbientState(_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    AmbientState(_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    AmbientState(_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    AmbientState(_torch.get_sdp_priority_order, _torch.set_sdp_priority_order),
+    AmbientState(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    AmbientState(torch.get_default_dtype, torch.set_default_dtype),
+    AmbientState(torch.get_num_threads, torch.set_num_threads),
     _attribute_state(torch.backends.mkldnn, "enabled"),
     _attribute_state(torch.backends.cudnn, "enabled"),
     _attribute_state(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
     _attribute_state(_cuda.matmul, "fp32_precision"),
-    stack_state(overrides._get_current_function_mode_stack, overrides._pop_mode, overrides._push_mode),
-    stack_state(
-        _python_dispatch._get_current_dispatch_mode_stack, _python_dispatch._pop_mode, _python_dispatch._push_mode
-    ),
+    stack_state(_torch.get_current_function_mode_stack, _torch.pop_function_mode, _torch.push_function_mode),
+    stack_state(_torch.get_current_dispatch_mode_stack, _torch.pop_dispatch_mode, _torch.push_dispatch_mode),
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from outgrow import _torch
-from outgrow.activations.ambient import MODES, State, stack_state
+from outgrow.activations.ambient import MODES, AmbientState, stack_state
 from outgrow.activations.saved import hooks_allowed, hooks_in_force
 
 
@@ -25,13 +25,13 @@ class Modes:
 
 
 @functools.cache
-def _states(device_type: str) -> list[State]:
+def _states(device_type: str) -> list[AmbientState]:
     states = [
         *MODES,
-        State(torch.is_grad_enabled, torch.set_grad_enabled),
-        State(_torch.is_fwd_grad_enabled, _torch.set_fwd_grad_enabled),
-        State(_torch.get_torch_function_state, _torch.set_torch_function_state),
-        State(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        AmbientState(torch.is_grad_enabled, torch.set_grad_enabled),
+        AmbientState(_torch.is_fwd_grad_enabled, _torch.set_fwd_grad_enabled),
+        AmbientState(_torch.get_torch_function_state, _torch.set_torch_function_state),
+        AmbientState(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         stack_state(_saved_tensors_hooks, _torch.pop_saved_tensors_hooks, _push_hooks),
     ]
     for kind in filter(torch.amp.is_autocast_available, dict.fromkeys(("cpu", device_type))):
@@ -39,7 +39,7 @@ def _states(device_type: str) -> list[State]:
             (torch.is_autocast_enabled, torch.set_autocast_enabled),
             (torch.get_autocast_dtype, torch.set_autocast_dtype),
         ):
-            states.append(State(functools.partial(read, kind), functools.partial(write, kind)))
+            states.append(AmbientState(functools.partial(read, kind), functools.partial(write, kind)))
     return states
 
 

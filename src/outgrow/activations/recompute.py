@@ -20,7 +20,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from outgrow import comm
+from outgrow import _torch, comm
 from outgrow._nested import tensors_in
 from outgrow._torch import in_transform
 from outgrow.activations.replay import NotReplayable, Replay, save_outside
@@ -86,7 +86,7 @@ def recompute(
 
 def _can_recompute_here() -> bool:
     """Transforms and tracers wrap or record tensors, and are over by the time that backward runs."""
-    return torch.is_grad_enabled() and hooks_allowed() and not in_transform() and not torch._C._is_tracing()
+    return torch.is_grad_enabled() and hooks_allowed() and not in_transform() and not _torch.is_tracing()
 
 
 class _Slot(SavedTensor):
@@ -95,7 +95,7 @@ class _Slot(SavedTensor):
     def __init__(self, tensor: torch.Tensor, *, is_weight: bool) -> None:
         super().__init__(tensor)
         self.is_weight = is_weight
-        self.node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]  # equal for what one operator saves
+        self.node = _torch.sequence_nr()  # equal for what one operator saves
         self.shape = tensor.shape if is_plain(tensor) else None
         self.call: _Call | None = None
         self.checksum: int | torch.Tensor | None = None

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from outgrow import _torch
 from outgrow.activations.ambient import MODES, autocast_as_now, generator_state, is_generator, requires_grad_state
 from outgrow.activations.saved import SavedTensor, hooks_in_force, is_plain
 from outgrow.devices import interface_for, is_gpu
@@ -68,7 +69,7 @@ class Replay:
         self._draws = [(state, state.read()) for state in map(generator_state, generators)]
         self._modes = [(state, state.read()) for state in (*MODES, requires_grad_state(parameters))]
         self._autocasts = [autocast_as_now(kind) for kind in {"cpu", *(device.type for device in devices)}]
-        self._sees_subclasses = torch._C._is_torch_function_enabled()
+        self._sees_subclasses = _torch.is_torch_function_enabled()
 
     def seal(self) -> bool:
         """To be called after the first call. False if it wrote to a tensor of which there is no earlier copy."""
@@ -82,7 +83,7 @@ class Replay:
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.enable_grad())
             if self._sees_subclasses:  # `autograd.grad` for stored weights runs with that turned off
-                undo.enter_context(torch._C._EnableTorchFunction())
+                undo.enter_context(_torch.EnableTorchFunction())
             arguments = _Unpickler(self._pickled, [restore() for restore in self._inputs], self._uncopied).load()
             for module, attributes in self._attributes.items():
                 undo.callback(object.__setattr__, module, "__dict__", vars(module))

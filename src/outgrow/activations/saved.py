@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
+from outgrow import _torch
 from outgrow.tensor import DTensor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -58,14 +59,12 @@ class SavedShard(SavedTensor):
 
 def hooks_allowed() -> bool:
     """Whether saved-tensor hooks may be set here. The transforms of `torch.func` forbid them."""
-    autograd: Any = torch._C._autograd
-    return bool(autograd._saved_tensors_hooks_is_enabled())
+    return bool(_torch.saved_tensors_hooks_is_enabled())
 
 
 def hooks_in_force() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
     """The innermost pack and unpack hooks, if there are any."""
-    autograd: Any = torch._C._autograd
-    return autograd._top_saved_tensors_default_hooks(True) or None
+    return _torch.top_saved_tensors_default_hooks(True) or None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -17,12 +17,12 @@ import torch
 import xxhash
 from torch import nn
 
-from outgrow.activations.ambient import State, generator_state
+from outgrow.activations.ambient import AmbientState, generator_state
 from outgrow.devices import interface_for
 
 
 class _Generator(NamedTuple):
-    state: State
+    state: AmbientState
     seed: Callable[[int], object]
     draw: Callable[[], object]
 

@@ -60,7 +60,7 @@ class Stop:
     is_leaf: bool
 
 
-class Route:
+class BlockRoute:
     """The stops of `model`: its blocks, or their largest parts whose weights and gradients fit in `cache_bytes`."""
 
     def __init__(self, model: nn.Module, cache_bytes: float) -> None:
@@ -241,7 +241,7 @@ class Wave:
 
     def __init__(
         self,
-        route: Route,
+        route: BlockRoute,
         store: Store,
         rows_bytes: float,
         on_module: Callable[[nn.Module, int], None],

@@ -17,7 +17,7 @@ from outgrow.checkpoint.saving import history
 from outgrow.checkpoint.shares import Fill, blank_like, fill_in_turn, pieces_for, share_of
 from outgrow.engine import engine_of
 from outgrow.errors import InputError
-from outgrow.formats.checkpoint_reader import READER_BYTES, Checkpoint, PieceCopy, SavedTensor
+from outgrow.formats.checkpoint_reader import READER_BYTES, Checkpoint, CheckpointTensor, PieceCopy
 from outgrow.formats.manifest import PieceRecord
 from outgrow.formats.values import Reference
 from outgrow.formats.weights import first_few
@@ -97,7 +97,7 @@ class SavedModel:
         saved: dict[str, Any] = dict(checkpoint.section("model"))
         state = model.state_dict(keep_vars=True)
         own = set(map(id, (*model.parameters(), *model.buffers())))
-        self._tensors: dict[int, tuple[str, Tensor, SavedTensor]] = {}
+        self._tensors: dict[int, tuple[str, Tensor, CheckpointTensor]] = {}
         causes = []
         if lacking := [name for name in state if name not in saved]:
             causes.append(f"it lacks {first_few(lacking)}")
@@ -170,5 +170,5 @@ class SavedModel:
         replicas.exchange(slabs, "the loaded weights")
 
 
-def _shown(tensor: Tensor | SavedTensor) -> str:
+def _shown(tensor: Tensor | CheckpointTensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"

@@ -19,7 +19,7 @@ from outgrow.checkpoint.context import BufferMemory
 from outgrow.checkpoint.shares import Fill, HeldBox, Share, blank_like, fill_in_turn, share_of
 from outgrow.errors import InputError
 from outgrow.formats import values
-from outgrow.formats.checkpoint_reader import Checkpoint, PieceCopy, SavedTensor
+from outgrow.formats.checkpoint_reader import Checkpoint, CheckpointTensor, PieceCopy
 from outgrow.formats.tensors import TensorSource, in_memory
 from outgrow.formats.values import Quantized, Reference
 from outgrow.formats.weights import first_few
@@ -237,7 +237,7 @@ class SavedOptimizer:
     @property
     def names(self) -> set[str]:
         """The saved tensors of which `read` has checked every piece, on one rank or another."""
-        return {source.record.name for _, source in self._fills if isinstance(source, SavedTensor)}
+        return {source.record.name for _, source in self._fills if isinstance(source, CheckpointTensor)}
 
     def _native_state(self, name: str, parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         """The state that our kernels keep for a parameter, in the width that its group asks for now."""

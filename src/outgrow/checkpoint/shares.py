@@ -14,7 +14,7 @@ from torch import Tensor
 
 from outgrow import comm, system
 from outgrow.errors import InputError
-from outgrow.formats.checkpoint_reader import Checkpoint, PieceCopy, SavedTensor, plain_copies
+from outgrow.formats.checkpoint_reader import Checkpoint, CheckpointTensor, PieceCopy, plain_copies
 from outgrow.formats.manifest import PieceRecord
 from outgrow.formats.tensors import TensorSource, cut
 from outgrow.kernels.masters import read_weights, write_weights
@@ -101,7 +101,7 @@ class Fill(NamedTuple):
 def pieces_for(fills: Sequence[Fill]) -> Iterator[PieceRecord]:
     """The checkpoint's pieces in the order in which `fill_in_turn` reads them."""
     for target, source in fills:
-        if isinstance(source, SavedTensor):
+        if isinstance(source, CheckpointTensor):
             for part in target.parts:
                 yield from source.record.meeting(part.box)
 
@@ -113,7 +113,7 @@ def fill_in_turn(checkpoint: Checkpoint, fills: Sequence[Fill]) -> list[PieceCop
     for fill in fills:
         parts = fill.target.parts
         plain = None
-        if isinstance(fill.source, SavedTensor) and len(parts) == 1 and parts[0].plain is not None:
+        if isinstance(fill.source, CheckpointTensor) and len(parts) == 1 and parts[0].plain is not None:
             plain = plain_copies(fill.source.record, parts[0].box, parts[0].plain)
         if plain:
             copies += plain

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from outgrow.errors import OutgrowError
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+    from outgrow._torch import Store
 
 CALL_BYTES = 496
 _KEY_BYTES = 8

@@ -76,7 +76,7 @@ class Ranks:
                 host, port = listener.getsockname()
                 variables.update({"MASTER_ADDR": host, "MASTER_PORT": str(port), LAUNCHER_HAS_STORE: "True"})
                 if not light:
-                    from torch._C._distributed_c10d import TCPStore
+                    from outgrow._torch import TCPStore
 
                     self._store = TCPStore(
                         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

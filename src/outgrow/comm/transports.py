@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store
 
 from outgrow import devices, system
+from outgrow._torch import Store
 from outgrow.comm.failure import CALL_BYTES, RankError, first_failure, readable, too_late
 from outgrow.comm.shared import SharedMemory
 from outgrow.comm.streams import ByteStream, Tensors, copy_bytes, count_bytes, streams_of

@@ -12,8 +12,7 @@ from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
-from torch._C._distributed_c10d import HashStore, TCPStore
-
+from outgrow._torch import HashStore, TCPStore
 from outgrow.comm import pickling
 from outgrow.comm.world import DEFAULT_TIMEOUT, join, leave
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from outgrow import devices
+from outgrow import _torch, devices
+from outgrow._torch import HashStore, PrefixStore, Store, TCPStore
 from outgrow.comm.failure import RankError, group_key, name_ranks
 from outgrow.comm.launch import LAUNCHER_HAS_STORE, threads_per_rank
 from outgrow.comm.transports import CPU, Transports
@@ -42,7 +42,7 @@ class World:
         self.device = _own_device(self.rank, adopted=not owns_group)
         store = None
         if self.size > 1:
-            store = _unused_part(dist.distributed_c10d._get_default_store())
+            store = _unused_part(_torch.get_default_store())
         self.transports = Transports(self.rank, self.size, self.device, store, self.process_group, timeout)
 
     def process_group(self, ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
@@ -58,19 +58,18 @@ class World:
             return self.group  # type: ignore[no-any-return]
         if (ranks, backend) not in self._groups:
             # `new_group` names a group by how many came before it, and hangs where the members' histories differ.
-            c10d: Any = dist.distributed_c10d
             name = f"outgrow-{backend}-{group_key(ranks).decode()}"
             kind = dist.Backend(backend or dist.get_backend())
-            store = c10d._get_default_store()
+            store = _torch.get_default_store()
             # With a device bound, NCCL would split the default group, for which every rank would have to come.
             bound, self.group.bound_device_id = self.group.bound_device_id, None
             try:
-                group, _ = c10d._new_process_group_helper(
+                group, _ = _torch.new_process_group_helper(
                     len(ranks), ranks.index(self.rank), list(ranks), kind, store, name, timeout=timeout
                 )
             finally:
                 self.group.bound_device_id = bound
-            c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+            _torch.distributed_world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
             self._groups[ranks, backend] = group
         return self._groups[ranks, backend]
 
@@ -79,7 +78,7 @@ class World:
         if timeout != self.transports.timeout:
             self.transports.timeout = timeout
             for group in [*self._groups.values(), *([self.group] if self.owns_group and self.group else [])]:
-                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+                _torch.set_pg_timeout(timedelta(seconds=timeout), group)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Tell the other ranks that this one is gone, and why."""

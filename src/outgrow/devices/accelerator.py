@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from outgrow import _torch
 from outgrow.devices.interface import DeviceInterface, Event, Precision
 
 
@@ -37,7 +38,7 @@ class Accelerator(DeviceInterface):
 
     def generator(self) -> torch.Generator:
         if self.device.type == "mps":
-            return torch.mps._get_default_mps_generator()
+            return _torch.get_default_mps_generator()  # type: ignore[no-any-return]
         module = torch.get_device_module(self.device)
         module.init()  # until then its tuple of generators is empty
         index = module.current_device() if self.device.index is None else self.device.index

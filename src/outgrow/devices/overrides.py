@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outgrow import _torch
+
 Kernel = Callable[..., Any]
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _Slot = tuple[str, str]  # an operator and a dispatch key
@@ -50,7 +52,7 @@ class _Override:
         chosen = None if dtype is declined else self.replacements.get(dtype)
         if chosen is None or not (chosen.mixed or _all_of(dtype, (*args, *kwargs.values()))):
             return self._original(keys, *args, **kwargs)
-        with torch._C._DisableAutocast():
+        with _torch.DisableAutocast():
             return chosen.kernel(functools.partial(self._call, dtype, keys), *args, **kwargs)
 
 

@@ -16,6 +16,7 @@ from typing import Any, Final, Literal
 import torch
 from torch import Tensor
 
+from outgrow import _torch
 from outgrow.devices.overrides import ATTENTION, Kernel, Replacement, override_kernels
 from outgrow.kernels import timing
 from outgrow.kernels.choices import Choice
@@ -68,7 +69,7 @@ def speed_choice(dtype: torch.dtype) -> Choice[Speed]:
     x86_vectors = is_bf16 and has("avx512_bf16")
     arm_vectors = is_bf16 and (has("bf16") or has("sve_bf16"))
     # A process must ask Linux for the matrix unit, and may be refused.
-    matrix_unit = has("amx_bf16" if is_bf16 else "amx_fp16") and torch.cpu._init_amx()
+    matrix_unit = has("amx_bf16" if is_bf16 else "amx_fp16") and _torch.init_amx()
     if capabilities and not (x86_vectors or arm_vectors or matrix_unit):
         return Choice(topic, ("slower",), "slower")
     # PyTorch reaches these through oneDNN. AMD's vectors (only its CPUs have SSE4a) multiply bf16 at twice the rate

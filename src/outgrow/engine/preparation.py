@@ -243,7 +243,7 @@ def _wrap_optimizers(
         optimizers,
         model,
         store=engine.store,
-        team=engine.parallel,
+        parallel=engine.parallel,
         plan=engine.plan,
         scaler=engine.plan.options.scaler,
         max_grad_norm=engine.plan.options.max_grad_norm,

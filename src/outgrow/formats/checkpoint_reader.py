@@ -44,7 +44,7 @@ _NOT_THE_FILES_FAULT = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, e
 
 
 @dataclass(frozen=True)
-class SavedTensor(LazyTensor):
+class CheckpointTensor(LazyTensor):
     """A tensor of an open checkpoint, as a source."""
 
     record: TensorRecord
@@ -106,7 +106,7 @@ class Checkpoint:
                 raise damaged(path, f"the manifest does not list its {next(iter(entries))!r:.100}")
         return locations
 
-    def source(self, name: str, *, in_order: bool = False) -> SavedTensor:
+    def source(self, name: str, *, in_order: bool = False) -> CheckpointTensor:
         """A tensor by its name. With `in_order`, a read from its start sets off the reading of all its pieces."""
         record = self.tensors[name]
 
@@ -118,7 +118,7 @@ class Checkpoint:
                 data = self.pieces.bytes_of(piece).view(record.dtype).view(piece.box.shape)
                 _copy(out[shared.slices(box)], data[shared.slices(piece.box)])
 
-        return SavedTensor(record.shape, record.dtype, fill, record)
+        return CheckpointTensor(record.shape, record.dtype, fill, record)
 
     def model_sources(self, *, in_order: bool = False) -> dict[str, LazyTensor]:
         """The dense tensors of the model's state dict, by key."""

@@ -140,7 +140,3 @@ def _only_file(folder: Path) -> list[Path]:
         pickled = any(path.suffix in _PICKLES for path in folder.iterdir())
         raise InputError(f"{folder} holds no safetensors weights. {PICKLE_ADVICE if pickled else 'Check the path.'}")
     return files
-
-
-def hub_file(repo: str, name: str) -> Path | None:  # SHIM: llm.models.hub.model_file
-    return HubModel(repo).file(name)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from outgrow import _torch
 from outgrow._torch import in_transform, is_legacy_batchedtensor
 from outgrow.kernels import layers
 from outgrow.kernels.launch import dry_run
@@ -36,10 +37,10 @@ def rotary_formula(x: Any, cos: Any, sin: Any) -> Any:
 
 def _is_watched() -> bool:
     """Whether somebody wants to see each operator."""
-    if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and not dry_run.get()):
+    if _torch.is_tracing() or (_torch.len_torch_dispatch_stack() and not dry_run.get()):
         return True
     # Our own mode acts only where dtypes differ, and may be on in just one of a block's two runs.
-    return not all(isinstance(mode, PromoteDtypes) for mode in torch.overrides._get_current_function_mode_stack())
+    return not all(isinstance(mode, PromoteDtypes) for mode in _torch.get_current_function_mode_stack())
 
 
 def are_native(*tensors: Any) -> bool:

@@ -152,7 +152,7 @@ class _SummedLoss(torch.autograd.Function):
         ctx.gradients = None  # a retained graph makes them anew
         grad_hidden, grad_weight = (gradient.mul_(grad) for gradient in gradients)
         if (stored := matrix_source(saved[1])) is not None:  # autograd would round an ordinary tensor to 16 bits
-            grad_weight = Handle(Gradient.promise(stored, [LazyGrad.of_tensor(grad_weight, stored.geometry)]))
+            grad_weight = Handle(Gradient.lazy(stored, [LazyGrad.of_tensor(grad_weight, stored.geometry)]))
         return grad_hidden, grad_weight, None
 
 
@@ -257,7 +257,7 @@ class _Loss(torch.autograd.Function):
                 add_product(out[within], errors.to(chunks.dtype).T, weighted, alpha, beta)
 
         if chunks.stored is not None:
-            return grad_hidden, Handle(Gradient.promise(chunks.stored, [LazyGrad(add)])), None, None, None, None
+            return grad_hidden, Handle(Gradient.lazy(chunks.stored, [LazyGrad(add)])), None, None, None, None
         grad_weight = torch.empty(weight.shape, dtype=chunks.sum_dtype, device=weight.device)
         with torch.autocast(weight.device.type, enabled=False):
             add(0, grad_weight, 1, 0)

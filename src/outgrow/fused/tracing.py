@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from outgrow import _torch
 from outgrow.fused.stand_in import StandIn
 
 _COMMUTATIVE = ("add", "mul")
@@ -48,11 +49,10 @@ def dependencies_of(function: Any, module: nn.Module | None = None) -> Hashable:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
-    everywhere: Any = nn.modules.module
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     if "forward" in vars(module) and not isinstance(vars(module)["forward"], StandIn):
         return True
-    return any(hooks) or type(module).__call__ is not nn.Module.__call__ or bool(everywhere._has_any_global_hook())
+    return any(hooks) or type(module).__call__ is not nn.Module.__call__ or bool(_torch.has_any_global_hook())
 
 
 def _is_opaque(child: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 import torch
 
-from outgrow import system
+from outgrow import _torch, system
 
 PAGE_BYTES = max(mmap.PAGESIZE, 4096)
 _size = attrgetter("nbytes")
@@ -24,7 +24,7 @@ def whole_pages(nbytes: int) -> int:
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors refer to `storage`."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    return int(_torch.storage_use_count(storage._cdata)) - 1
 
 
 class Buffer:
@@ -108,6 +108,10 @@ class Pool:
             self._lent.append(buffer)
         else:
             bisect.insort_left(self._idle, buffer, key=_size)
+
+    def lent_bytes(self) -> int:
+        """Of the buffers that were given back while a tensor still refers to them."""
+        return sum(buffer.nbytes for buffer in self._lent if buffer.in_use)
 
     def trim(self, limit_bytes: int) -> None:
         """Drops idle buffers until the pool is within `limit_bytes` or has none left."""

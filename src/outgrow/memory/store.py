@@ -231,7 +231,10 @@ class Store:
     def capacity_bytes(self) -> int:
         """How much the blocks may hold in memory now. Blocks in use stay regardless."""
         cache = NEVER if self.cache_bytes is None else self.cache_bytes
-        return cache if self.budget is None else min(cache, self.budget.store_bytes)
+        if self.budget is None:
+            return cache
+        # A buffer that was given up while in use, as scratch is, belongs to no block but still takes the pool's room.
+        return min(cache, max(0, self.budget.store_bytes - self.pool.lent_bytes()))
 
     def _in_memory(self, block: StoreBlock, access: Access, what: str) -> torch.Tensor:
         if block.residency is Residency.EVICTING:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
+from outgrow import _torch
 from outgrow.kernels import update as general
 from outgrow.kernels.masters import read_weights, write_weights
 from outgrow.kernels.rules import MOMENTS, Piece, memory_order
@@ -74,10 +75,10 @@ def _launch(runs: Sequence[Piece], grad_multiplier: float) -> None:
     settings, step = runs[0].settings, runs[0].step
     weights, grads = [read_weights(run.param, run.master) for run in runs], [run.grad for run in runs]
     if grad_multiplier != 1:  # the kernels' own `grad_scale` would write to the gradients
-        grads = list(torch._foreach_mul(grads, grad_multiplier))
+        grads = list(_torch.foreach_mul(grads, grad_multiplier))
     moments = [[run.state[name] for run in runs] for name in MOMENTS[settings.rule]]
     if isinstance(settings, AdamSettings):
-        (torch._fused_adamw_ if settings.decoupled else torch._fused_adam_)(
+        (_torch.fused_adamw_ if settings.decoupled else _torch.fused_adam_)(
             weights,
             grads,
             moments[0],
@@ -94,7 +95,7 @@ def _launch(runs: Sequence[Piece], grad_multiplier: float) -> None:
         )
     else:
         assert isinstance(settings, SGDSettings)
-        torch._fused_sgd_(
+        _torch.fused_sgd_(
             weights,
             grads,
             moments[0] if moments else [],

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from outgrow import _torch
 from outgrow.errors import InputError
 from outgrow.optim import distributed, state_dicts
 from outgrow.optim.algorithms import family_of
 from outgrow.optim.clipping import GradientCheck
-from outgrow.optim.replay import Replay
+from outgrow.optim.replay import RecordedStep
 from outgrow.optim.state import advance_counters, groups_of, next_piece
 
 # More than a prepared optimizer's: a loss scale of the caller's own may be on its way down, unknown to us.
@@ -56,8 +57,8 @@ class NativeOptimizer(torch.optim.Optimizer):
         return GradientCheck(MOST_SKIPS)
 
     @functools.cached_property
-    def _replay(self) -> Replay:
-        return Replay()
+    def _replay(self) -> RecordedStep:
+        return RecordedStep()
 
     @property
     def _call(self) -> str:
@@ -77,7 +78,7 @@ class NativeOptimizer(torch.optim.Optimizer):
             family_of(self).settings(options)
         super().add_param_group(param_group)
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @_torch.disable_dynamo  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

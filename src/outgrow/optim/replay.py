@@ -16,7 +16,7 @@ from outgrow.kernels.describe import describe
 from outgrow.kernels.recording import Recording
 from outgrow.kernels.rules import state_names
 from outgrow.kernels.update import Call, run_call
-from outgrow.optim.state import MASTER, STEP, Group
+from outgrow.optim.state import MASTER, STEP, GroupTensors
 
 States = Mapping[Tensor, Any]
 
@@ -29,7 +29,7 @@ class _Operands(NamedTuple):
     counters: list[Tensor]
 
 
-class Replay:
+class RecordedStep:
     """One optimizer's last call. Where the parameters with gradients keep changing, recording would only cost time."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Replay:
         self._param_ids: list[list[int]] | None = None
         self._steady = True
 
-    def run(self, groups: Sequence[Group], states: States, grad_multiplier: float) -> bool:
+    def run(self, groups: Sequence[GroupTensors], states: States, grad_multiplier: float) -> bool:
         """Makes the step and advances its counters, or changes nothing and returns False. The caller then `record`s."""
         param_ids = [list(map(id, group.params)) for group in groups]
         self._steady = self._param_ids in (None, param_ids)
@@ -54,7 +54,7 @@ class Replay:
         self._recording.count()
         return True
 
-    def record(self, call: Call | None, groups: Sequence[Group], states: States) -> None:
+    def record(self, call: Call | None, groups: Sequence[GroupTensors], states: States) -> None:
         """Remembers a call that has just updated `groups`, whose counters have been advanced."""
         self._recording = None
         if call is None or not self._steady or (operands := _operands(groups, states)) is None:
@@ -66,7 +66,7 @@ class Replay:
             self._recording = Recording(call.table, operands.counters)
 
 
-def _operands(groups: Sequence[Group], states: States) -> _Operands | None:
+def _operands(groups: Sequence[GroupTensors], states: States) -> _Operands | None:
     written: list[Tensor] = []
     grads: list[Tensor] = []
     counters: list[Tensor] = []

@@ -7,6 +7,7 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor
 
+from outgrow import _torch
 from outgrow.kernels.masters import master_dtype
 from outgrow.kernels.rules import MOMENTS, Piece, state_names
 from outgrow.kernels.update import as_real
@@ -18,7 +19,7 @@ MASTER: Final = "master"
 ParamGroup = dict[str, Any]
 
 
-class Group(NamedTuple):
+class GroupTensors(NamedTuple):
     """A parameter group in one step: the parameters that have a gradient."""
 
     params: list[Tensor]
@@ -40,28 +41,28 @@ def step_counter(count: float) -> Tensor:
     return torch.tensor(count, dtype=torch.float32, device="cpu")
 
 
-def groups_of(param_groups: Sequence[ParamGroup], algorithm: Algorithm) -> list[Group]:
+def groups_of(param_groups: Sequence[ParamGroup], algorithm: Algorithm) -> list[GroupTensors]:
     return [_with_gradients(group["params"], algorithm, algorithm.settings(group)) for group in param_groups]
 
 
-def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settings) -> Group:
+def _with_gradients(params: list[Tensor], algorithm: Algorithm, settings: Settings) -> GroupTensors:
     grads = [param.grad for param in params]
     present = [grad for grad in grads if grad is not None]
     if len(present) < len(params):
         params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
     counted = counts_steps(algorithm, settings)
     needed = frozenset((*state_names(settings), *([STEP] if counted else [])))
-    return Group(params, present, algorithm, settings, counted, needed)
+    return GroupTensors(params, present, algorithm, settings, counted, needed)
 
 
-def next_step(state: Mapping[str, Tensor], group: Group) -> int:
+def next_step(state: Mapping[str, Tensor], group: GroupTensors) -> int:
     """The number of the step to come. Without a count, SGD need only tell its first step from the rest."""
     if group.counted and STEP in state:
         return int(state[STEP].item()) + 1
     return 2 if "momentum_buffer" in state and not group.counted else 1
 
 
-def next_piece(states: Mapping[Tensor, Any], param: Tensor, grad: Tensor, group: Group) -> Piece:
+def next_piece(states: Mapping[Tensor, Any], param: Tensor, grad: Tensor, group: GroupTensors) -> Piece:
     """The update of a whole parameter, for which this creates any state that is missing."""
     state = states.get(param) or {}
     step = next_step(state, group)
@@ -72,10 +73,10 @@ def next_piece(states: Mapping[Tensor, Any], param: Tensor, grad: Tensor, group:
     return Piece(param, grad, state.get(MASTER), state, step, group.settings)
 
 
-def advance_counters(groups: Sequence[Group], states: Mapping[Tensor, Any]) -> None:
+def advance_counters(groups: Sequence[GroupTensors], states: Mapping[Tensor, Any]) -> None:
     if counters := [states[param][STEP] for group in groups if group.counted for param in group.params]:
         # A Python 1 would be wrapped in a tensor once for each counter.
-        torch._foreach_add_(counters, step_counter(1), alpha=1.0)
+        _torch.foreach_add_(counters, step_counter(1), alpha=1.0)
 
 
 def complete_state(state: dict[str, Tensor], param: Tensor, algorithm: Algorithm, settings: Settings) -> None:

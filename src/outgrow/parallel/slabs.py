@@ -70,8 +70,8 @@ class Sharded(Slabs):
         shard = Stored(self.store, partition.shard, dtype, "state", key, fill)
         return Sharded(self.replicas, partition, shard, f"the state of {self.name}")
 
-    def blank_twin(self, key: Hashable = None) -> Slabs:
-        return Sharded(self.replicas, self.partition, self.shard.blank_twin(key), self.name)
+    def empty_like(self, key: Hashable = None) -> Slabs:
+        return Sharded(self.replicas, self.partition, self.shard.empty_like(key), self.name)
 
 
 class Replicated(Stored):
@@ -115,7 +115,7 @@ class Replicated(Stored):
             return super().state(geometry, dtype, key, fill)
         return Sharded(self.replicas, self.partition, self.owned, self.name).state(geometry, dtype, key, fill)
 
-    def blank_twin(self, key: Hashable = None) -> Slabs:
+    def empty_like(self, key: Hashable = None) -> Slabs:
         twin = Replicated(self.replicas, self.partition, self.name, self.store, self.geometry, self.dtype, key)
         if self.master is not None:
             twin.add_master()
@@ -135,7 +135,7 @@ class _OwnedRows(Stored):
         Slabs.__init__(self, whole.store, partition.shard, whole.dtype, (whole.key, "part"))
         self.kind = "other"
         self.blocks = whole.blocks
-        self.due = whole.due
+        self.deferred = whole.deferred
         self.master = whole.master
         self.pinned = whole.pinned
         self._whole = whole

@@ -98,8 +98,8 @@ class Encoded(Slabs):
             self.decode_for_good()
         self.write(index, values)
 
-    def blank_twin(self, key: Hashable = None) -> Slabs:
-        return Encoded(self.codec, self.geometry, self.dtype, self._allocate, self.stored.blank_twin(key))
+    def empty_like(self, key: Hashable = None) -> Slabs:
+        return Encoded(self.codec, self.geometry, self.dtype, self._allocate, self.stored.empty_like(key))
 
     def decode_for_good(self) -> None:
         """Becomes an ordinary weight, which can hold any value and can train. Needs no other rank."""
@@ -111,12 +111,6 @@ class Encoded(Slabs):
         # Every view of the weight refers to this object, so it is the one that has to change.
         self.__class__, decoded.__class__ = type(decoded), type(self)  # type: ignore[assignment]
         self.__dict__, decoded.__dict__ = decoded.__dict__, self.__dict__
-
-    widen = decode_for_good  # SHIM
-
-    @property
-    def narrow(self) -> Slabs:  # SHIM
-        return self.stored
 
 
 def held_here(weight: Slabs) -> Stored:

@@ -88,7 +88,7 @@ class Gradient(Stored, Sum):
         self._squares: list[float | torch.Tensor | None] = [0.0] * len(geometry)  # each slab's sum of them, if known
 
     @classmethod
-    def promise(cls, like: Slabs, terms: Sequence[LazyGrad]) -> Gradient:
+    def lazy(cls, like: Slabs, terms: Sequence[LazyGrad]) -> Gradient:
         """The gradient of `like` that is the sum of `terms`, for a backward function to return."""
         gradient = cls(like.store, like.geometry, gradient_dtype(like.dtype), (like.key, "sum"))
         gradient.in_flight = True
@@ -144,7 +144,7 @@ class Gradient(Stored, Sum):
         for index in range(len(self.blocks)):
             self.fetch(index, Access.REPLACE).zero_()
 
-    def blank_twin(self, key: Hashable = None) -> Gradient:
+    def empty_like(self, key: Hashable = None) -> Gradient:
         return Gradient(self.store, self.geometry, self.dtype, key)
 
     def scale(self, factor: float) -> None:

@@ -196,7 +196,7 @@ class Handle(torch.Tensor):
 
 
 def _copy_of(source: Slabs) -> Slabs:
-    twin = source.blank_twin()
+    twin = source.empty_like()
     if twin.exact.collective and not twin.collective:
         # ZeRO stages 1 and 2 shard the master alone. The copy gets all of it, which a moving average reads.
         twin = Stored(source.store, source.geometry, source.dtype, "weights")
@@ -273,7 +273,7 @@ def _rebind(handle: Handle, value: torch.Tensor) -> None:
         handle.data.copy_(value.detach())
         return
     if new is None or _kind(new) != _kind(old):
-        new = old.blank_twin(old.key)
+        new = old.empty_like(old.key)
         Handle(new).copy_(value.detach())
     handle.source = new
 

@@ -97,7 +97,7 @@ class _Linear(torch.autograd.Function):
             def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
                 add_product(out, grad_out[:, geometry.rows(index)].T, tokens, alpha, beta)
 
-            grad_weight = Handle(Gradient.promise(source, [LazyGrad(add)]))
+            grad_weight = Handle(Gradient.lazy(source, [LazyGrad(add)]))
         return grad_x, grad_weight, grad_bias
 
 
@@ -176,7 +176,7 @@ class _Embedding(torch.autograd.Function):
                 out.mul_(beta)
             out.index_add_(0, rows, values[at], alpha=alpha)
 
-        return None, Handle(Gradient.promise(source, [LazyGrad(add, reached.keys())])), None, None
+        return None, Handle(Gradient.lazy(source, [LazyGrad(add, reached.keys())])), None, None
 
 
 def _embedding(

@@ -280,7 +280,7 @@ def _add(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if isinstance(gradient := _in_flight(total), Gradient) and gradient.is_running_sum:
             gradient.add(terms_of(new, gradient))
             return Handle(gradient)
-    return Handle(Gradient.promise(like, [*terms_of(args[0], like), *terms_of(args[1], like)]))
+    return Handle(Gradient.lazy(like, [*terms_of(args[0], like), *terms_of(args[1], like)]))
 
 
 def _accumulate(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:

@@ -74,7 +74,7 @@ class Slabs(ABC):
         """A new array of optimizer state for this tensor, in as many slabs."""
         return Stored(self.store, geometry, dtype, "state", key, fill)
 
-    def blank_twin(self, key: Hashable = None) -> Slabs:
+    def empty_like(self, key: Hashable = None) -> Slabs:
         """A new tensor that is kept as this one is."""
         return Stored(self.store, self.geometry, self.dtype, "other", key)
 
@@ -143,7 +143,7 @@ class Plain(Slabs):
 class Stored(Slabs):
     """A tensor in the store, with one block for each slab.
 
-    `due` holds each slab's deferred optimizer update, which runs before the slab is next touched.
+    `deferred` holds each slab's deferred optimizer update, which runs before the slab is next touched.
     """
 
     def __init__(
@@ -154,7 +154,7 @@ class Stored(Slabs):
         self.blocks = [
             StoreBlock(box, dtype, kind, (self.key, index), fill) for index, box in enumerate(geometry.boxes)
         ]
-        self.due: dict[int, Callable[[], None]] = {}
+        self.deferred: dict[int, Callable[[], None]] = {}
         self.master: Stored | None = None  # the part of the fp32 master that the 16-bit weight lacks
         self.pinned: torch.Tensor | None = None  # held because somebody has its address
 
@@ -169,7 +169,7 @@ class Stored(Slabs):
 
     def finish_update(self, index: int) -> None:
         """Runs the slab's deferred update, if it has one."""
-        if update := self.due.get(index):
+        if update := self.deferred.get(index):
             update()
 
     def read(self, index: int) -> torch.Tensor:
@@ -187,7 +187,7 @@ class Stored(Slabs):
         if (dtype := pieces.master_dtype(self.dtype)) is not None:
             self.master = Stored(self.store, self.geometry, dtype, "state", (self.key, "master"))
 
-    def blank_twin(self, key: Hashable = None) -> Slabs:
+    def empty_like(self, key: Hashable = None) -> Slabs:
         twin = Stored(self.store, self.geometry, self.dtype, self.kind, key)
         if self.master is not None:
             twin.add_master()

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from outgrow import _torch
 from outgrow.activations.hazards import ModelSnapshot, standing_hazard
 from outgrow.activations.streams import RandomStreams
-from outgrow.activations.turns import Route, Wave, node_numbers
+from outgrow.activations.turns import BlockRoute, Wave, node_numbers
 from outgrow.errors import InputError, OutgrowError
 from outgrow.memory import Store
 from outgrow.parallel import ParallelState
@@ -56,7 +56,7 @@ class Accumulator:
     ) -> list[float]:
         batches = list(batches)
         checked: Sequence[float | None] = [None] * len(batches) if weights is None else _checked(weights, len(batches))
-        call = _Call(self, model, backward, loss_fn, batches, checked)
+        call = _AccumulateCall(self, model, backward, loss_fn, batches, checked)
         return [float(loss) for loss in call.run()]
 
     def gather(self, value: Any) -> list[Any]:
@@ -84,7 +84,7 @@ def _checked(weights: Iterable[float | Tensor], count: int) -> list[float]:
     return values
 
 
-class _Call:
+class _AccumulateCall:
     """One call of `accumulate`. `losses` grows as its micro-batches are done."""
 
     def __init__(
@@ -112,7 +112,7 @@ class _Call:
                 self._finish([self._loss_of(number)])
             return self._losses
         self._streams = RandomStreams(self._model, self._owner.store.device)
-        route = None if limits is None else Route(self._model, limits.cache_bytes)
+        route = None if limits is None else BlockRoute(self._model, limits.cache_bytes)
         while (first := len(self._losses)) < len(self._batches):
             end = next((number for number in alone if number >= first), len(self._batches))
             if route is None or limits is None or end - first < 2:
@@ -163,7 +163,7 @@ class _Call:
             )
         self._finish([loss])
 
-    def _run_wave(self, route: Route, limits: TurnLimits, numbers: range) -> str | None:
+    def _run_wave(self, route: BlockRoute, limits: TurnLimits, numbers: range) -> str | None:
         """Does as many of `numbers` as fit. Or it leaves all as it was, and says why turns will not do."""
         owner = self._owner
         snapshot = ModelSnapshot(self._model)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from outgrow import _torch
 from outgrow._nested import tensors_in
 from outgrow.errors import InputError, OutgrowError
 from outgrow.parallel import ParallelState, local_part, shaped_like
@@ -291,7 +292,7 @@ def _times(grad: Tensor, factor: float) -> Tensor:
         # The pass runs only to keep the ranks in step, and computing a term may gather a weight.
         source.sum_squares()
     terms = [term.times(factor) for term in source.terms] if factor else []
-    return shaped_like(grad, Handle(Gradient.promise(source, terms)))
+    return shaped_like(grad, Handle(Gradient.lazy(source, terms)))
 
 
 def _nodes(outputs: Iterable[Tensor]) -> Iterator[Any]:
@@ -307,14 +308,14 @@ def _nodes(outputs: Iterable[Tensor]) -> Iterator[Any]:
 
 def _running_weight() -> tuple[float | None] | None:
     """The weight of the pass under way, in a tuple; None outside `optimizer.backward`."""
-    return torch._C._get_obj_in_tls(_RUNNING) if torch._C._is_key_in_tls(_RUNNING) else None
+    return _torch.get_obj_in_tls(_RUNNING) if _torch.is_key_in_tls(_RUNNING) else None
 
 
 def _set_running_weight(value: tuple[float | None] | None) -> None:
     """Autograd carries PyTorch's thread-local state to its own threads, as it does not Python's."""
-    torch._C._stash_obj_in_tls(_RUNNING, value)
-    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # or the thread needs the GIL in order to end
-        torch._C._remove_obj_from_tls(_RUNNING)
+    _torch.stash_obj_in_tls(_RUNNING, value)
+    if value is None and _torch.remove_obj_from_tls:  # or the thread needs the GIL in order to end
+        _torch.remove_obj_from_tls(_RUNNING)
 
 
 def _refuse_unscaled(scale: Scale, param: Tensor) -> None:

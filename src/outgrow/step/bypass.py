@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from outgrow import _torch
 from outgrow.errors import OutgrowError
 from outgrow.step.backward import model_of
 
@@ -79,7 +80,7 @@ class StepGuard:
     @classmethod
     def hold_for(cls, user: object) -> Callable[[], None]:
         """Keeps the guard installed until `user` dies, or the result is called."""
-        guard = next((hook for hook in list(_global_optimizer_pre_hooks.values()) if isinstance(hook, cls)), None)
+        guard = next((hook for hook in list(_torch.global_optimizer_pre_hooks.values()) if isinstance(hook, cls)), None)
         guard = guard or cls()
         guard._users += 1
         return weakref.finalize(user, guard._leave)

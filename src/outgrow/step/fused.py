@@ -18,11 +18,11 @@ from outgrow.memory import MIB, Access, DeviceStore, Store
 from outgrow.optim import fused, pieces, state_dicts
 from outgrow.optim.algorithms import family_of
 from outgrow.optim.classes import runs_natively
-from outgrow.optim.replay import Replay
+from outgrow.optim.replay import RecordedStep
 from outgrow.optim.state import (
     MASTER,
     STEP,
-    Group,
+    GroupTensors,
     ParamGroup,
     advance_counters,
     counts_steps,
@@ -60,13 +60,13 @@ class _Update:
         for slabs in self._touched:
             slabs.finish_update(self.index)
         for slabs in self._touched:
-            slabs.due[self.index] = self
+            slabs.deferred[self.index] = self
         for slabs in self._touched[1:]:
             slabs.blocks[self.index].partner = self.weight.blocks[self.index].key
 
     def __call__(self) -> None:
         for slabs in self._touched:
-            del slabs.due[self.index]
+            del slabs.deferred[self.index]
         try:
             piece = self.fetch(to_host=True)
         except BaseException:
@@ -105,7 +105,7 @@ class FusedStep:
         self._optimizer = optimizer
         self._store = store
         self._on_tear = on_tear
-        self._replay = Replay()
+        self._replay = RecordedStep()
 
     @functools.cached_property
     def _algorithm(self) -> pieces.Algorithm:
@@ -120,7 +120,7 @@ class FusedStep:
             self._update(present, grad_multiplier)
 
     @torch.no_grad()
-    def _update(self, groups: Sequence[Group], multiplier: float) -> None:
+    def _update(self, groups: Sequence[GroupTensors], multiplier: float) -> None:
         states = self._optimizer.state
         plain: list[pieces.Piece] = []
         updates: list[_Update] = []
@@ -150,7 +150,7 @@ class FusedStep:
         self._replay.record(None if updates else call, groups, states)
 
     def _slab_updates(
-        self, param: torch.Tensor, weight: Slabs, grad: torch.Tensor, group: Group, multiplier: float
+        self, param: torch.Tensor, weight: Slabs, grad: torch.Tensor, group: GroupTensors, multiplier: float
     ) -> list[_Update]:
         state = self._optimizer.state[param] if group.needed else {}
         step = next_step(state, group)

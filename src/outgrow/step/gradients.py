@@ -45,7 +45,7 @@ def clear_gradients(params: Iterable[torch.Tensor], set_to_none: bool) -> None:
         if set_to_none or param.grad is None:
             param.grad = None
         elif isinstance(source := whole_source(param.grad), Gradient):  # a deferred update may still need the old one
-            param.grad = Handle(source.blank_twin(source.key))
+            param.grad = Handle(source.empty_like(source.key))
         else:
             param.grad = param.grad.detach().zero_()
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from outgrow import _torch
 from outgrow._nested import map_tensors
 from outgrow._torch import in_backward
 from outgrow.errors import InputError, OutgrowError
@@ -152,9 +152,9 @@ class PreparedOptimizer(torch.optim.Optimizer):
         @functools.wraps(func)
         def step(self: PreparedOptimizer, *args: Any, **kwargs: Any) -> Any:
             hooks = bool(self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks)
-            for hook in _global_optimizer_pre_hooks.values():
+            for hook in _torch.global_optimizer_pre_hooks.values():
                 hooks = hooks or not isinstance(hook, StepGuard)
-            if hooks or _global_optimizer_post_hooks or torch._C._autograd._profiler_enabled():
+            if hooks or _torch.global_optimizer_post_hooks or _torch.profiler_enabled():
                 return watched(self, *args, **kwargs)
             return func(self, *args, **kwargs)
 
@@ -221,7 +221,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         model = nn.Module() if model is None else model
         return self._accumulator.accumulate(model, self.backward, loss_fn, batches, weights)
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @_torch.disable_dynamo  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._check_not_released()
         if in_backward() and (self._parallel or self._backward.is_scaled or self._accumulation.total_weight):
@@ -385,7 +385,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         for param in parameters_of(inner):
             weight = whole_source(local_part(param))
             if weight is not None and isinstance(weight.owned, Stored):
-                for index in list(weight.owned.due):
+                for index in list(weight.owned.deferred):
                     weight.owned.finish_update(index)
         make_state_plain(inner)
         self._undo.close()

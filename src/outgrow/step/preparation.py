@@ -23,7 +23,7 @@ def prepare_optimizers(
     model: nn.Module,
     *,
     store: Store,
-    team: ParallelState | None,
+    parallel: ParallelState | None,
     plan: Plan,
     scaler: LossScaler | None,
     max_grad_norm: float | None,
@@ -32,11 +32,11 @@ def prepare_optimizers(
     """Wraps the optimizers of a model whose parameters are converted. Each calls `after_step` when it has stepped."""
     if not optimizers:
         return []
-    if team is not None:
-        team.reducer = Reducer(team.replicas, team.group.communicator, store, plan.zero)
+    if parallel is not None:
+        parallel.reducer = Reducer(parallel.replicas, parallel.group.communicator, store, plan.zero)
     if scaler is None and plan.precision == "fp16":
         scaler = LossScaler()
-    backward = ModelBackward(Scale.start(scaler), team)
+    backward = ModelBackward(Scale.start(scaler), parallel)
     for optimizer in optimizers:
         _convert_state(optimizer)
     return [PreparedOptimizer(each, model, backward, store, plan, max_grad_norm, after_step) for each in optimizers]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outgrow import _torch
 from outgrow._torch import OpOverload, in_backward
 from outgrow.errors import InputError
 from outgrow.tensor import rules
@@ -23,7 +24,7 @@ from outgrow.tensor.rules.table import REGISTERED
 from outgrow.tensor.rules.views import GatheredView
 from outgrow.tensor.tracing import TRACES, recording
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _MAX_PLANS = 16384
 _LITERALS = {int, bool, str, complex, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
@@ -88,10 +89,10 @@ def _may_be_recording() -> bool:
 
 
 def _plan(op: OpOverload, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Plan:
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    has_kernel = functools.partial(_torch.dispatch_has_kernel_for_dispatch_key, op.name())
     if (
         has_kernel(_COMPOSITE)
-        and not has_kernel(torch._C._dispatch_key_for_device(tensors[0].device.type))
+        and not has_kernel(_torch.dispatch_key_for_device(tensors[0].device.type))
         and op not in REGISTERED
     ):
         # Such operators arrive here in inference mode, and from rules that are written in terms of other operators.
@@ -133,6 +134,6 @@ def _with_lazy_signs(plan: Plan) -> Plan:
 
 
 # Under `torch.compile` the operators run as usual. `torch.compiler.disable` would cost an import and every call time.
-_frames: Any = torch._C._dynamo.eval_frame
+_frames: Any = _torch.eval_frame
 _frames.set_code_exec_strategy(dispatch.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 DTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

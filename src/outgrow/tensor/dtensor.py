@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from outgrow import comm
+from outgrow import _torch, comm
 from outgrow._torch import make_wrapper_subclass
 from outgrow.errors import InputError
 from outgrow.layout import Layout
@@ -21,8 +21,8 @@ from outgrow.tensor.state import State, moved
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor as TorchDTensor
 
-_DATA: Any = vars(torch._C.TensorBase)["data"]
-_REQUIRES_GRAD: Any = vars(torch._C.TensorBase)["requires_grad"]
+_DATA: Any = vars(_torch.TensorBase)["data"]
+_REQUIRES_GRAD: Any = vars(_torch.TensorBase)["requires_grad"]
 
 
 class DTensor(Tensor):
@@ -34,7 +34,7 @@ class DTensor(Tensor):
     _state: State
     _gradient_hook: GradientHook | None = None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function_impl
     # `outgrow.tensor.dispatch` supplies `__torch_dispatch__`.
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
@@ -294,7 +294,7 @@ def _unwrapped(x: DTensor) -> Tensor:
         if isinstance(grad, DTensor):
             return wrapped(grad.to_global(), spec)
         # The wrapper's strides are dense, so autograd would not notice a piece that is expanded or a slice.
-        return wrapped(grad.clone() if _is_shared(grad) or torch._debug_has_internal_overlap(grad) else grad, spec)
+        return wrapped(grad.clone() if _is_shared(grad) or _torch.debug_has_internal_overlap(grad) else grad, spec)
 
     result: Tensor = converted(x, state.exposed, back)
     return result

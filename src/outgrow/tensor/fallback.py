@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey
+from torch import DispatchKey, Tensor
 
+from outgrow import _torch
 from outgrow._torch import pytree
 from outgrow.errors import InputError
 from outgrow.tensor.call import Args, Kwargs, OpCall, substitute
@@ -91,5 +91,5 @@ def lazy_signs() -> Iterator[None]:
     """Kernels conjugate and negate lazily, which needs dispatch keys that are off inside `__torch_dispatch__`."""
     with contextlib.ExitStack() as stack:
         for key in (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor):
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            stack.enter_context(_torch.SetExcludeDispatchKeyGuard(key, False))
         yield

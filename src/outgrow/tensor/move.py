@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from outgrow import comm, devices
+from outgrow import _torch, comm, devices
 from outgrow.layout import Grid, Layout
 from outgrow.tensor.cuts import Axes, Cut, Runs, axes_of, overlap, regular, runs
 from outgrow.tensor.exchange import exchange
@@ -106,7 +106,7 @@ def move(local: Tensor, source: Spec, target: Spec) -> Tensor:
 def move_to_new(local: Tensor, source: Spec, target: Spec) -> Tensor:
     """Like `move`, but into memory of its own, ordered as `target`'s strides say."""
     piece = move(local, source, target)
-    if type(local) is Tensor and not torch._C._is_alias_of(piece, local):  # type: ignore[attr-defined]
+    if type(local) is Tensor and not _torch.is_alias_of(piece, local):
         in_order = piece.permute(target.dim_order).is_contiguous() if target.present else True
         if in_order:
             return piece

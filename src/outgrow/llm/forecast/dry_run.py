@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from outgrow import system
-from outgrow._torch import pytree
+from outgrow._torch import TorchDispatchMode, pytree
 from outgrow.kernels.launch import dry_run
 from outgrow.memory import MIB
 

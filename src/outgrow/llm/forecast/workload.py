@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import outgrow as og
-from outgrow import devices
+from outgrow import _torch, devices
 from outgrow.activations.recompute import choose_blocks
 from outgrow.activations.remat import origin_of
 from outgrow.fused import fuse_modules
@@ -128,11 +128,11 @@ def _traced(work: Workload, model: Any, loss: Any, plan: Plan) -> Workload:
             nbytes = tensor.untyped_storage().nbytes()
             work.saved_bytes += nbytes
             work.spilled_bytes += 0 if on_cpu and origin_of(tensor) else nbytes
-        with torch._C._DisableTorchDispatch():
+        with _torch.DisableTorchDispatch():
             return tensor if is_computed(tensor) else meta_like(tensor)
 
     def unpack(saved: Tensor) -> Tensor:
-        with torch._C._DisableTorchDispatch():
+        with _torch.DisableTorchDispatch():
             return run.track(hollow(saved)) if saved.is_meta else saved
 
     before_block = [0]
