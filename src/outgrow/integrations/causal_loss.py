@@ -8,7 +8,8 @@ function. A model that does anything to its logits but scale and cap them keeps 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,8 @@ import outgrow as og
 from outgrow.integrations import internals
 
 _IGNORE_INDEX = -100
+# Whether the model's "loss" is one sum for each sequence. Each micro-batch that takes turns has its own value.
+_by_sequence = ContextVar("by_sequence", default=False)
 
 
 class CausalLoss:
@@ -28,25 +31,69 @@ class CausalLoss:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.chunked = _only_scales_its_logits(model)
+        self._deferral = ExitStack()
+        self._users = 0  # of `without_logits`
 
     def __call__(self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]) -> Tensor:
         """Takes sequences of any lengths, with unshifted labels."""
-        lengths = [len(row) for row in input_ids]
-        width = max(lengths)
-        inputs = {
-            "input_ids": torch.tensor([row + [0] * (width - len(row)) for row in input_ids]),
-            "labels": torch.tensor([row + [_IGNORE_INDEX] * (width - len(row)) for row in labels]),
-        }
+        lengths = torch.tensor([len(row) for row in input_ids])
+        inputs = {"input_ids": _padded(input_ids, 0), "labels": _padded(labels, _IGNORE_INDEX)}
         # Padding comes last, where causal attention hides it at no cost. Only a router's balance would count it.
-        if min(lengths) < width and getattr(self._model.config.get_text_config(), "output_router_logits", False):
-            inputs["attention_mask"] = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
+        if self._balances_routers and lengths.min() < lengths.max():
+            inputs["attention_mask"] = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
         with self.without_logits():
             loss: Tensor = self._model(**inputs, use_cache=False, return_dict=True).loss
         return loss
 
-    def without_logits(self) -> AbstractContextManager[None]:
-        """Inside, a call of the model with labels makes no logits, where that is possible."""
-        return _deferred_logits(self._model, _chunked_loss) if self.chunked else nullcontext()
+    def log_probs(self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]) -> Tensor:
+        """Each sequence's summed log-probability of its unshifted labels, in fp32 and with no auxiliary loss."""
+        inputs = {"input_ids": _padded(input_ids, 0), "use_cache": False, "return_dict": True}
+        if self._balances_routers:
+            inputs["output_router_logits"] = False
+        padded_labels = _padded(labels, _IGNORE_INDEX)
+        if not self.chunked:
+            logits = self._model(**inputs).logits
+            targets = _shifted(padded_labels).flatten().to(logits.device)
+            losses = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
+            return -losses.view(padded_labels.shape).sum(1)
+        earlier = _by_sequence.set(True)
+        try:
+            with self.without_logits():
+                sums: Tensor = self._model(**inputs, labels=padded_labels).loss
+        finally:
+            _by_sequence.reset(earlier)
+        return -sums
+
+    @property
+    def _balances_routers(self) -> bool:
+        return bool(getattr(self._model.config.get_text_config(), "output_router_logits", False))
+
+    @contextmanager
+    def without_logits(self) -> Iterator[None]:
+        """Inside, a call of the model with labels makes no logits, where that is possible.
+
+        Only the outermost use changes the model. Put one around `optimizer.accumulate`, whose micro-batches cannot
+        take turns if they change it.
+        """
+        if self.chunked and not self._users:
+            self._deferral.enter_context(_deferred_logits(self._model, _chunked_loss))
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._deferral.close()
+
+
+def _padded(rows: Sequence[list[int]], filler: int) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
+
+
+def _shifted(labels: Tensor) -> Tensor:
+    """At each position, the label of the next."""
+    return F.pad(labels[:, 1:], (0, 1), value=_IGNORE_INDEX)
 
 
 @dataclass(frozen=True)
@@ -85,11 +132,14 @@ def _chunked_loss(
     **__: Any,
 ) -> Tensor:
     """Takes the arguments of transformers' `ForCausalLMLoss`."""
-    targets = F.pad(labels[:, 1:], (0, 1), value=_IGNORE_INDEX) if shift_labels is None else shift_labels
+    targets = _shifted(labels) if shift_labels is None else shift_labels
     targets = targets.flatten().to(logits.hidden.device)
     hidden = logits.hidden.flatten(0, 1)
     if (scale := logits.scale * (logits.cap or 1)) != 1:
         hidden = hidden * scale
+    if _by_sequence.get():
+        losses = og.linear_cross_entropy(hidden, logits.head.weight, targets, "none", cap=logits.cap)
+        return losses.view(labels.shape).sum(1)
     reduction = "mean" if num_items_in_batch is None else "sum"
     loss = og.linear_cross_entropy(hidden, logits.head.weight, targets, reduction, cap=logits.cap)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
