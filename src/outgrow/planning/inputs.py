@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -187,6 +186,3 @@ def _check_shareable(model: nn.Module, optimizers: Sequence[Optimizer], entries:
                 "og.prepare(): tensor parallelism would cut through the blocks of 8-bit state and change their "
                 "rounding. Use state_bits=32, or zero= alone."
             )
-
-
-stores: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()  # SHIM
