@@ -24,6 +24,7 @@ class Options:
     """The keywords of `prepare`, which docs/training.md describes. Sizes are in bytes."""
 
     precision: str = "fp32"
+    master_bits: int = 32
     keep_fp32: Sequence[str] = ()
     device: torch.device | None = None
     scaler: LossScaler | None = None
@@ -52,10 +53,18 @@ class Options:
         values["keep_fp32"] = (patterns,) if isinstance(patterns, str) else tuple(patterns)
         if values.get("device") is not None:
             values["device"] = _device(values["device"])
+        if values.get("master_bits") == 16 and values.get("precision") == "auto":
+            values["precision"] = "bf16"  # the only one that it works with
         return cls(**values)
 
     def __post_init__(self) -> None:
         _choose("precision", self.precision, (*DTYPES, "auto"))
+        _choose("master_bits", self.master_bits, (32, 16))
+        if self.master_bits == 16 and self.precision != "bf16":
+            raise InputError(
+                f"og.prepare(): master_bits=16 keeps the weights in bf16 alone, and precision is {self.precision!r}. "
+                "Pass precision='bf16', or leave master_bits out."
+            )
         _choose("activations", self.activations, ("auto", "keep", "spill", "recompute"))
         _choose("zero", self.zero, ("auto", 0, 1, 2, 3))
         if self.mesh is not None and not (isinstance(self.mesh, Mesh) and set(self.mesh.axes) <= {"dp", "tp"}):

@@ -169,7 +169,10 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
     numel = math.prod(entry.shape)
     master = pieces.master_dtype(dtype) if entry.trains and entry.obstacle is None else None
     geometry = None if entry.obstacle else _geometry(entry.shape, entry.stride, _slab_numel(options, machine))
-    gradient_itemsize = gradient_dtype(dtype).itemsize
+    state_itemsize = gradient_itemsize = gradient_dtype(dtype).itemsize
+    if master is not None and options.master_bits == 16:
+        master = None
+        gradient_itemsize = dtype.itemsize
     stored_dtype = _stored_dtype(entry, options, dtype)
 
     def held(bytes_each: float, sharded_from: int) -> int:
@@ -188,7 +191,7 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
         reason=sharded + ("" if entry.layout is None else ", tensor-parallel"),
         weight_bytes=held(stored_dtype.itemsize, 3),
         gradient_bytes=held(gradient_itemsize * entry.trains, 2),
-        state_bytes=held(entry.state_bytes_per_element * gradient_itemsize / 4 + (master.itemsize if master else 0), 1),
+        state_bytes=held(entry.state_bytes_per_element * state_itemsize / 4 + (master.itemsize if master else 0), 1),
     )
 
 

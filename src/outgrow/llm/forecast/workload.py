@@ -27,10 +27,11 @@ _FEW_CLASSES = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
-    """Of the sequences, in tokens."""
+    """Of the sequences, in tokens. A row of the data has `per_row` of them, which run together."""
 
     longest: int
     mean: float
+    per_row: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +154,7 @@ def _traced(work: Workload, model: Any, loss: Any, plan: Plan) -> Workload:
     if on_cpu and plan.machine.tp_size == 1:
         fuse_modules(model, contextlib.ExitStack())
     model.train(on_cpu)  # Dropout keeps a CPU from fused attention, but not a GPU.
-    tokens = [[0] * work.lengths.longest]
+    tokens = [[0] * work.lengths.longest] * work.lengths.per_row
     with run, torch.enable_grad():
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack), torch.autocast("cpu", dtype, dtype.itemsize == 2):
             value = loss(tokens, tokens)
