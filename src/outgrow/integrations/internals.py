@@ -45,6 +45,16 @@ def attention_implementation(config: Any) -> str | None:
     return name
 
 
+def set_attention_implementation(config: Any, name: str) -> None:
+    """For this config, and not for those of its parts."""
+    config._attn_implementation = {"": name}
+
+
+def supports(model: Any, attention: str) -> bool:
+    """Whether the model's class says that it works with "sdpa" or "flex_attn"."""
+    return bool(require(model, f"_supports_{attention}"))
+
+
 def register_model(accelerator: Any, model: Any) -> None:
     """Lists `model` among those that the accelerator has prepared."""
     require(accelerator, "_models", "accelerate").append(model)
