@@ -27,6 +27,13 @@ def write_rows(path, lengths, vocab=tiny.VOCAB):
     return rows
 
 
+def write_pairs(path, lengths):
+    """Each rejected reply is the chosen one with a token more."""
+    rows = write_rows(path, lengths)
+    pairs = [row | {f"rejected_{name}": [*values, 5] for name, values in row.items()} for row in rows]
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+
+
 def plain_loss(model, rows):
     def padded(values, filler):
         return pad_sequence([torch.tensor(value) for value in values], batch_first=True, padding_value=filler)

@@ -113,7 +113,7 @@ def test_ctrl_c_is_one_line_and_keeps_the_metrics(tmp_path, capsys, monkeypatch)
     assert capsys.readouterr().err.endswith("outgrow: Interrupted.\n") and len(metrics(tmp_path / "out")) == 1
 
 
-def test_two_sources_train_as_one_file_and_a_resumed_run_keeps_its_task(tmp_path, capsys):
+def test_two_sources_train_as_one_file_and_a_resumed_run_keeps_its_task(tmp_path):
     tiny.save(tmp_path / "model", num_hidden_layers=1)
     rows = [{"prompt": word, "chosen": word * 2, "rejected": "no"} for word in ("one", "three")]
     lines = [json.dumps({"prompt": row["prompt"], "completion": row["chosen"]}) for row in rows]
@@ -122,7 +122,6 @@ def test_two_sources_train_as_one_file_and_a_resumed_run_keeps_its_task(tmp_path
         (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
     flags = f"{PLAIN} --batch-size 1 --save-every 1 --resume"
     words = ["finetune", *(f"{tmp_path}/{name}" for name in ("model", "a.jsonl", "b.jsonl")), f"--out={tmp_path}/two"]
-    assert main([*words, *flags.split()]) == 2 and "Pass --task sft" in capsys.readouterr().err
     for more in ("--task sft --steps 1", "--steps 2"):
         assert main([*words, *flags.split(), *more.split()]) == 0
     assert [step["loss"] for step in metrics(tmp_path / "two")] == [step["loss"] for step in finetune(tmp_path, flags)]

@@ -27,6 +27,16 @@ FLAGS = "--precision fp32 --device cpu --lr 1e-2 --batch-size 4 --micro-batch-si
 CEILING = BudgetError("A layer takes too much.", 1)
 
 
+def oldest_node(loss):
+    """The operator that the backward pass reaches last."""
+    seen, nodes = set(), [loss.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return min(seen, key=lambda node: node._sequence_nr())
+
+
 @contextlib.contextmanager
 def failing(where, error, times=1):
     """Raises in step 3 on the last rank: in its second micro-batch, where there are gradients already, or later."""
@@ -44,8 +54,8 @@ def failing(where, error, times=1):
             fail("evaluation", state["steps"] == 3)
         elif state["steps"] == 2 and next(state["passes"]) >= 1:
             fail("forward")
-            parameter = next(model._model.parameters())
-            hook = parameter.register_hook(lambda _: hook.remove() or fail("backward"))
+            # A hook on a parameter would keep the micro-batches from taking turns.
+            oldest_node(value).register_hook(lambda *_: fail("backward"))
         return value, reported
 
     def step(optimizer, real=PreparedOptimizer.step):
@@ -132,6 +142,9 @@ def test_a_model_that_spills_keeps_the_updates_that_it_had_deferred(place, monke
     assert command(place, "", ("before the pass", CEILING, 2))[0] == 2 and kept(place / "out") == ["step-000002"]
     assert command(place, "--resume")[0] == 0
     assert_same_run(place / "out", place / "spilled")
+    for where in ("forward", "before the update"):  # its micro-batches take turns, in the second try too
+        assert command(place, "", (where, CEILING), out=where)[::2] == (0, 1)
+        assert_same_run(place / where, place / "spilled")
 
 
 def test_half_an_update_is_neither_tried_again_nor_saved(place):

@@ -12,6 +12,7 @@ import typer
 
 from outgrow.errors import InputError
 from outgrow.llm.options import (
+    DEFAULT_BETA,
     Activations,
     DataOptions,
     ExportDtype,
@@ -65,7 +66,7 @@ def _panel(title: str, **flags: tuple[Any, ...]) -> dict[str, inspect.Parameter]
 _COLUMN = (str | None, "Read this column instead.", "", "NAME")
 DATA = _panel(
     "Data",
-    task=(TaskName | None, "sft learns a preference's chosen reply; dpo reads the pair.", "by the rows"),
+    task=(TaskName | None, "On preferences: sft learns the chosen reply, dpo the pair.", "by the rows"),
     seq_len=(int | None, "Most tokens in a sequence.", "1024, or the model's limit"),
     format=(Format | None, "What the files hold.", "by name"),
     encoding=(str | None, "Of files with no byte-order mark.", "UTF-8, else Windows-1252"),
@@ -86,14 +87,15 @@ FINETUNE = {
         precision=(Precision, "Of weights and compute; masters are fp32."),
         activations=(Activations, "What becomes of those that backward needs."),
         state_bits=(int, "Of AdamW's moments: 32 or 8."),
-        micro_batch_size=(int | None, "Sequences in one pass.", "what fits"),
+        micro_batch_size=(int | None, "Sequences or pairs in one pass.", "what fits"),
     ),
     **_panel(
         "Training",
-        batch_size=(int, "Sequences in one optimizer step, over all ranks."),
+        batch_size=(int, "Sequences or pairs in one optimizer step, over all ranks."),
         steps=(int | None, "Optimizer steps, in place of --epochs."),
         epochs=(float | None, "Passes over the data.", "1"),
-        lr=(float | None, "The highest learning rate.", "5e-5; 3e-4 with --lora"),
+        lr=(float | None, "The highest learning rate.", "5e-5, 3e-4 with --lora; for DPO 1e-6 and 1e-5"),
+        beta=(float | None, "Of DPO. A higher one keeps the model nearer its start.", str(DEFAULT_BETA)),
         schedule=(Schedule, "The rate after warm-up."),
         warmup=(str | None, "Steps of rising rate, or their share: 0.1 or 10%.", "3%", "STEPS|SHARE"),
         weight_decay=(float, "Spares biases and norm weights."),

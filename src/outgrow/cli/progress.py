@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from outgrow.cli.text import printable
 from outgrow.llm.events import RecentSteps, Started, StepMetrics
-from outgrow.llm.wording import in_flags
+from outgrow.llm.wording import in_flags, label
 from outgrow.memory import format_size
 
 
@@ -57,7 +57,8 @@ class Display:
         speed = self._recent.tokens_per_second
         left = datetime.timedelta(seconds=round((steps - step.step) * self._recent.seconds_per_step))
         memory = f"{format_size(step.peak_memory_bytes)}/{format_size(self._started.memory_bytes)}"
-        status = f"loss {step.loss:.4f}  {speed:,.0f} tokens/s  memory {memory}  {left} left"
+        others = "".join(f"{label(name)} {value:.2f}  " for name, value in step.task_metrics.items())
+        status = f"loss {step.loss:.4f}  {others}{speed:,.0f} tokens/s  memory {memory}  {left} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step.step, description=status, refresh=True)
         else:

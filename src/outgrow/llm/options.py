@@ -14,6 +14,7 @@ RECORD_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS_FOLDER = "checkpoints"
 CHECKPOINT_SECONDS = 1800.0
+DEFAULT_BETA = 0.1
 
 TaskName = Literal["sft", "dpo"]
 Format = Literal["text", "json", "csv", "parquet"]
@@ -82,6 +83,8 @@ class JobOptions:
     epochs: float | None = None
     lr: float | None = None
     """None leaves it to the task."""
+    beta: float | None = None
+    """Of DPO."""
     schedule: Schedule = "cosine"
     warmup: int | float | None = None
     """Steps, or as a float a share of them."""
@@ -110,7 +113,7 @@ class JobOptions:
         _check_range(self, "lora", 1, 1024)
         for name in ("nproc", "tp"):
             _check_range(self, name, 1, MAX_LOCAL_RANKS)
-        for name in ("epochs", "timeout", "lora_alpha"):
+        for name in ("epochs", "timeout", "lora_alpha", "beta"):
             _check_range(self, name, 0)
             if getattr(self, name) == 0:
                 raise InputError(f"{flag(name)} is 0. Pass a number above 0.")

@@ -36,6 +36,11 @@ def in_flags(message: str) -> str:
     return _OPTION.sub(_as_flag, _CALL.sub("", message))
 
 
+def label(metric: str) -> str:
+    """A task's metric in words: `eval_reward_margin` is the held-out reward margin."""
+    return re.sub("^eval ", "held-out ", metric.replace("_", " "))
+
+
 def without_controls(text: str) -> str:
     """Shows as escapes the characters that steer a display: controls but tab and newline, and changes of direction."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

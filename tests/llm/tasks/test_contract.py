@@ -2,6 +2,7 @@
 
 import random
 import signal
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch.testing import assert_close
 
 from outgrow.cli import main
 from outgrow.integrations.causal_loss import CausalLoss
-from outgrow.llm.data.examples import IGNORED, Tokens
+from outgrow.llm.data.examples import IGNORED, TokenPair, Tokens
+from outgrow.llm.options import JobOptions
 from outgrow.llm.run import job, loop
 from outgrow.llm.tasks import TASKS
 from outgrow.llm.tasks.supervised import Supervised
@@ -41,12 +43,16 @@ def sequence(length):
     return Tokens(ids, [IGNORED, IGNORED, *ids[2:]])
 
 
-ROW_MAKERS = {"sft": sequence, "gain": sequence}
+def pair(length):
+    return TokenPair(sequence(length), sequence(length + 3))
+
+
+ROW_MAKERS = {"sft": sequence, "dpo": pair, "gain": sequence}
 
 
 @pytest.mark.parametrize("name", [*TASKS, "gain"])
 def test_any_split_into_micro_batches_gives_the_same_loss_metrics_and_gradients(name):
-    task = {**TASKS, "gain": Gain()}[name]
+    task = Gain() if name == "gain" else TASKS[name](JobOptions(model="model", data=None, out=Path()))
     rows = [ROW_MAKERS[name](length) for length in (9, 4, 17)]
     model = tiny.model()
     loss_of = CausalLoss(model)
@@ -75,10 +81,10 @@ def _stopped_and_resumed(folder, flags):
         signal.raise_signal(signal.SIGINT)
         return train(*args)
 
-    with mock.patch.object(job, "TASKS", {"sft": Gain()}):
+    with mock.patch.object(job, "TASKS", {"sft": lambda options: Gain()}):
         with mock.patch.object(loop, "train", interrupted):
             assert main(arguments(folder, flags)) == 1
-        with mock.patch("outgrow.llm.run.checkpoints.compute_reference", side_effect=AssertionError):
+        with mock.patch("outgrow.llm.run.reference.compute_reference", side_effect=AssertionError):
             finetune(folder, f"{flags} --resume")
 
 
@@ -99,4 +105,4 @@ def test_a_run_computes_the_reference_once_keeps_it_and_logs_the_tasks_metrics(t
     assert [step["start"] for step in steps] == pytest.approx([before[:2].mean(), before[2]] * 2, rel=1e-5)
     assert steps[-1]["eval_start"] == pytest.approx(before.mean(), rel=1e-5)
     assert steps[-1]["eval_loss"] == pytest.approx((after - before).mean(), abs=1e-4)
-    assert "<h2>eval_start</h2>" in (tmp_path / "out" / "report.html").read_text()
+    assert "<h2>Held-out start</h2>" in (tmp_path / "out" / "report.html").read_text()

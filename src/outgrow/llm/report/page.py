@@ -15,7 +15,7 @@ import jinja2
 
 from outgrow.llm.events import SampleReply
 from outgrow.llm.report.charts import PARTS, History, chart, number
-from outgrow.llm.wording import in_flags, without_controls
+from outgrow.llm.wording import in_flags, label, without_controls
 from outgrow.memory import format_size
 
 REPORT_FILE = "report.html"
@@ -73,13 +73,16 @@ class Report:
             speed=history.recent.tokens_per_second,
             elapsed=sum(history.seconds.values()),
             left=(steps - done) * (history.recent.seconds_per_step + between),
-            parts=[(label, history.seconds[part]) for part, label in PARTS.items()],
+            parts=[(name, history.seconds[part]) for part, name in PARTS.items()],
             loss=chart({"Training": history.loss, "Held out": history.eval_loss}, steps, from_zero=False),
             small_charts={
                 "Learning rate": chart({"": history.lr}, steps),
                 "Tokens a second": chart({"": history.speed}, steps),
                 "Gradient norm": chart({"": history.grad_norm}, steps),
-                **{name: chart({"": each}, steps, from_zero=False) for name, each in history.task_metrics.items()},
+                **{
+                    label(name).capitalize(): chart({"": each}, steps, from_zero=False)
+                    for name, each in history.task_metrics.items()
+                },
             },
         )
 

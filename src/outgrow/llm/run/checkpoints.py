@@ -15,12 +15,12 @@ import outgrow as og
 from outgrow.comm import Group
 from outgrow.errors import InputError
 from outgrow.formats import DamagedCheckpointError, is_checkpoint, read_extra, remove_checkpoint
+from outgrow.llm.data.batches import BatchOrder
 from outgrow.llm.data.files import Notify
 from outgrow.llm.events import StepMetrics
 from outgrow.llm.options import CHECKPOINT_SECONDS, CHECKPOINTS_FOLDER, JobOptions
 from outgrow.llm.run.folder import Identity, seen_by_all
 from outgrow.llm.run.job import Choices, PreparedJob
-from outgrow.llm.run.steps import compute_reference
 
 _MOST_SHARE_OF_TIME = 0.05
 _NAME = re.compile(r"step-([0-9]{1,18})")
@@ -28,7 +28,7 @@ _KEY = "outgrow.run"
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 Reference = dict[str, torch.Tensor]
-"""What the task computed before training, for the "training" rows and the "held_out" ones."""
+"""What the task computed before training, for the "training" rows and the "held_out" ones. NaN if not needed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,29 @@ class Progress(Choices):
     """The sequences of this epoch that are done."""
     identity: Identity
     reference: Reference | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """Where a run starts in its data, and where it will end."""
+
+    order: BatchOrder
+    done: int
+    """Steps."""
+    taken: int
+    """Rows, over all epochs."""
+    steps: int
+    """Of the whole run."""
+
+    @classmethod
+    def of(cls, job: PreparedJob, saved: Progress | None) -> "Position":
+        options = job.options
+        count = len(job.corpus.training)
+        order = BatchOrder(count=count, batch_size=options.batch_size, seed=options.seed if options.shuffle else None)
+        done = saved.step.step if saved else 0
+        taken = saved.epoch * count + min(saved.offset, count) if saved else 0
+        steps = options.steps or done + order.steps_until(options.epochs or 1, taken)
+        return cls(order=order, done=done, taken=taken, steps=max(done, steps))
 
 
 class Checkpoints:
@@ -172,13 +195,6 @@ class Checkpoints:
                 aside = aside.with_name(f"{aside.name}+")
             with suppress(FileNotFoundError):
                 path.rename(aside)
-
-
-def reference_for(job: PreparedJob, identity: Identity, saved: Progress | None) -> Reference:
-    """The saved reference if the data is the same. Otherwise a new one, so call this before a checkpoint is loaded."""
-    if saved and saved.reference and identity.has_data_of(saved.identity):
-        return saved.reference
-    return {name: compute_reference(job, getattr(job.corpus, name)) for name in ("training", "held_out")}
 
 
 def _list(folder: Path) -> list[str]:

@@ -14,10 +14,11 @@ from outgrow.llm.events import Watcher
 from outgrow.llm.forecast import agreement, needs
 from outgrow.llm.options import JobOptions
 from outgrow.llm.report.log import Tracker
-from outgrow.llm.run.checkpoints import Checkpoints, reference_for
+from outgrow.llm.run.checkpoints import Checkpoints
 from outgrow.llm.run.folder import RunRecord, claimed, earlier_record, identify, is_complete
 from outgrow.llm.run.job import check_same_flags, prepare_job, read_inputs
 from outgrow.llm.run.loop import Ending, Loop
+from outgrow.llm.run.reference import reference_for
 from outgrow.llm.stopping import stop_signals
 from outgrow.llm.wording import as_share, mendable
 from outgrow.memory import format_size
@@ -68,7 +69,7 @@ def _train(
             watch(f"The run in {options.out} has finished already. Pass more --steps or --epochs to go on with it.")
             return None
         job = prepare_job(inputs, memory, tracer, remark, saved)
-        reference = reference_for(job, identity, saved)
+        reference = reference_for(job, identity, saved, watch)
         resumed = checkpoints.resume(job, identity, remark)
         loop = Loop(job, reference, checkpoints, identity, watch)
         return loop.run(resumed, remarks, tracker, signals)

@@ -53,8 +53,9 @@ class Identity:
             if before.get(name) != now.get(name)
         }
 
-    def has_data_of(self, saved: "Identity") -> bool:
-        return not {_TRAINING_DATA, _HELD_OUT_DATA} & self.changes_since(saved).keys()
+    def has_data_of(self, saved: "Identity", part: str) -> bool:
+        """Whether the "training" or the "held_out" rows are the same."""
+        return {"training": _TRAINING_DATA, "held_out": _HELD_OUT_DATA}[part] not in self.changes_since(saved)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +121,8 @@ def is_complete(out: Path, identity: Identity, earlier: RunRecord, group: Group,
     with group.together():
         # One thing may change, such as where the model lies, or a row of the data. Both make another run.
         causes = [changes[name] for name in _ADAPTERS if name in changes]
+        if "--task" in changes and "dpo" in (identity.settings.get("--task"), earlier.identity.settings.get("--task")):
+            causes.append(changes["--task"])
         if not causes and identity.parameters != earlier.identity.parameters:
             causes = [f"its model, {earlier.identity.settings.get('MODEL')}, has other parameters"]
         if not causes and "MODEL" in changes and _TRAINING_DATA in changes:

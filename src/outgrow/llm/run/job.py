@@ -26,7 +26,7 @@ from outgrow.llm.models.generation import end_ids
 from outgrow.llm.models.hub import weights_folder
 from outgrow.llm.models.pretrained import load_config, load_encoder
 from outgrow.llm.models.trainable import TrainableModel, empty_trainable_model, use_device
-from outgrow.llm.options import JobOptions, Precision, flag
+from outgrow.llm.options import DEFAULT_BETA, JobOptions, Precision, TaskName, flag
 from outgrow.llm.tasks import TASKS, Task
 from outgrow.memory import format_size, spill_folder
 
@@ -99,10 +99,7 @@ def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify:
             config = load_config(options.model)
             encoder = load_encoder(options.model, config, options.reading)
             corpus = resources.enter_context(closing(load_corpus(options, encoder, disk, notify, memory.rank_bytes)))
-            if (task := TASKS.get(corpus.task)) is None:
-                raise InputError("outgrow cannot train on preferences. Pass --task sft to learn the chosen replies.")
-            if options.lr is None:
-                options = replace(options, lr=task.lora_lr if options.lora else task.lr)
+            options = _with_task_defaults(options, corpus.task)
             trainable = empty_trainable_model(options, config, system.available_bytes() // group.local_size)
             _stop_generating_at(corpus.reply_end_id, trainable.model)
             weights = weights_folder(options.model)
@@ -110,7 +107,7 @@ def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify:
         group.check_same(data, _SAME_EVERYWHERE)
         yield Inputs(
             options=options,
-            task=task,
+            task=TASKS[corpus.task](options),
             corpus=corpus,
             tokenizer=encoder.tokenizer,
             trainable=trainable,
@@ -155,6 +152,17 @@ def prepare_job(
     )
 
 
+def _with_task_defaults(options: JobOptions, name: TaskName) -> JobOptions:
+    task = TASKS[name](options)
+    if options.lr is None:
+        options = replace(options, lr=task.lora_lr if options.lora else task.lr)
+    if name == "dpo":
+        return replace(options, beta=options.beta or DEFAULT_BETA, reading=replace(options.reading, task=name))
+    if options.beta is not None:
+        raise InputError("--beta is for DPO, and this run is supervised. Pass --task dpo, or leave --beta out.")
+    return options
+
+
 def _plan(inputs: Inputs, memory: needs.Memory, earlier: Choices | None) -> JobPlan:
     options, trainable = inputs.options, inputs.trainable
     if earlier and options.precision == "auto":
@@ -181,7 +189,8 @@ def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes
     what = f"{sum(p.numel() for p in parameters if p.requires_grad):,} parameters"
     if options.lora:
         what += f" of adapters, beside {sum(p.numel() for p in parameters if not p.requires_grad):,} frozen,"
-    batches = f"micro-batches of {chosen.passes.rows} x {inputs.corpus.longest} tokens"
+    pairs = " x 2" * inputs.corpus.training.holds_pairs
+    batches = f"micro-batches of {chosen.passes.rows}{pairs} x {inputs.corpus.longest} tokens"
     yield f"Training {what} in {plan.precision} on {inputs.device}, with {isa()} kernels and {batches}."
     if chosen.activations == "recompute":
         yield "Activations are computed again in the backward pass."

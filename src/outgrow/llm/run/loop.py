@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 import outgrow as og
 from outgrow import system
 from outgrow.errors import OutgrowError
-from outgrow.llm.data.batches import BatchOrder
 from outgrow.llm.events import Started, StepMetrics, Watcher
 from outgrow.llm.report.log import MetricsLog, Tracker
 from outgrow.llm.report.page import Report
-from outgrow.llm.run.checkpoints import Checkpoints, Progress, Reference
+from outgrow.llm.run.checkpoints import Checkpoints, Position, Progress, Reference
 from outgrow.llm.run.folder import Identity, RunRecord
 from outgrow.llm.run.job import PreparedJob
 from outgrow.llm.run.recovery import Recovery
 from outgrow.llm.run.samples import Comparison
 from outgrow.llm.run.steps import evaluate, learning_rate, train
 from outgrow.llm.stopping import StopRequest
+from outgrow.llm.wording import label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,13 +59,13 @@ class Loop:
     ) -> Ending | None:
         """Trains to the last step and exports. Only the first rank gets an `Ending`."""
         job, options = self._job, self._job.options
-        count = len(job.corpus.training)
-        order = BatchOrder(count=count, batch_size=options.batch_size, seed=options.seed if options.shuffle else None)
-        done = 0
+        position = Position.of(job, resumed)
+        order = position.order
+        done = position.done
+        self._taken = position.taken
+        self._steps = position.steps
         if resumed:
-            done = self._saved_step = resumed.step.step
-            self._taken = resumed.epoch * count + min(resumed.offset, count)
-        self._steps = max(done, options.steps or done + order.steps_until(options.epochs or 1, self._taken))
+            self._saved_step = done
         with self._group.together():
             if self._group.index == 0:
                 RunRecord(identity=self._identity).write(options.out)
@@ -126,7 +126,8 @@ class Loop:
         if not (metrics := self._evaluate()):
             return step
         loss = metrics.pop("eval_loss")
-        self._watch(f"Held-out loss after step {step.step}: {loss:.4f}")
+        others = "".join(f", {label(name.removeprefix('eval_'))} {value:.4f}" for name, value in metrics.items())
+        self._watch(f"Held-out loss after step {step.step}: {loss:.4f}{others}")
         seconds = time.perf_counter() - began
         return replace(step, eval_loss=loss, eval_seconds=seconds, task_metrics=step.task_metrics | metrics)
 

@@ -18,7 +18,7 @@ from outgrow.llm.options import JobOptions
 from outgrow.llm.run.job import PreparedJob
 
 _DEFAULT_WARMUP_SHARE = 0.03
-_WINDOW_ROWS = 256  # Outside training, so many rows are grouped by length at a time.
+_WINDOW_ROWS = 256  # An evaluation groups so many rows by length at a time.
 
 
 class _Example(NamedTuple):
@@ -51,45 +51,41 @@ def train(
     """
     began = time.perf_counter()
     tracer, optimizer = job.tracer, job.optimizer
-    seconds = defaultdict[str, float](float)
+    clock = _StepClock(job)
+    batch = _read(job.corpus.training, numbers)
+    micro_batches = _own_micro_batches(job, batch)
+    job.model.train(job.task.uses_dropout)
+    means = _Means(job)
+    reported: dict[int, dict[str, float]] = {}  # by micro-batch, since one that is run again must count once
 
-    @contextmanager
-    def timed(part: str) -> Iterator[None]:
-        start = time.perf_counter()
-        waited = tracer.disk_wait_seconds
-        yield
-        elapsed = time.perf_counter() - start
-        waited = min(tracer.disk_wait_seconds - waited, elapsed)
-        seconds[f"{part}_seconds"] += elapsed - waited
-        seconds["disk_seconds"] += waited
+    def loss_of(index: int) -> Tensor:
+        with clock.forward():
+            loss, reported[index] = _loss(job, reference, micro_batches[index])
+        return loss
 
-    with timed("data"):
-        batch = _read(job.corpus.training, numbers)
-        micro_batches = _own_micro_batches(job, batch)
-        job.model.train()
-    means = _Means(job, reference)
-    for examples in micro_batches:
-        with timed("forward"):
-            loss = means.loss_of(examples)
-        with timed("backward"):
-            optimizer.backward(loss, weight=means.weight_of(examples))
-            del loss
-            devices.interface_for(job.device).synchronize()
+    weights = [_weight(job, examples) for examples in micro_batches]
+    clock.start("forward")
+    with job.trainable.loss.without_logits():
+        losses = optimizer.accumulate(loss_of, range(len(micro_batches)), weights)
+    for index, loss in enumerate(losses):
+        means.add(weights[index], {"loss": loss, **reported[index]})
     with job.group.together():
         if not math.isfinite(total := means.sums["loss"]):
             raise OutgrowError(f"The loss is {total} at step {step}. {_advice_on_divergence(job, step)}")
-    with timed("optimizer"):
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        breach = None
-        finished_steps = optimizer.finished_steps
-        try:
-            optimizer.step()
-        except BudgetError as error:
-            if optimizer.finished_steps == finished_steps:
-                raise
-            breach = error
-        optimizer.zero_grad()
+
+    clock.start("optimizer")
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    breach = None
+    finished_steps = optimizer.finished_steps
+    try:
+        optimizer.step()
+    except BudgetError as error:
+        if optimizer.finished_steps == finished_steps:
+            raise
+        breach = error
+    optimizer.zero_grad()
+    clock.stop()
 
     own = [system.peak_resident_bytes(), tracer.peak("host"), tracer.peak("device"), tracer.peak("disk")]
     resident, host, device, disk = zip(*job.group.gather_on_machine(own), strict=True)
@@ -108,55 +104,89 @@ def train(
         peak_device_bytes=max(device),
         peak_disk_bytes=sum(disk),
         seconds=time.perf_counter() - began,
-        **seconds,
+        **clock.seconds,
     ), breach
 
 
 @torch.no_grad()
 def evaluate(job: PreparedJob, reference: Tensor, give_up: Callable[[], bool] = lambda: False) -> dict[str, float]:
     """The held-out loss and the task's metrics. Empty if nothing is held out, or once `give_up` says so everywhere."""
-    means = _Means(job, reference)
-    for examples in _sweep(job, job.corpus.held_out):
-        if give_up():
-            return {}
-        means.loss_of(examples)
+    means = _Means(job)
+    data = job.corpus.held_out
+    job.model.eval()
+    for start in range(0, len(data), _WINDOW_ROWS):
+        for examples in _own_micro_batches(job, _read(data, range(len(data))[start : start + _WINDOW_ROWS])):
+            if give_up():
+                return {}
+            loss, reported = _loss(job, reference, examples)
+            means.add(_weight(job, examples), {"loss": loss.item(), **reported})
     return {f"eval_{name}": value for name, value in means.over_replicas().items()}
 
 
 @torch.no_grad()
-def compute_reference(job: PreparedJob, data: TokenCache) -> Tensor:
-    """The task's reference numbers for each row of `data`, from the model as it is now. Alike on every rank."""
-    reference = torch.zeros(len(data), job.task.reference_size)
-    if reference.numel():
-        for examples in _sweep(job, data):
-            values = job.task.reference(job.trainable.loss, _rows(job, examples))
-            if examples and job.mesh.rank("tp") == 0:
-                reference[[example.number for example in examples]] = values.float().cpu()
-        job.group.communicator.all_reduce(reference, tag="the task's reference")
+def compute_reference(job: PreparedJob, data: TokenCache, numbers: Sequence[int]) -> Tensor:
+    """The task's reference for the rows of `data` with these numbers, from the model as it is. Alike on every rank."""
+    reference = torch.zeros(len(numbers), job.task.reference_size)
+    places = {number: place for place, number in enumerate(numbers)}
+    job.model.eval()
+    for examples in _own_micro_batches(job, _read(data, numbers)):
+        values = job.task.reference(job.trainable.loss, _rows(job, examples))
+        if examples and job.mesh.rank("tp") == 0:
+            reference[[places[example.number] for example in examples]] = values.float().cpu()
+    job.group.communicator.all_reduce(reference, tag="the task's reference")
     return reference
 
 
-class _Means:
-    """Runs micro-batches through the task, and keeps the weighted sums of what it reports."""
+class _StepClock:
+    """Divides a step's time among its parts. Waits for the disk are a part of their own."""
 
-    def __init__(self, job: PreparedJob, reference: Tensor) -> None:
+    def __init__(self, job: PreparedJob) -> None:
+        self._tracer = job.tracer
+        self._device = devices.interface_for(job.device)
+        self._part = "data"
+        self._since = time.perf_counter()
+        self._waited = self._tracer.disk_wait_seconds
+        self._in_forward = 0  # micro-batches
+        self.seconds = defaultdict[str, float](float)
+
+    def start(self, part: str) -> None:
+        self.stop()
+        self._part = part
+
+    def stop(self) -> None:
+        self._device.synchronize()
+        elapsed = time.perf_counter() - self._since
+        waited = min(self._tracer.disk_wait_seconds - self._waited, elapsed)
+        self.seconds[f"{self._part}_seconds"] += elapsed - waited
+        self.seconds["disk_seconds"] += waited
+        self._since += elapsed
+        self._waited = self._tracer.disk_wait_seconds
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Around a micro-batch's forward pass. Those that take turns overlap, and backward follows the last."""
+        if not self._in_forward:
+            self.start("forward")
+        self._in_forward += 1
+        yield
+        self._in_forward -= 1
+        if not self._in_forward:
+            self.start("backward")
+
+
+class _Means:
+    """The weighted sums of the loss and of what else the task reports."""
+
+    def __init__(self, job: PreparedJob) -> None:
         self._job = job
-        self._reference = reference
         self._weight = 0
         self.sums = defaultdict[str, float](float)
 
-    def weight_of(self, examples: Sequence[_Example]) -> int:
-        return self._job.task.weight([example.row for example in examples])
-
-    def loss_of(self, examples: Sequence[_Example]) -> Tensor:
-        job = self._job
-        reference = self._reference[[example.number for example in examples] or [0]]
-        loss, metrics = job.task.loss(job.trainable.loss, _rows(job, examples), reference)
-        if weight := self.weight_of(examples):
+    def add(self, weight: int, values: dict[str, float]) -> None:
+        if weight:
             self._weight += weight
-            for name, value in {"loss": loss.item(), **metrics}.items():
+            for name, value in values.items():
                 self.sums[name] += weight * value
-        return loss
 
     def over_replicas(self) -> dict[str, float]:
         """The means over all ranks. Tensor-parallel ranks have run the same rows, which count once."""
@@ -177,11 +207,13 @@ def _advice_on_divergence(job: PreparedJob, step: int) -> str:
     return f"{advice}{wider[precision]}."
 
 
-def _sweep(job: PreparedJob, data: TokenCache) -> Iterator[list[_Example]]:
-    """This rank's micro-batches of all of `data`, with dropout off."""
-    job.model.eval()
-    for start in range(0, len(data), _WINDOW_ROWS):
-        yield from _own_micro_batches(job, _read(data, range(len(data))[start : start + _WINDOW_ROWS]))
+def _loss(job: PreparedJob, reference: Tensor, examples: Sequence[_Example]) -> tuple[Tensor, dict[str, float]]:
+    own = reference[[example.number for example in examples]] if examples else torch.zeros(1, reference.shape[1])
+    return job.task.loss(job.trainable.loss, _rows(job, examples), own)
+
+
+def _weight(job: PreparedJob, examples: Sequence[_Example]) -> int:
+    return job.task.weight([example.row for example in examples])
 
 
 def _read(data: TokenCache, numbers: Sequence[int]) -> list[_Example]:

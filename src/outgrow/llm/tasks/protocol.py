@@ -10,7 +10,7 @@ from outgrow.llm.data.examples import Tokens
 
 
 class Task(Protocol):
-    """Turns tokenised rows into a loss. It holds no state: the run batches, evaluates, saves and reports.
+    """Turns tokenised rows into a loss. It holds only settings: the run batches, evaluates, saves and reports.
 
     A row is whatever `llm.data` makes for the task, such as one sequence or a pair of them.
     """
@@ -19,6 +19,8 @@ class Task(Protocol):
     """The default learning rate of a full fine-tune."""
     lora_lr: float
     """The default learning rate of adapters."""
+    uses_dropout: bool
+    """Whether steps run the model in training mode."""
     filler: Any
     """The cheapest row. A rank that has no rows runs it, with no weight, to keep in step with the others."""
     reference_size: int

@@ -12,6 +12,7 @@ from outgrow.llm.data.examples import Tokens
 class Supervised:
     lr = 5e-5
     lora_lr = 3e-4
+    uses_dropout = True
     filler = Tokens([0, 0], [0, 0])
     reference_size = 0
 
