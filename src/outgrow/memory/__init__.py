@@ -1,7 +1,7 @@
 """Blocks, the tiers that hold them, and the budget over both."""
 
 from outgrow.devices.arena import trim_heap
-from outgrow.memory.block import Access, Residency, StoreBlock
+from outgrow.memory.block import Access, Home, Residency, StoreBlock
 from outgrow.memory.budget import MARGIN_BYTES, SWING_SHARE, Budget
 from outgrow.memory.device_store import DeviceStore
 from outgrow.memory.disk import spill_folder
@@ -19,6 +19,7 @@ __all__ = [
     "Access",
     "Budget",
     "DeviceStore",
+    "Home",
     "Kind",
     "Residency",
     "Store",

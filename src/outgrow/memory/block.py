@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -13,6 +13,9 @@ from outgrow.devices import Event
 from outgrow.layout import Box
 from outgrow.memory.ledger import Kind, Tier
 from outgrow.memory.pool import Buffer, whole_pages
+
+Home = Callable[[torch.Tensor], None]
+"""Fills a flat tensor in RAM with a block's elements, from a file that has them already. Any thread may call it."""
 
 
 class Residency(Enum):
@@ -45,6 +48,7 @@ class StoreBlock:
     buffer: Buffer | None = None
     dirty: bool = False  # the buffer is newer than the disk
     offset: int | None = None  # of its extent on disk
+    home: Home | None = None  # until the block is first written to, the spill file need not hold it
     transfer: Future[None] | None = None
     device_buffer: Buffer | None = None
     copy: Event | None = None  # the latest between host and device, while it may be in flight

@@ -126,8 +126,10 @@ class DeviceStore(Store):
             flat = block.device_buffer.view(block.dtype, block.numel)
             if blank and access is not Access.REPLACE:
                 flat.fill_(block.fill)
-            if block.residency is not Residency.ON_DEVICE and (blank or access is not Access.READ):
-                self._abandon(block, Residency.ON_DEVICE)
+            if blank or access is not Access.READ:
+                block.home = None
+                if block.residency is not Residency.ON_DEVICE:
+                    self._abandon(block, Residency.ON_DEVICE)
             if blank and block.kind == "activations":
                 self._most_activation_bytes = max(self._most_activation_bytes, self.ledger.total(None, "activations"))
             self._note(block, block.key)

@@ -11,9 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+
 from outgrow import system
 from outgrow.errors import DiskError, InputError, OutgrowError
+from outgrow.memory.block import Home
 from outgrow.memory.ledger import Ledger, traffic
+from outgrow.memory.pool import Buffer
 from outgrow.memory.sizes import GIB, MIB, format_size
 
 _THREADS = 2  # each way; two transfers in flight keep an SSD busy between requests
@@ -128,6 +132,13 @@ class Disk:
         traffic.read_bytes += len(into)
         return self._readers.submit(self._transfer, "read", self._open().read, into, offset)
 
+    def read_home(self, home: Home, into: Buffer, dtype: torch.dtype, numel: int) -> Future[None]:
+        self._check_usable()
+        self.read_bytes += numel * dtype.itemsize
+        traffic.read_bytes += numel * dtype.itemsize
+        # The view is made and dropped inside the task, or the buffer would seem to be in use after it.
+        return self._readers.submit(lambda: home(into.view(dtype, numel)))
+
     def write(self, data: memoryview, offset: int) -> Future[None]:
         self.written_bytes += len(data)
         traffic.written_bytes += len(data)
@@ -140,11 +151,14 @@ class Disk:
         if self._file is not None:
             self._file.close()
 
-    def _open(self) -> system.ScratchFile:
+    def _check_usable(self) -> None:
         if self._is_closed:
             raise OutgrowError("This tensor was on disk when its model was released. Use the model's own parameters.")
         if os.getpid() != self._pid:
             raise OutgrowError("A model that spills to disk cannot be used in a forked process. Prepare it there.")
+
+    def _open(self) -> system.ScratchFile:
+        self._check_usable()
         if self._file is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._file = system.ScratchFile(self.folder)

@@ -4,6 +4,9 @@ A block that is in memory owns a buffer of the pool. `fetch` brings it there and
 which predicts each block's next use from the last step. Blocks wait in two queues by that time, the resident and the
 spilled ones. When memory runs short, or ahead of time in `_work_ahead`, the last of the first queue are written out and
 the first of the second are read in. Those transfers run on the disk's threads; all else runs under one lock.
+
+A frozen weight's block may have a home, which is its place in the model's own files. It is read from there and never
+written out, until somebody changes it.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ import torch
 from outgrow import devices, system
 from outgrow.devices.arena import trim_heap
 from outgrow.memory.access_trace import NEVER, AccessTrace, Queue
-from outgrow.memory.block import Access, Residency, StoreBlock
+from outgrow.memory.block import Access, Home, Residency, StoreBlock
 from outgrow.memory.budget import Budget
 from outgrow.memory.disk import Disk, wait_for
 from outgrow.memory.ledger import Kind, Ledger, Tier
@@ -178,6 +181,15 @@ class Store:
         """The block's elements in RAM, for the host's kernels, wherever the model computes."""
         return self.fetch(block, access)
 
+    def set_home(self, block: StoreBlock, home: Home) -> None:
+        """Says where the block's elements can always be read. A blank block takes them, and needs a disk tier."""
+        with self._lock:
+            block.home = home
+            if block.residency is Residency.BLANK:
+                assert self.disk is not None
+                self._detach(block, Residency.SPILLED)
+                self.has_evicted |= self.ledger.total() > self.capacity_bytes  # as if it had been loaded
+
     def release(self, blocks: Iterable[StoreBlock]) -> None:
         """Gives blocks up for good. Safe in a destructor, since it only queues them."""
         self._released.extend(blocks)
@@ -249,7 +261,9 @@ class Store:
         flat = block.buffer.view(block.dtype, block.numel)
         if blank and access is not Access.REPLACE:
             flat.fill_(block.fill)
-        block.dirty |= blank or access is not Access.READ
+        if blank or access is not Access.READ:
+            block.dirty = True
+            block.home = None
         return flat
 
     def _queues(self) -> list[tuple[Queue[StoreBlock], Callable[[StoreBlock], int]]]:
@@ -326,7 +340,7 @@ class Store:
         """Frees the block's buffer at once if the disk has its data, and else starts the write."""
         assert block.residency is Residency.RESIDENT and block.buffer is not None and self.disk is not None
         self.has_evicted = True
-        if not block.dirty:
+        if not block.dirty or block.home is not None:
             self._detach(block, Residency.SPILLED)
             return
         if block.offset is None:
@@ -341,8 +355,12 @@ class Store:
         """Gives the block a buffer and, if `read`, starts to fill it from the disk."""
         buffer = self.pool.take(block.nbytes, self._pool_limit())
         if read:
-            assert self.disk is not None and block.offset is not None
-            block.transfer = self.disk.read(buffer.pages[: block.page_bytes], block.offset)
+            assert self.disk is not None
+            if block.home is not None:
+                block.transfer = self.disk.read_home(block.home, buffer, block.dtype, block.numel)
+            else:
+                assert block.offset is not None
+                block.transfer = self.disk.read(buffer.pages[: block.page_bytes], block.offset)
             self._moving[block] = None
         block.buffer = buffer
         block.residency = Residency.FETCHING if read else Residency.RESIDENT
