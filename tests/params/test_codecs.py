@@ -44,7 +44,11 @@ def encoded(codec, folder):
     )
     for index, box in enumerate(geometry.boxes):
         with weight.stored.edit(index) as stored:
-            codec.encode(VALUES[box.slices()].flatten(), stored)
+            values = VALUES[box.slices()].flatten()
+            if isinstance(codec, PlainCodec):
+                stored.copy_(values)
+            else:
+                codec.encode(values, stored)
     return Handle(weight)
 
 

@@ -1,7 +1,7 @@
 """Tensors to and from files, in a stream: no call here holds a whole model, or maps a file.
 
-Pretrained weights come in through `sources`, `safetensors` and `weights`, and go out through `export`. A checkpoint is
-specified by `manifest` and `values`. All of them read tensors through the one protocol of `tensors`.
+Pretrained weights come in through `sources`, `weight_file`, `quantised` and `weights`, and go out through `export`. A
+checkpoint is specified by `manifest` and `values`. All read tensors through the one protocol of `tensors`.
 """
 
 from outgrow.formats.checkpoint_reader import read_extra as read_extra

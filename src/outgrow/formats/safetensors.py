@@ -4,23 +4,18 @@ The safetensors package maps a file to read it and wants every tensor in memory 
 """
 
 import ctypes
-import functools
 import json
 import math
 import os
-import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from io import FileIO
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from outgrow.errors import DiskError, InputError
-from outgrow.formats.tensors import SCRATCH_BYTES, LazyTensor
-from outgrow.layout import Box
+from outgrow.errors import InputError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 DTYPES = {
@@ -137,50 +132,3 @@ def _entry(file: IO[bytes], name: str, fields: Any, data_offset: int) -> HeaderE
 
 def _damaged(file: IO[bytes], cause: str) -> InputError:
     return InputError(f"{file.name} is not a whole safetensors file: {cause}. Download or export it again.")
-
-
-class SafetensorsFile:
-    """The tensors of an open file, which are read where they lie. Threads take turns."""
-
-    def __init__(self, file: FileIO) -> None:
-        self._file = file
-        self._lock = threading.Lock()
-        self.entries = read_header(file)
-
-    def source(self, name: str) -> LazyTensor:
-        entry = self.entries[name]
-        return LazyTensor(entry.shape, entry.dtype, functools.partial(self._fill, entry))
-
-    def _fill(self, entry: HeaderEntry, box: Box, out: Tensor) -> None:
-        if not entry.shape:
-            return self._fill(HeaderEntry(entry.dtype, (1,), entry.offset), Box.whole((1,)), out.unsqueeze(0))
-        row_shape = entry.shape[1:]
-        row_bytes = math.prod(row_shape) * entry.dtype.itemsize
-        first = entry.offset + box.start[0] * row_bytes
-        if box.shape[1:] == row_shape and out.dtype == entry.dtype and out.is_cpu and out.is_contiguous():
-            return self._read_into(out, first)
-        within_row = Box(box.start[1:], box.shape[1:])
-        if row_bytes > SCRATCH_BYTES:
-            for row in range(len(out)):
-                self._fill(HeaderEntry(entry.dtype, row_shape, first + row * row_bytes), within_row, out[row])
-            return None
-        step = min(len(out), SCRATCH_BYTES // row_bytes)
-        scratch = torch.empty((step, *row_shape), dtype=entry.dtype, device="cpu")
-        for row in range(0, len(out), step):
-            rows = scratch[: len(out) - row]
-            self._read_into(rows, first + row * row_bytes)
-            out[row : row + step].copy_(rows[:, *within_row.slices()])
-        return None
-
-    def _read_into(self, out: Tensor, offset: int) -> None:
-        name = self._file.name
-        rest = bytes_of(out)
-        try:
-            with self._lock:
-                self._file.seek(offset)
-                while rest and (count := self._file.readinto(rest)):
-                    rest = rest[count:]
-        except OSError as error:
-            raise DiskError(f"Reading {out.nbytes:,} bytes from {name} failed: {error.strerror}.") from error
-        if rest:
-            raise DiskError(f"{name} was cut while it was being read: {len(rest):,} bytes are missing. Restore it.")

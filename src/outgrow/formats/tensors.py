@@ -132,6 +132,51 @@ def in_memory(tensor: Tensor) -> LazyTensor:
     return LazyTensor(tuple(tensor.shape), tensor.dtype, fill)
 
 
+def flattened(source: TensorSource) -> LazyTensor:
+    """The source's elements in row-major order."""
+
+    def fill(box: Box, out: Tensor) -> None:
+        boxes = list(_boxes_between(source.shape, box.start[0], box.start[0] + box.numel))
+        for inner, part in zip(boxes, out.split([inner.numel for inner in boxes]), strict=True):
+            source.read(inner, part.view(inner.shape))
+
+    return LazyTensor((math.prod(source.shape),), source.dtype, fill)
+
+
+def _boxes_between(shape: tuple[int, ...], first: int, end: int) -> Iterator[Box]:
+    """Boxes that hold elements `first` to `end`, in row-major order."""
+    row_numel = math.prod(shape[1:])
+    while first < end:
+        row, skipped = divmod(first, row_numel)
+        if not skipped and end - first >= row_numel:
+            boxes = [Box.whole(shape).narrow(0, row, (end - first) // row_numel)]
+        else:
+            within = _boxes_between(shape[1:], skipped, min(row_numel, end - row * row_numel))
+            boxes = [Box((row, *box.start), (1, *box.shape)) for box in within]
+        yield from boxes
+        first += sum(box.numel for box in boxes)
+
+
+def unflattened(flat: TensorSource, shape: tuple[int, ...]) -> LazyTensor:
+    """A flat source as a matrix, or a stack of them."""
+    width = shape[-1]
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    most_rows = max(1, SCRATCH_BYTES // (4 * max(1, width)))
+
+    def fill(box: Box, out: Tensor) -> None:
+        for index in itertools.product(*map(range, box.shape[:-2])):
+            for row in range(0, box.shape[-2], most_rows):
+                part = out[index][row : row + most_rows]
+                corner = zip(box.start[:-1], (*index, row), strides[:-1], strict=True)
+                rows = Box((sum((start + at) * stride for start, at, stride in corner),), (len(part) * width,))
+                if part.shape[1] == width and part.is_contiguous():
+                    flat.read(rows, part.view(-1))
+                else:
+                    part.copy_(read_box(flat, rows, out.dtype).view(-1, width).narrow(1, box.start[-1], box.shape[-1]))
+
+    return LazyTensor(shape, flat.dtype, fill)
+
+
 def read_box(source: TensorSource, box: Box | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """A new CPU tensor with that box of the source, or with all of it."""
     box = box or Box.whole(source.shape)

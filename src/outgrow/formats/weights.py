@@ -8,7 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from io import FileIO
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,30 @@ from outgrow.errors import InputError
 from outgrow.formats.checkpoint_reader import Checkpoint
 from outgrow.formats.huggingface import sort_unplaced, under_model_names
 from outgrow.formats.manifest import is_checkpoint
-from outgrow.formats.safetensors import SafetensorsFile, main_dtype
+from outgrow.formats.nf4 import quantisable_weights, stores_transposed, to_nf4
+from outgrow.formats.quantised import QuantisedTensor, check_scheme, decoded_tensors, settings_beside
+from outgrow.formats.safetensors import main_dtype
 from outgrow.formats.sources import weight_files
 from outgrow.formats.tensors import LazyTensor, Reader, read_box
+from outgrow.formats.weight_file import WeightFile
 from outgrow.layout import Box
 
 
 class PretrainedWeights:
-    """The open, validated files of one source. Its tensors can be read inside its `with` block."""
+    """The open, validated files of one source. Its tensors can be read until its `with` block ends.
 
-    def __init__(self, source: str, tensors: dict[str, LazyTensor], resources: ExitStack) -> None:
+    `tensors` are by their names in the files. Quantised ones are decoded, and named as in the unquantised model.
+    """
+
+    def __init__(
+        self, source: str, stored: dict[str, LazyTensor], resources: ExitStack, files: Sequence[WeightFile] = ()
+    ) -> None:
         self._source = source
         self._resources = resources
-        self.tensors = tensors  # by their names in the files
+        self._stored = stored
+        self._settings = settings_beside(files[0].path) if files else {}
+        self.files = files  # none for a checkpoint
+        self.tensors = decoded_tensors(source, files, self._settings) if files else stored
 
     def __enter__(self) -> PretrainedWeights:
         return self
@@ -42,6 +53,12 @@ class PretrainedWeights:
         """The floating dtype that holds the most values."""
         return main_dtype((tensor.dtype, tensor.shape) for tensor in self.tensors.values())
 
+    @property
+    def scheme(self) -> str | None:
+        """How the files are quantised: "NF4", "MXFP4", "FP8" or not at all."""
+        quantised = (tensor for tensor in self.tensors.values() if isinstance(tensor, QuantisedTensor))
+        return next((tensor.scheme.name for tensor in quantised), None)
+
     def sample(self) -> Iterator[bytes]:
         """The first values of each tensor, in fp32. They tell two models apart, in a checksum that runs keep."""
         return (_corner(self.tensors[name], torch.float32).numpy().tobytes() for name in sorted(self.tensors))
@@ -51,13 +68,35 @@ class PretrainedWeights:
         return {key: stored.read for key, stored in self.sources(model).items()}
 
     def dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
-        """What the files hold, for each key that `bind` gives a reader."""
-        return {key: stored.dtype for key, stored in self.sources(model).items()}
+        """The dtype that holds a tensor's values exactly, for each key that `bind` gives a reader."""
+        return {key: exact_dtype(stored) for key, stored in self.sources(model).items()}
 
-    def sources(self, model: nn.Module) -> dict[str, LazyTensor]:
-        """The stored tensor for each key that `bind` gives a reader. Refuses files that do not match the model."""
+    def sources(self, model: nn.Module, quantize: str | None = None) -> dict[str, LazyTensor]:
+        """The stored tensor for each key that `bind` gives a reader. Refuses files that do not match the model.
+
+        With `quantize`, they have the values that this option of `prepare` gives to frozen weights.
+        """
+        try:
+            matched = self._matched(model)
+        except InputError:
+            if self._settings:  # a better reason, if it has one
+                check_scheme(self._source, self._settings)
+            raise
+        if quantize is not None:
+            for key, transposed in quantisable_weights(model).items():
+                if key in matched:
+                    matched[key] = to_nf4(matched[key], transposed=transposed)
+        return matched
+
+    def _matched(self, model: nn.Module) -> dict[str, LazyTensor]:
         state = {key: t for key, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
-        found, unplaced = under_model_names(model, list(state), self.tensors)
+        # A model with quantised layers of its own has places for the codes and the scales.
+        takes_codes = not state.keys().isdisjoint(self._stored.keys() - self.tensors.keys())
+        found, unplaced = under_model_names(model, list(state), self._stored if takes_codes else self.tensors)
+        if self.scheme == "NF4":
+            for key, stored in found.items():
+                if isinstance(stored, QuantisedTensor) and stores_transposed(model, key):
+                    found[key] = stored.transpose(0, 1)
         ties = defaultdict(list)
         for key, tensor in state.items():
             ties[id(tensor)].append(key)
@@ -93,24 +132,40 @@ class PretrainedWeights:
         return InputError(f"{self._source} does not match the model: {cause}. Build the model that it was saved from.")
 
 
-def open_weights(source: str | os.PathLike[str]) -> PretrainedWeights:
-    """Opens a safetensors file, a folder (sharded or not), a checkpoint or a hub id, and checks every header."""
+def open_weights(source: str | os.PathLike[str], *, in_place: bool = False) -> PretrainedWeights:
+    """Opens a safetensors file, a folder (sharded or not), a checkpoint or a hub id, and checks every header.
+
+    With `in_place`, files are read past the page cache, and each read checks that its file has not changed.
+    """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(f"weights= takes a safetensors file, a folder or a hub id, not {source!r:.60}.")
-    tensors: dict[str, LazyTensor] = {}
     with ExitStack() as resources:
         if is_checkpoint(source):
             tensors = resources.enter_context(Checkpoint(source)).model_sources()
             return PretrainedWeights(os.fspath(source), tensors, resources.pop_all())
-        for path in weight_files(source):
-            try:
-                file = SafetensorsFile(resources.enter_context(FileIO(os.fspath(path))))
-            except OSError as error:
-                raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return _open_files(os.fspath(source), weight_files(source), in_place=in_place)
+
+
+def _open_files(source: str, paths: Sequence[Path], *, in_place: bool) -> PretrainedWeights:
+    tensors: dict[str, LazyTensor] = {}
+    files = []
+    with ExitStack() as on_failure:
+        resources = on_failure.enter_context(ExitStack())
+        for path in paths:
+            file = WeightFile(path, direct=in_place)
+            resources.callback(file.close)
             if twice := sorted(tensors.keys() & file.entries.keys()):
                 raise InputError(f"{path} repeats {first_few(twice)} from another shard. Download or export it again.")
             tensors |= {name: file.source(name) for name in file.entries}
-        return PretrainedWeights(os.fspath(source), tensors, resources.pop_all())
+            files.append(file)
+        weights = PretrainedWeights(source, tensors, resources, files)
+        on_failure.pop_all()
+    return weights
+
+
+def exact_dtype(source: LazyTensor) -> torch.dtype:
+    """A dtype that holds the source's values without rounding."""
+    return torch.float32 if isinstance(source, QuantisedTensor) else source.dtype
 
 
 @functools.cache  # Planning and preparing match the same files several times.

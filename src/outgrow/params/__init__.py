@@ -8,7 +8,7 @@ Such a tensor has three layers:
 """
 
 from outgrow.params import layers as layers  # adds its functions to Handle
-from outgrow.params.codecs import Codec, Encoded, PlainCodec, held_here
+from outgrow.params.codecs import BlockCodec, Codec, Encoded, PlainCodec, held_here
 from outgrow.params.geometry import Geometry, is_dense, span
 from outgrow.params.gradient import HALF, Gradient, LazyGrad, gradient_dtype
 from outgrow.params.handle import Handle, make_trainable, stored_gradient, whole_source
@@ -18,6 +18,7 @@ from outgrow.params.slabs import Plain, Slabs, Stored, new_key, scratch
 
 __all__ = [
     "HALF",
+    "BlockCodec",
     "Codec",
     "Encoded",
     "Geometry",

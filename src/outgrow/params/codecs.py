@@ -13,6 +13,10 @@ from typing import Protocol
 
 import torch
 
+from outgrow.formats.quantised import Packing
+from outgrow.formats.tensors import SCRATCH_BYTES, cut, read_box
+from outgrow.kernels.codecs import Scheme, decode
+from outgrow.layout import Box
 from outgrow.memory import Access
 from outgrow.params.geometry import Geometry
 from outgrow.params.slabs import Slabs, Stored
@@ -28,9 +32,6 @@ class Codec(Protocol):
     def stored_geometry(self, geometry: Geometry) -> Geometry:
         """The stored form of a weight that is cut as `geometry` says, in as many slabs."""
 
-    def encode(self, values: torch.Tensor, stored: torch.Tensor) -> None:
-        """Fills `stored` with the nearest that it can hold to `values`."""
-
     def decode(self, stored: torch.Tensor, values: torch.Tensor) -> None:
         """Fills `values` from `stored`."""
 
@@ -44,11 +45,59 @@ class PlainCodec:
     def stored_geometry(self, geometry: Geometry) -> Geometry:
         return geometry
 
-    def encode(self, values: torch.Tensor, stored: torch.Tensor) -> None:
-        stored.copy_(values)
-
     def decode(self, stored: torch.Tensor, values: torch.Tensor) -> None:
         values.copy_(stored)
+
+
+@dataclass(frozen=True)
+class BlockCodec:
+    """Codes of 4 or 8 bits, and one scale for each `block` values along a row of `width`.
+
+    A row is stored as its codes and then its scales, so any run of rows can be gathered and decoded by itself. Rows
+    run along the weight's last dim or, if `transposed`, the one before; the weight then has strides to match.
+    """
+
+    scheme: Scheme
+    block: int
+    width: int
+    transposed: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    def stored_bytes(self, numel: int) -> int:
+        """Of whole rows that have `numel` values."""
+        return numel // self.scheme.values_per_byte + numel // self.block * self.scheme.scale_dtype.itemsize
+
+    def stored_geometry(self, geometry: Geometry) -> Geometry:
+        return Geometry.runs([self.stored_bytes(box.numel) for box in geometry.boxes])
+
+    def decode(self, stored: torch.Tensor, values: torch.Tensor) -> None:
+        if values.numel():
+            decode(self.scheme, *self._parts(stored), values.view(-1, self.width))
+
+    def pack(self, packing: Packing, box: Box, stored: torch.Tensor) -> None:
+        """Fills `stored`, which is in RAM, with a box of a quantised source."""
+        sources = [packing.codes, packing.scales]
+        if self.transposed:
+            sources = [source.transpose(-1, -2) for source in sources]
+            box = Box(*((*dims[:-2], dims[-1], dims[-2]) for dims in (box.start, box.shape)))
+        units = (self.scheme.values_per_byte, self.block)
+        for source, unit, part in zip(sources, units, self._parts(stored), strict=True):
+            row = part.shape[1]
+            whole = Box((*box.start[:-1], box.start[-1] // unit), (*box.shape[:-1], row))
+            done = 0
+            for some in cut(whole, max(row, SCRATCH_BYTES // 4)):
+                rows = read_box(source, some).view(-1, row)
+                # Through NumPy, since PyTorch would start a team of threads beside those that compute.
+                part.numpy()[done : done + len(rows)] = rows.numpy()
+                done += len(rows)
+
+    def _parts(self, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = stored.view(-1, self.stored_bytes(self.width))
+        code_bytes = self.width // self.scheme.values_per_byte
+        return rows[:, :code_bytes], rows[:, code_bytes:].view(self.scheme.scale_dtype)
 
 
 class Encoded(Slabs):
@@ -90,13 +139,21 @@ class Encoded(Slabs):
         values = self._scratch(index) if access is Access.REPLACE else self.read(index)
         yield values
         if isinstance(self, Encoded):  # another edit that was open at the same time may have ended that
-            encoded = self.stored._scratch(index)
-            self.codec.encode(values, encoded)
-            if self._decoded(index, encoded).equal(values):
-                self.stored.write(index, encoded)
+            if self.read(index).equal(values):
                 return
+            if isinstance(self.codec, PlainCodec):
+                narrowed = self.stored._scratch(index).copy_(values)
+                if self._decoded(index, narrowed).equal(values):
+                    self.stored.write(index, narrowed)
+                    return
             self.decode_for_good()
         self.write(index, values)
+
+    def fill_from(self, source: Slabs) -> None:
+        if isinstance(source, Encoded) and source.codec == self.codec:
+            self.stored.fill_from(source.stored)
+        else:
+            super().fill_from(source)
 
     def empty_like(self, key: Hashable = None) -> Slabs:
         return Encoded(self.codec, self.geometry, self.dtype, self._allocate, self.stored.empty_like(key))
