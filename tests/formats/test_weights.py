@@ -13,7 +13,7 @@ from torch import nn
 
 import outgrow as og
 from outgrow.errors import DiskError, InputError
-from outgrow.formats import open_weights, safetensors
+from outgrow.formats import open_weights, weight_file
 from outgrow.formats.tensors import in_memory
 from outgrow.layout import Box
 from tests.support import tiny
@@ -55,7 +55,7 @@ def test_any_box_reaches_any_output(tmp_path_factory, data, shape, scratch_bytes
     box = data.draw(boxes(shape))
     room = torch.full((*box.shape, 1 + strided), 7, dtype=data.draw(dtypes))
     with pytest.MonkeyPatch.context() as patch, open_weights(path) as weights:
-        patch.setattr(safetensors, "SCRATCH_BYTES", scratch_bytes)
+        patch.setattr(weight_file, "SCRATCH_BYTES", scratch_bytes)
         weights.bind(holder(w=whole, other=other))["w"](box, room[..., 0])
     assert room[..., 0].equal(whole[box.slices()].to(room.dtype))
     assert (room[..., 1:] == 7).all()
