@@ -57,6 +57,18 @@ class Placement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Turns:
+    """How the micro-batches of `optimizer.accumulate` take turns, as chosen by a planner that knows their sizes.
+
+    The default is the plain order, one micro-batch after another.
+    """
+
+    cache_bytes: int = 0  # for the weights and gradients of the module whose turn it is
+    input_bytes: int = 0  # of a wave's micro-batches together, once they are embedded
+    rows_bytes: int = 0  # for one call on the rows of several micro-batches
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """What lives where, and why. Activations depend on the batch, so no figure here includes them."""
 
@@ -78,6 +90,9 @@ class Plan:
     disk_bytes: int
     disk_free_bytes: int
     placements: tuple[Placement, ...]
+    # Only the command's planner knows the batches, and sets these.
+    turns: Turns | None = None
+    kept_blocks: tuple[str, ...] = ()  # the names of those that activations="recompute" spares
     # What it was made from, so that `prepare` needs nothing else.
     inventory: Inventory = field(repr=False, compare=False)
     options: Options = field(repr=False, compare=False)

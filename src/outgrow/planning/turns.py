@@ -1,14 +1,17 @@
 """The limits within which the micro-batches of `optimizer.accumulate` take turns.
 
 They follow from the plan alone, and not from what the process measures later, so that a resumed run adds its gradients
-up in the same order.
+up in the same order. The command's planner chooses them from a dry run (`Plan.turns`). In the library the batches are
+unknown, and the limits are shares of the budget.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from outgrow.planning.plans import Plan
+from torch import Tensor, nn
+
+from outgrow.planning.plans import Placement, Plan
 
 SAVED_PER_BLOCK = 24
 """About what a transformer's block saves for backward, as a multiple of its input."""
@@ -25,6 +28,8 @@ class TurnLimits:
 
 
 def turn_limits(plan: Plan) -> TurnLimits:
+    if plan.turns is not None:
+        return TurnLimits(plan.turns.input_bytes > 0, plan.turns.cache_bytes, plan.turns.input_bytes)
     model_bytes = sum(placement.nbytes for placement in plan.placements)
     streams = plan.disk_bytes > 0 or (plan.zero == 3 and plan.dp_size > 1)
     # Without a budget: half of what is free, rounded so that it is seldom another figure in another run.
@@ -38,6 +43,35 @@ def turn_limits(plan: Plan) -> TurnLimits:
     if plan.host_cache_bytes is not None and not plan.machine.gpu:
         cache_bytes = min(cache_bytes, _CACHE_SHARE_OF_HOST_CACHE * plan.host_cache_bytes)
     return TurnLimits(streams, int(cache_bytes), int(_WAVE_SHARE * room))
+
+
+def wave_input_bytes(plan: Plan, limits: TurnLimits, *, blocks: int, splits_blocks: bool) -> int:
+    """The most that the inputs of a wave's micro-batches may take together."""
+    if plan.turns is not None:
+        return limits.wave_bytes
+    if plan.options.activations == "keep":
+        return limits.wave_bytes // (SAVED_PER_BLOCK * max(1, blocks))
+    return limits.wave_bytes // waiting_factor(splits_blocks=splits_blocks)
+
+
+def rows_bytes(plan: Plan, limits: TurnLimits) -> int:
+    """The most that the operands and results of one call on the rows of several micro-batches may take."""
+    return limits.wave_bytes if plan.turns is None else plan.turns.rows_bytes
+
+
+def turn_bytes(model: nn.Module, plan: Plan) -> dict[Tensor, int]:
+    """What each parameter takes in the cache during its turn: itself and, if it trains, its gradient."""
+    placed = zip(plan.inventory.entries, plan.placements, strict=True)
+    by_name = {name: _turn_bytes(placement, plan.dp_size) for entry, placement in placed for name in entry.names}
+    return {parameter: by_name.get(name, 0) for name, parameter in model.named_parameters()}
+
+
+def _turn_bytes(placement: Placement, dp_size: int) -> int:
+    """What ZeRO has sharded is whole for the length of a turn."""
+    if placement.geometry is None:
+        return 0
+    weight_bytes = placement.weight_bytes * (dp_size if placement.zero == 3 else 1)
+    return weight_bytes + placement.gradient_bytes * (dp_size if placement.zero >= 2 else 1)
 
 
 def waiting_factor(*, splits_blocks: bool) -> int:
