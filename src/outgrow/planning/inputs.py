@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 
 from outgrow import comm, devices, system
 from outgrow.errors import InputError
-from outgrow.formats import open_weights
+from outgrow.formats.weights import exact_dtype, open_weights
 from outgrow.layout import Grid
 from outgrow.memory import Store, spill_folder, trim_heap
 from outgrow.params import page_out_if_mapped
+from outgrow.planning.frozen import FileCodecs, codecs_of, with_frozen_forms
 from outgrow.planning.inventory import Entry, Inventory, check_kinds, take_inventory
 from outgrow.planning.options import Options
 from outgrow.planning.planner import make_plan
@@ -46,11 +47,17 @@ def plan_for(model: nn.Module, optimizers: Sequence[Optimizer], options: Options
 
 
 def imagine(
-    model: nn.Module, optimizer: Optimizer, options: Options, machine: Machine, file_dtypes: Mapping[str, torch.dtype]
+    model: nn.Module,
+    optimizer: Optimizer,
+    options: Options,
+    machine: Machine,
+    file_dtypes: Mapping[str, torch.dtype],
+    file_codecs: FileCodecs | None = None,
 ) -> Plan:
     """The first rank's plan on a machine, and among ranks, that need not exist."""
     grid = _FirstRanksGrid({"dp": machine.dp_size, "tp": machine.tp_size})
     inventory = take_inventory(model, [optimizer], grid, options.tensor_parallel, 0, file_dtypes)
+    inventory = with_frozen_forms(inventory, model, options, file_codecs or {}, file_dtypes)
     return make_plan(inventory, options, machine)
 
 
@@ -125,12 +132,17 @@ def _container_share() -> int | None:
 def _inventory(model: nn.Module, optimizers: Sequence[Optimizer], options: Options) -> Inventory:
     check_kinds(model, optimizers)
     mesh = mesh_of(options)
-    file_dtypes = {}
+    sources = {}
+    in_files = set()
     # Only frozen parameters keep their file's dtype, so a model without any opens no file.
     if options.weights is not None and not (optimizers and all(p.requires_grad for p in model.parameters())):
         with open_weights(options.weights) as weights:
-            file_dtypes = weights.dtypes(model)
+            sources = weights.sources(model)
+            if weights.files:  # a checkpoint is not read in place
+                in_files = set(sources)
+    file_dtypes = {name: exact_dtype(source) for name, source in sources.items()}
     inventory = take_inventory(model, optimizers, mesh, options.tensor_parallel, comm.rank(), file_dtypes)
+    inventory = with_frozen_forms(inventory, model, options, codecs_of(sources), in_files)
     if len(mesh.ranks) > 1:
         _check_shareable(model, optimizers, inventory.entries)
     return inventory

@@ -15,7 +15,7 @@ from outgrow.errors import InputError
 from outgrow.layout import Grid, Layout
 from outgrow.optim import pieces
 from outgrow.parallel import TensorParallel, choose_layouts
-from outgrow.params import Handle, span
+from outgrow.params import BlockCodec, Handle, span
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _UNKNOWN_STATE_BYTES = 8.0  # of an optimizer that we cannot ask: two fp32 moments
@@ -37,6 +37,9 @@ class Entry:
     state_bytes_per_element: float
     obstacle: str | None
     layout: Layout | None
+    codec: BlockCodec | None = None
+    quantized: bool = False  # by the option `quantize`, and not in its file
+    in_place: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,7 @@ def make_plan(inventory: Inventory, options: Options, machine: Machine, *, store
     allowance = cache * _SMALL_SHARE
     for entry, placement in zip(entries, stored, strict=True):
         # Ordinary tensors are faster, but they cannot give way, have no master and belong to one rank.
-        may_be_plain = placement.stored_dtype.itemsize > 2 and machine.alone
+        may_be_plain = placement.stored_dtype.itemsize > 2 and placement.codec is None and machine.alone
         if entry.obstacle is not None:
             placement = replace(placement, reason=f"{home}: {entry.obstacle}")
         elif in_memory and may_be_plain:
@@ -86,6 +86,7 @@ def make_plan(inventory: Inventory, options: Options, machine: Machine, *, store
         placements.append(placement)
 
     stored_bytes = sum(p.nbytes for p in placements if p.geometry is not None)
+    spilled_bytes = sum(p.nbytes for p in placements if p.geometry is not None and not p.in_place)
     # The least budget is that of the plan which spills all that it can, whatever this one does.
     immovable = sum(p.nbytes for p in stored if p.geometry is None)
     slab = max(map(_slab_bytes, stored), default=0)
@@ -114,7 +115,7 @@ def make_plan(inventory: Inventory, options: Options, machine: Machine, *, store
         min_memory_bytes=math.ceil((overhead + slab + (0 if machine.gpu else immovable)) / MIB) * MIB,
         device_overhead_bytes=device_overhead,
         min_device_memory_bytes=(device_overhead + slab + immovable) * machine.gpu,
-        disk_bytes=stored_bytes if total > host + (cache if machine.gpu else 0) else 0,
+        disk_bytes=spilled_bytes if total > host + (cache if machine.gpu else 0) else 0,
         placements=tuple(placements),
     )
 
@@ -175,21 +176,30 @@ def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Place
         gradient_itemsize = dtype.itemsize
     stored_dtype = _stored_dtype(entry, options, dtype)
 
+    weight_itemsize: float = stored_dtype.itemsize
+    if entry.codec is not None:
+        weight_itemsize = entry.codec.stored_bytes(numel) / numel
+
     def held(bytes_each: float, sharded_from: int) -> int:
         return math.ceil(numel * bytes_each / (machine.dp_size if zero >= sharded_from else 1))
 
     sharded = ("", ", state sharded", ", state and gradients sharded", ", all sharded")[zero]
+    form = "" if entry.codec is None else f", in {entry.codec.scheme.name}"
+    if entry.in_place:
+        form += ", read in place"
     return Placement(
         name=entry.names[0],
         dtype=dtype,
         stored_dtype=stored_dtype,
+        codec=entry.codec,
+        in_place=entry.in_place,
         geometry=geometry,
         layout=entry.layout,
         zero=zero,
         trains=entry.trains,
         has_master=master is not None,
-        reason=sharded + ("" if entry.layout is None else ", tensor-parallel"),
-        weight_bytes=held(stored_dtype.itemsize, 3),
+        reason=sharded + form + ("" if entry.layout is None else ", tensor-parallel"),
+        weight_bytes=held(weight_itemsize, 3),
         gradient_bytes=held(gradient_itemsize * entry.trains, 2),
         state_bytes=held(entry.state_bytes_per_element * state_itemsize / 4 + (master.itemsize if master else 0), 1),
     )
@@ -234,4 +244,5 @@ def _slab_bytes(placement: Placement) -> int:
     largest = max(box.numel for box in placement.geometry.boxes)
     # Tensor-parallel operators take a rank's piece whole, and make its gradient whole.
     whole = 0 if placement.layout is None else 3 * 4 * placement.geometry.numel
-    return placement.nbytes * largest // placement.geometry.numel + whole
+    decoded = 0 if placement.codec is None else largest * placement.dtype.itemsize
+    return placement.nbytes * largest // placement.geometry.numel + whole + decoded

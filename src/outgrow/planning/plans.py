@@ -11,7 +11,7 @@ import torch
 from outgrow.errors import BudgetError, InputError
 from outgrow.layout import Layout
 from outgrow.memory import format_size
-from outgrow.params import Geometry
+from outgrow.params import BlockCodec, Geometry
 from outgrow.planning.inventory import Inventory
 from outgrow.planning.options import Options
 
@@ -41,6 +41,8 @@ class Placement:
     name: str
     dtype: torch.dtype
     stored_dtype: torch.dtype  # narrower than `dtype` for a frozen matrix that came in 16 bits; it has a geometry then
+    codec: BlockCodec | None  # of a quantised weight, which has a geometry
+    in_place: bool  # whether its slabs are read from the model's files, and so take no room in the spill file
     geometry: Geometry | None
     layout: Layout | None
     zero: int
