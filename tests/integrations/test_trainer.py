@@ -71,6 +71,20 @@ def with_lora():
     return peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM"))
 
 
+def with_dropout():
+    return tiny.model(attention_dropout=0.3)
+
+
+class Substeps(transformers.TrainerCallback):
+    """Notes the gradient between micro-batches."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_substep_end(self, args, state, control, model, **_):
+        self.seen.append(model.model.norm.weight.grad.clone())
+
+
 def accuracy(prediction):
     return {"right": (prediction.predictions.argmax(-1)[:, :-1] == prediction.label_ids[:, 1:]).mean()}
 
@@ -79,7 +93,8 @@ CASES = {
     "plain": (tiny.model, {}, {}),
     "unclipped SGD": (tiny.model, {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "cosine"}, {}),
     "no native kernel": (tiny.model, {"optim": "rmsprop", "learning_rate": 1e-4}, {}),
-    "dropout, checkpointed": (lambda: tiny.model(attention_dropout=0.3), {"gradient_checkpointing": True}, {}),
+    "dropout, checkpointed": (with_dropout, {"gradient_checkpointing": True, "gradient_accumulation_steps": 1}, {}),
+    "dropout, in order": (with_dropout, {"gradient_checkpointing": True}, {"callbacks": [Substeps]}),
     "LoRA, checkpointed": (with_lora, {"gradient_checkpointing": True}, {}),
     "experts": (lambda: tiny.model("mixtral"), {}, {}),
     "logits wanted": (tiny.model, {"label_smoothing_factor": 0.2}, {"compute_metrics": accuracy}),
@@ -92,6 +107,59 @@ def test_gives_the_stock_logs_and_weights(case, tmp_path):
     expected = outcome(make(STOCK, tmp_path, build(), arguments, **keywords))
     stored = {"host_cache": {"plain": 0, "unclipped SGD": None}.get(case, "4MiB"), "disk": tmp_path}
     assert_same(outcome(make(og.Trainer, tmp_path, build(), arguments, **keywords, **stored)), expected)
+
+
+def test_dropout_in_micro_batches_is_the_same_under_any_budget(tmp_path, stock):
+    fitting = outcome(make(og.Trainer, tmp_path, with_dropout()))
+    assert_same(outcome(make(og.Trainer, tmp_path, with_dropout(), host_cache=0, disk=tmp_path)), fitting)
+    assert fitting[0][1, "loss"] != pytest.approx(stock[0][1, "loss"], rel=1e-4)
+
+
+def step_traffic(kind, folder, count, **keywords):
+    """The bytes that two steps of `count` micro-batches move to and from the disk."""
+    model = tiny.model(hidden_size=256, intermediate_size=1024, num_hidden_layers=3)
+    arguments = {"gradient_accumulation_steps": count, "per_device_train_batch_size": 1, "max_steps": 2}
+    trainer = make(
+        kind, folder, model, arguments | {"eval_strategy": "no"}, host_cache="12MiB", disk=folder, **keywords
+    )
+    with og.MemoryTracer() as tracer:
+        trainer.train()
+    return tracer.disk_read_bytes + tracer.disk_written_bytes
+
+
+def test_a_step_streams_the_model_once(tmp_path):
+    one = step_traffic(og.Trainer, tmp_path, 1)
+    assert 0 < step_traffic(og.Trainer, tmp_path, 6) < 1.25 * one
+    assert step_traffic(og.Trainer, tmp_path, 6, callbacks=[Substeps]) > 2 * one
+
+
+class Stepping(STOCK):
+    def training_step(self, model, inputs, *args):
+        self.calls = getattr(self, "calls", 0) + 1
+        return super().training_step(model, inputs | {"input_ids": inputs["input_ids"] // self.calls}, *args)
+
+
+class Remembering(STOCK):
+    def compute_loss(self, model, inputs, **keywords):
+        self.factor = inputs["input_ids"].float().mean() / 100
+        return super().compute_loss(model, inputs, **keywords) * self.factor
+
+
+@pytest.mark.parametrize("own", [Stepping, Remembering])
+def test_a_subclass_sees_the_micro_batches_in_order(own, tmp_path):
+    arguments = {"max_steps": 2, "eval_strategy": "no"}
+    expected = outcome(make(own, tmp_path, None, arguments))
+    for bases in ((og.Trainer, own), (own, og.Trainer)):
+        ours = make(type("Both", bases, {}), tmp_path, None, arguments, host_cache=0, disk=tmp_path)
+        assert_same(outcome(ours), expected)
+
+
+def test_a_callback_sees_each_micro_batchs_gradient(tmp_path):
+    ours, theirs = Substeps(), Substeps()
+    make(og.Trainer, tmp_path, callbacks=[ours], host_cache=0, disk=tmp_path).train()
+    make(STOCK, tmp_path, callbacks=[theirs]).train()
+    assert len(ours.seen) == 4
+    assert_close(ours.seen, theirs.seen, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("flag", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])

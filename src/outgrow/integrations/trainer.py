@@ -3,6 +3,9 @@
 The stock loop runs unchanged. It reaches the model and the optimizer through its `Accelerator`, which here calls
 outgrow. The methods that would pickle or hold whole state dicts are overridden.
 
+The loop fetches all of a step's micro-batches, and then calls `training_step` for each. The first of these calls hands
+them all to `optimizer.accumulate`, and the later ones return their losses.
+
 A `checkpoint-N` folder is written in parts. The last is `trainer_state.json`, which shows that it is finished.
 """
 
@@ -10,6 +13,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +32,12 @@ try:
 except ImportError as error:
     raise OutgrowError(f"og.Trainer needs {error.name}. Run: pip install 'outgrow[finetune]'") from error
 
-from outgrow.integrations import internals
+from outgrow.integrations import internals, trl_support
 from outgrow.integrations.causal_loss import CausalLoss, shadowed
 
 _STATE_FOLDER = "state"
 _SAME_BATCH = "The Trainer gives each rank a batch of its own, so use zero=3, or og.prepare() in a loop of your own."
+_REFERENCE_OPTIONS = ("precision", "keep_fp32", "device", "memory", "device_memory", "host_cache", "disk", "zero")
 _REFUSED_OPTIONS = {
     "max_grad_norm": "Set it in TrainingArguments.",
     "device": "It computes on the device that TrainingArguments chooses; use_cpu=True picks the CPU.",
@@ -61,7 +66,25 @@ class Trainer(transformers.Trainer):
         _check_options(self._options)
         self._prepared: Any = None
         self._loss: CausalLoss | None = None
-        super().__init__(*args, **kwargs)
+        self._reference: Any = None  # TRL's reference model, until it is prepared
+        self._reference_weights: Any = None
+        self._micro_batches: list[Any] = []  # of the step that is about to begin
+        self._waiting_losses: list[Tensor] = []  # of those that are done, and that the loop has not yet asked for
+        with trl_support.building(self, self._load_empty, self._prepare):
+            super().__init__(*args, **kwargs)
+
+    def _load_empty(self, name: str, options: dict[str, Any]) -> Any:
+        """In place of a model that TRL loads by name: the one to train or, once that is there, its reference."""
+        trained = getattr(self, "model", None)
+        if trained is not None and self._options.get("weights") is not None:
+            self._reference_weights = self._options["weights"]
+            return trl_support.empty_twin(trained)
+        model, weights = trl_support.empty_model(name, options)
+        if trained is not None:
+            self._reference_weights = weights
+        elif weights is not None:
+            self._options.setdefault("weights", weights)
+        return model
 
     def create_accelerator_and_postprocess(self) -> None:
         _check_arguments(self.args, self._options.get("precision"))
@@ -89,14 +112,74 @@ class Trainer(transformers.Trainer):
         self._loss = CausalLoss(inner) if causal else None
         _, self.optimizer = og.prepare(model, self.optimizer, max_grad_norm=_clip_limit(self.args), **options)
         self._prepared = model
+        if self._reference is not None:
+            self._prepare_reference(options)
         self.accelerator.attach(self.optimizer, _clip_limit(self.args))
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self._without_logits("training_step"):
-            return super().training_step(*args, **kwargs)
+    def _prepare_reference(self, options: dict[str, Any]) -> None:
+        """Freezes TRL's reference model, in the trained model's precision and budget."""
+        reference = self._reference
+        self._reference = None
+        shared = {name: value for name, value in options.items() if name in _REFERENCE_OPTIONS}
+        if any(parameter.is_meta for parameter in reference.parameters()):
+            shared["weights"] = self._reference_weights or reference.config.name_or_path or None
+        og.prepare(reference.eval(), None, **shared)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        self._micro_batches = list(batches) if len(batches) > 1 and self._can_take_turns() else []
+        self._waiting_losses = []
+        return batches, count
+
+    def _can_take_turns(self) -> bool:
+        """Only code that we know is sure not to depend on one micro-batch ending before the next begins."""
+        if getattr(self.training_step, "__func__", None) is not Trainer.training_step:
+            return False
+        for name in ("training_step", "compute_loss", "_compute_loss", "_prepare_inputs", "_prepare_input"):
+            method = getattr(super() if name == "training_step" else self, name, None)
+            is_stock = getattr(method, "__func__", method) is getattr(transformers.Trainer, name, None)
+            if not is_stock and not trl_support.can_take_turns(self, method):
+                return False
+        unused = transformers.TrainerCallback.on_substep_end
+        return all(getattr(each.on_substep_end, "__func__", None) is unused for each in self.callback_handler.callbacks)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        batches = self._micro_batches
+        self._micro_batches = []
+        with self._without_logits("training_step"), trl_support.tiled_loss():
+            if batches and batches[0] is inputs:
+                self._waiting_losses = self._accumulate(model, batches, num_items_in_batch)
+            if self._waiting_losses:
+                return self._waiting_losses.pop(0)
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def _accumulate(self, model: nn.Module, batches: list[Any], num_items_in_batch: Any) -> list[Tensor]:
+        """What the stock `training_step` returns for each batch, with their backward passes left to the optimizer."""
+        stock_step = super().training_step
+        optimizer: Any = self.optimizer
+        losses: list[Tensor] = []
+        logged: dict[int, Tensor] = {}
+        metrics_before: list[dict[str, Any]] = []
+
+        def loss_of(number: int) -> Tensor:
+            if number < len(metrics_before):  # turns were given up, and it runs again
+                vars(self).update(metrics_before[number])
+                del metrics_before[number:]
+            metrics_before.append(trl_support.metrics_so_far(self))
+            logged[number] = stock_step(model, batches[number], num_items_in_batch)
+            return losses.pop()
+
+        # The stock step does this too, where it would look like a model that changes between micro-batches.
+        model.train()
+        if callable(getattr(optimizer, "train", None)):
+            optimizer.train()
+        with self.accelerator.collecting_losses(losses):
+            optimizer.accumulate(loss_of, range(len(batches)))
+        return [logged[number] for number in range(len(batches))]
 
     def prediction_step(self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kw: Any) -> Any:
-        with self._without_logits("prediction_step") if prediction_loss_only else contextlib.nullcontext():
+        logits = self._without_logits("prediction_step") if prediction_loss_only else contextlib.nullcontext()
+        with logits, trl_support.tiled_loss():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kw)
 
     def _without_logits(self, step: str) -> contextlib.AbstractContextManager[None]:
@@ -171,6 +254,7 @@ class _TrainerAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     """Keeps the stock handling of data and metrics, and leaves the model and the optimizer to outgrow."""
 
     _trainer: Trainer
+    _collected: list[Tensor] | None = None
 
     @classmethod
     def take_over(cls, accelerator: Any, trainer: Trainer) -> None:
@@ -187,6 +271,9 @@ class _TrainerAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             optimizer.register_step_post_hook(self._note_grad_norm)
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if model is getattr(self._trainer, "ref_model", None):
+            self._trainer._reference = model
+            return model
         if model is not self._trainer.model:
             return super().prepare_model(model, *args, **kwargs)
         self._trainer._prepare()
@@ -203,7 +290,19 @@ class _TrainerAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         return self._optimizer
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self._optimizer.backward(loss, **kwargs)
+        if self._collected is None:
+            self._optimizer.backward(loss, **kwargs)
+        else:
+            self._collected.append(loss)
+
+    @contextlib.contextmanager
+    def collecting_losses(self, losses: list[Tensor]) -> Iterator[None]:
+        """Inside, `backward` only adds its loss to `losses`."""
+        self._collected = losses
+        try:
+            yield
+        finally:
+            self._collected = None
 
     def clip_grad_norm_(self, *_: Any, **__: Any) -> Tensor:
         """The step clips and finds the norm. It fills in this tensor, which the Trainer reads only afterwards."""
