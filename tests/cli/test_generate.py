@@ -44,7 +44,7 @@ def generate(capsys):
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "mixtral"])
 def test_a_reply_is_transformers_own(tmp_path, generate, monkeypatch, family):
-    monkeypatch.setattr(generation, "_PREFILL_TOKENS", 5)
+    monkeypatch.setattr(generation, "PREFILL_TOKENS", 5)
     tiny.save(tmp_path, family, torch.bfloat16, tie_word_embeddings=False)
     assert generate(tmp_path, "Why?").out == plain_reply(load(tmp_path), ASKED)
 

@@ -1,0 +1,1 @@
+"""Using a finished model within a budget: scores on data, and conversations."""
