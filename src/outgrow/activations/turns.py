@@ -17,7 +17,7 @@ import bisect
 import contextlib
 import contextvars
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,7 @@ from outgrow.activations.saved import hooks_allowed, hooks_in_force
 from outgrow.activations.spill import ActivationStore
 from outgrow.activations.streams import RandomStream
 from outgrow.memory import Store
-from outgrow.params import Encoded, Slabs, gradient_dtype, whole_source
+from outgrow.params import Slabs, whole_source
 from outgrow.params.turns import GatheredWeights, ModuleTurn, RowFunction, row_batcher
 from outgrow.tensor import DTensor, piece
 
@@ -61,13 +61,20 @@ class Stop:
 
 
 class BlockRoute:
-    """The stops of `model`: its blocks, or their largest parts whose weights and gradients fit in `cache_bytes`."""
+    """The stops of `model`: its blocks, or their largest parts whose `turn_bytes` fit in `cache_bytes`.
 
-    def __init__(self, model: nn.Module, cache_bytes: float) -> None:
+    The blocks that `kept_blocks` names are never recomputed.
+    """
+
+    def __init__(
+        self, model: nn.Module, cache_bytes: float, turn_bytes: Mapping[Tensor, int], kept_blocks: Collection[str] = ()
+    ) -> None:
         self.stops: dict[nn.Module, Stop] = {}
         self.blocks = choose_blocks(model)
+        self.kept = {part for block, name in self.blocks.items() if name in kept_blocks for part in block.modules()}
         self.weights = {weight for p in model.parameters() if (weight := stored_weight(p)) is not None}
         self._cache_bytes = cache_bytes
+        self._turn_bytes = turn_bytes
         self._add_stops(model, "")
 
     @property
@@ -76,7 +83,7 @@ class BlockRoute:
 
     def _add_stops(self, module: nn.Module, name: str) -> None:
         is_leaf = not any(next(child.parameters(), None) is not None for child in module.children())
-        nbytes = sum(map(_turn_bytes, module.parameters()))
+        nbytes = sum(self._turn_bytes[parameter] for parameter in module.parameters())
         holds_blocks = any(inner in self.blocks for inner in module.modules() if inner is not module)
         is_callable = type(module).forward is not nn.Module.forward
         fits = nbytes <= self._cache_bytes
@@ -108,15 +115,6 @@ class BlockRoute:
             for weight in users:
                 weight.turn = None
             gathered.slabs.clear()
-
-
-def _turn_bytes(parameter: Tensor) -> int:
-    """What a parameter takes in the cache during its turn: itself and, if it trains, its gradient."""
-    if (weight := stored_weight(parameter)) is None:
-        return 0
-    kept = weight.stored if isinstance(weight, Encoded) and not weight.collective else weight
-    gradient_bytes = weight.geometry.numel * gradient_dtype(weight.dtype).itemsize if parameter.requires_grad else 0
-    return kept.geometry.numel * kept.dtype.itemsize + gradient_bytes
 
 
 @dataclass(eq=False)
@@ -181,7 +179,7 @@ class MicroBatch:
         if _can_switch():
             self.waiting_bytes = self.waiting_bytes or _activation_bytes(module, inputs)
             self._wait(stop, stop.position)
-        return stop.name if wave.recomputes and not stop.is_leaf else None
+        return stop.name if wave.recomputes and not stop.is_leaf and module not in wave.route.kept else None
 
     def _wait(self, key: Hashable, position: float) -> None:
         self.waits_for = key

@@ -26,7 +26,7 @@ from outgrow.memory import Store
 from outgrow.parallel import ParallelState
 from outgrow.params import new_key
 from outgrow.planning.plans import Plan
-from outgrow.planning.turns import SAVED_PER_BLOCK, TurnLimits, turn_limits, waiting_factor
+from outgrow.planning.turns import SAVED_PER_BLOCK, TurnLimits, rows_bytes, turn_bytes, turn_limits, wave_input_bytes
 
 Backward = Callable[[Tensor, float | None], None]
 # A hazard can be a cache that is filled once, so turns get another try before the plain order stays.
@@ -112,7 +112,10 @@ class _AccumulateCall:
                 self._finish([self._loss_of(number)])
             return self._losses
         self._streams = RandomStreams(self._model, self._owner.store.device)
-        route = None if limits is None else BlockRoute(self._model, limits.cache_bytes)
+        plan = self._owner.plan
+        route = None
+        if limits is not None:
+            route = BlockRoute(self._model, limits.cache_bytes, turn_bytes(self._model, plan), plan.kept_blocks)
         while (first := len(self._losses)) < len(self._batches):
             end = next((number for number in alone if number >= first), len(self._batches))
             if route is None or limits is None or end - first < 2:
@@ -169,7 +172,7 @@ class _AccumulateCall:
         snapshot = ModelSnapshot(self._model)
         random_states = self._streams.read()
         first_node = _torch.sequence_nr()
-        wave = Wave(route, owner.store, limits.wave_bytes, snapshot.note_call, snapshot.check_attributes)
+        wave = Wave(route, owner.store, rows_bytes(owner.plan, limits), snapshot.note_call, snapshot.check_attributes)
         with route.marking_weights():
             try:
                 self._fill(wave, limits, numbers)
@@ -204,10 +207,10 @@ class _AccumulateCall:
         route = wave.route
         asked = owner.plan.options.activations
         kept_factor = SAVED_PER_BLOCK * max(1, len(route.blocks))
-        factor = kept_factor if asked == "keep" else waiting_factor(splits_blocks=route.splits_blocks)
+        most_bytes = wave_input_bytes(owner.plan, limits, blocks=len(route.blocks), splits_blocks=route.splits_blocks)
         sizes: list[int] = []
         for number in numbers:
-            if factor * (sum(sizes) + max(sizes, default=0)) > limits.wave_bytes:
+            if sum(sizes) + max(sizes, default=0) > most_bytes:
                 break
             batch = wave.add(functools.partial(self._loss_of, number), self._streams.start(number))
             sizes.append(max(owner.gather(batch.waiting_bytes)))
