@@ -7,6 +7,7 @@ from hypothesis import settings
 
 # Tests run side by side, where threads that spin for work would take the cores from each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 _ON_SHARED_RANKS = (
     "tests/tensor/",
     "tests/comm/",

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from outgrow import devices, system
+from outgrow import _torch, devices, system
 from outgrow.devices import upcast
 from outgrow.errors import InputError
 from outgrow.kernels import choices, library, matmul, timing
@@ -82,7 +82,7 @@ def test_only_hardware_is_measured(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("more", "fastest"), [("sse4a", "bf16"), ("amx_bf16", "bf16"), (None, "fp32")])
 def test_the_instruction_set_decides_where_it_can(machine, monkeypatch, more, fastest):
     machine.update({more: True} if more else {"avx512_bf16": False})
-    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: True)
+    monkeypatch.setattr(_torch, "init_amx", lambda: True)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(upcast, "_race", pytest.fail)
     assert fastest_precision() == fastest
