@@ -33,6 +33,7 @@ except ImportError as error:
     raise OutgrowError(f"og.Trainer needs {error.name}. Run: pip install 'outgrow[finetune]'") from error
 
 from outgrow.integrations import internals, trl_support
+from outgrow.integrations.attention import use_tiled_attention
 from outgrow.integrations.causal_loss import CausalLoss, shadowed
 
 _STATE_FOLDER = "state"
@@ -110,6 +111,7 @@ class Trainer(transformers.Trainer):
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         causal = issubclass(type(inner), transformers.GenerationMixin) and not inner.config.is_encoder_decoder
         self._loss = CausalLoss(inner) if causal else None
+        use_tiled_attention(model)
         _, self.optimizer = og.prepare(model, self.optimizer, max_grad_norm=_clip_limit(self.args), **options)
         self._prepared = model
         if self._reference is not None:
@@ -123,6 +125,7 @@ class Trainer(transformers.Trainer):
         shared = {name: value for name, value in options.items() if name in _REFERENCE_OPTIONS}
         if any(parameter.is_meta for parameter in reference.parameters()):
             shared["weights"] = self._reference_weights or reference.config.name_or_path or None
+        use_tiled_attention(reference)
         og.prepare(reference.eval(), None, **shared)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
