@@ -29,7 +29,7 @@ class InferenceBudget:
         self._device = use_device(flags["device"])
         names = ("precision", "disk", "device_memory", "quantize")
         self._options = {name: flags[name] for name in names if flags.get(name) is not None}
-        self._options |= {"memory": self.nbytes, "device": self._device}
+        self._options |= {"memory": self.nbytes, "device": self._device, "weights_in_place": True}
 
     def plan(self, generator: Generator) -> Any:
         return og.plan(generator.model, None, weights=weights_folder(generator.base), **self._options)
