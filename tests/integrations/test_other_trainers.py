@@ -66,6 +66,8 @@ def train(name, ours, model, folder, arguments=(), **keywords):
     timed = ("time", "second", "flos", "mfu", "perf")
     lines = enumerate(trainer.state.log_history)
     log = {(at, key): float(line[key]) for at, line in lines for key in line if not any(map(key.count, timed))}
+    if abs(log.get((0, "rewards/margins"), 1)) < 1e-5:  # While the model is its reference, rounding breaks ties.
+        del log[0, "rewards/accuracies"]
     return log, og.state_dict(trainer.model)
 
 
