@@ -11,7 +11,7 @@ import typer
 import typer.core
 
 from outgrow.cli.config import read_config
-from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, OTHER_NAMES, data_options, job_options, taking
+from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, OTHER_NAMES, REPLIES, data_options, job_options, taking
 from outgrow.cli.launch import import_libraries, launch
 from outgrow.cli.text import printable
 from outgrow.errors import InputError
@@ -61,6 +61,8 @@ Data = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+Compute = Annotated[Precision, typer.Option(help="Of compute. 16-bit weights take 16 bits anyway.")]
+_MACHINE = ("memory", "disk", "device", "device_memory")
 
 
 def _use_config(context: typer.Context, path: Path | None) -> None:
@@ -163,22 +165,58 @@ def show_data(
         print_marked(sequences, 5 if limit is None else limit, encoder.tokenizer)
 
 
-@_command('generate run "Book 3 seats to Oslo." --memory 1GiB')
-@taking("memory", "disk", "device", "device_memory")
+@_command('generate run "Book 3 seats to Oslo." --memory 1GiB', 'generate run "Tell a story." --temperature 0.8')
+@taking(*_MACHINE, panel=REPLIES)
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a model's or an adapter's folder.")],
+    model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message, or - for standard input.")],
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
-    precision: Annotated[Precision, typer.Option(help="Of compute. 16-bit weights take 16 bits anyway.")] = "fp32",
+    precision: Compute = "fp32",
     **flags: Any,
 ) -> None:
-    """Print MODEL's greedy reply to PROMPT, within a memory budget."""
+    """Print MODEL's reply to PROMPT, within a memory budget."""
     import_libraries()
     from outgrow.cli.generate import print_reply
 
-    print_reply(model, prompt, max_new_tokens, system=system, chat=chat, precision=precision, **flags)
+    print_reply(model, prompt, chat=chat, precision=precision, **flags)
+
+
+@_command("chat run --memory 1GiB", "chat run --sample --tools tools.json")
+@taking(*_MACHINE, panel=REPLIES)
+def chat(model: Model, precision: Compute = "fp32", **flags: Any) -> None:
+    """Talk to MODEL in the terminal, within a memory budget."""
+    import_libraries()
+    from outgrow.cli.chat import converse
+
+    converse(model, precision=precision, **flags)
+
+
+@_command("eval run held-out.jsonl", "eval run held-out.jsonl --generate --baseline Qwen/Qwen3-0.6B", name="eval")
+@taking(*_MACHINE, "micro_batch_size", *DATA)
+def evaluate(
+    model: Model,
+    data: Data,
+    generate: Annotated[
+        bool, typer.Option("--generate", help="Also reply to each row, and count exact matches.")
+    ] = False,
+    baseline: Annotated[str | None, typer.Option(metavar="MODEL", help="A second model, to show beside it.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest reply.", show_default="by the data's")
+    ] = None,
+    precision: Compute = "fp32",
+    json: Json = False,
+    config: Config = None,
+    **flags: Any,
+) -> None:
+    """Measure MODEL's loss on DATA, and how often its replies are right."""
+    options = data_options(flags)
+    import_libraries()
+    from outgrow.cli.evaluate import print_scores
+
+    flags["precision"] = precision
+    print_scores(
+        model, data, options, flags, generate=generate, baseline=baseline, max_new_tokens=max_new_tokens, as_json=json
+    )
 
 
 @_command("export run tuned", "export run/checkpoints/step-000120 tuned --merge")

@@ -47,15 +47,19 @@ OTHER_NAMES = {
 }
 
 
-def _panel(title: str, **flags: tuple[Any, ...]) -> dict[str, inspect.Parameter]:
-    """A flag is its type and help, then optionally what its absence means and what its value is called."""
+def _panel(
+    title: str, defaults: Mapping[str, Any] = _DEFAULTS, /, **flags: tuple[Any, ...]
+) -> dict[str, inspect.Parameter]:
+    """A flag is its type and help, then optionally what its absence means, its value's name, and its least value."""
 
-    def parameter(name: str, kind: Any, help: str, unset: str = "", metavar: str | None = None) -> inspect.Parameter:
-        default = _DEFAULTS.get(name)
+    def parameter(
+        name: str, kind: Any, help: str, unset: str = "", metavar: str | None = None, least: int | None = None
+    ) -> inspect.Parameter:
+        default = defaults.get(name)
         # A switch that is off by default needs no --no- form.
         names = [f"--{name}"] if default is False else []
         shown = unset or default is not False
-        option = typer.Option(*names, help=help, rich_help_panel=title, show_default=shown, metavar=metavar)
+        option = typer.Option(*names, help=help, rich_help_panel=title, show_default=shown, metavar=metavar, min=least)
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
         )
@@ -82,11 +86,13 @@ FINETUNE = {
         "Machine",
         memory=(str | None, "Such as 4GiB; covers all processes here.", "80% of what is free", "SIZE"),
         disk=(Path | None, "Takes what does not fit.", "a cache folder", "DIR"),
+        disk_writes=(str, "What the whole run should write at most.", "", "SIZE"),
         device=(str | None, "cpu, cuda or cuda:N.", "the GPU, if there is one"),
         device_memory=(str | None, "The same for each GPU.", "90% of what is free", "SIZE"),
-        precision=(Precision, "Of weights and compute; masters are fp32."),
+        precision=(Precision, "Of weights and compute."),
         activations=(Activations, "What becomes of those that backward needs."),
         state_bits=(int, "Of AdamW's moments: 32 or 8."),
+        master_bits=(int, "Of the weights that train: 32, or 16 for bf16 with stochastic rounding."),
         micro_batch_size=(int | None, "Sequences or pairs in one pass.", "what fits"),
     ),
     **_panel(
@@ -138,14 +144,27 @@ HARDWARE = _panel(
     network_speed=(str | None, "From a rank to other machines, in a second.", "1.25GB", "SIZE"),
     link_speed=(str | None, "Between host and GPU, in a second.", "measured, or 25GB", "SIZE"),
 )
+REPLIES = _panel(
+    "Replies",
+    {"max_new_tokens": 256, "sample": False},
+    max_new_tokens=(int, "The longest reply.", "", None, 1),
+    system=(str | None, "A system message.", "", "TEXT"),
+    tools=(Path | None, "JSON schemas of the tools that the model may call.", "", "FILE"),
+    sample=(bool, "Sample as the model's generation config says."),
+    temperature=(float | None, "Sample at this temperature; 0 is greedy.", "greedy"),
+    top_p=(float | None, "Sample from the likeliest tokens with this total probability."),
+    seed=(int | None, "Makes sampling repeatable."),
+)
 
 
-def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Shows typer these flags in place of the command's `**flags`."""
+def taking(
+    *names: str, panel: Mapping[str, inspect.Parameter] | None = None
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows typer a `panel` and these flags of `finetune` or `plan`, in place of the command's `**flags`."""
 
     def add(command: Callable[..., None]) -> Callable[..., None]:
         *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*own, *((FINETUNE | HARDWARE)[name] for name in names)]
+        parameters = [*own, *(panel or {}).values(), *((FINETUNE | HARDWARE)[name] for name in names)]
         vars(command)["__signature__"] = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command

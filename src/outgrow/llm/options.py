@@ -20,6 +20,7 @@ TaskName = Literal["sft", "dpo"]
 Format = Literal["text", "json", "csv", "parquet"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Activations = Literal["auto", "keep", "spill", "recompute"]
+Quantize = Literal["nf4", "int8"]
 Schedule = Literal["constant", "linear", "cosine"]
 Zero = Literal["auto", "0", "1", "2", "3"]
 ExportDtype = Literal["fp32", "bf16", "fp16"]
@@ -66,11 +67,14 @@ class JobOptions:
 
     memory: str | None = None
     disk: Path | None = None
+    disk_writes: str = "2TB"
     device: str | None = None
     device_memory: str | None = None
     precision: Precision = "auto"
     activations: Activations = "auto"
     state_bits: int = 32
+    master_bits: int = 32
+    quantize: Quantize | None = None
 
     nproc: int | None = None
     zero: Zero = "auto"
@@ -126,6 +130,12 @@ class JobOptions:
             raise InputError("--steps and --epochs both set the length of the run. Pass one of them.")
         if self.state_bits not in (8, 32):
             raise InputError(f"--state-bits is {self.state_bits}. Pass 32 or 8.")
+        if self.master_bits not in (16, 32):
+            raise InputError(f"--master-bits is {self.master_bits}. Pass 32 or 16.")
+        if self.master_bits == 16:
+            if self.precision not in ("auto", "bf16"):
+                raise InputError(f"--master-bits 16 needs bf16, and --precision is {self.precision}. Leave that out.")
+            object.__setattr__(self, "precision", "bf16")
         if isinstance(self.eval, float) and not 0 < self.eval < 1:
             raise InputError(f"--eval is {self.eval:g}. Pass a file, or a fraction between 0 and 1.")
         if isinstance(self.warmup, float) and self.warmup >= 1:

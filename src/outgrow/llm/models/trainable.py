@@ -38,6 +38,7 @@ def empty_trainable_model(options: JobOptions, config: Any, free_bytes: float = 
         optimizer=og.optim.AdamW(groups, state_bits=options.state_bits),
         settings={
             "precision": options.precision,
+            "master_bits": options.master_bits,
             "activations": options.activations,
             "max_grad_norm": options.max_grad_norm or None,
             "zero": options.zero if options.zero == "auto" else int(options.zero),

@@ -141,12 +141,14 @@ class Checkpoints:
         began = time.monotonic()
         path = self._folder / f"step-{step.step:06d}"
         epoch, offset = divmod(taken, len(job.corpus.training))
+        turns = job.optimizer.plan.turns
         progress = Progress(
             step=step,
             epoch=epoch,
             offset=offset,
             precision=job.optimizer.plan.precision,
             rows=job.micro_batching.rows,
+            turns=None if turns is None else dataclasses.asdict(turns),
             identity=identity,
             reference=reference if job.task.reference_size else None,
         )

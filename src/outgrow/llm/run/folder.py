@@ -29,9 +29,11 @@ _RANKS = "the number of ranks"
 _ADAPTERS = ("--lora", "--lora-alpha", "--lora-targets")
 _NAMES = {"model": "MODEL", "data": "DATA"}
 _MACHINE_FLAGS = "--memory --disk --device --device-memory --activations --zero --tp --timeout --micro-batch-size"
-_KEEPING_FLAGS = "--save-every --keep-checkpoints --tensorboard --eval --eval-every"
+_KEEPING_FLAGS = "--disk-writes --save-every --keep-checkpoints --tensorboard --eval --eval-every"
 # These say where and how the same model is computed. Any other setting decides the result.
 _INCIDENTAL = {"DATA", _RANKS, _HELD_OUT_DATA, *_MACHINE_FLAGS.split(), *_KEEPING_FLAGS.split()}
+# Defaults that a record leaves out, as those from before these flags do.
+_UNRECORDED = {"master_bits": 32, "disk_writes": "2TB"}
 _LOCK_FILE = ".lock"
 # The ranks of a launcher that was killed take a moment to follow it.
 _LOCK_PATIENCE_SECONDS = 2.0
@@ -83,7 +85,7 @@ def identify(inputs: Inputs) -> Identity:
     settings = {
         _NAMES.get(name, flag(name)): _spelled(value)
         for name, value in given.items()
-        if value is not None and name not in ("reading", "out", "resume", "nproc")
+        if value not in (None, _UNRECORDED.get(name)) and name not in ("reading", "out", "resume", "nproc")
     }
     if os.path.isdir(options.model):
         settings["MODEL"] = os.path.abspath(options.model)

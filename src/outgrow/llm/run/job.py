@@ -31,7 +31,8 @@ from outgrow.llm.tasks import TASKS, Task
 from outgrow.memory import format_size, spill_folder
 
 # Where things are and how much there is may differ between machines.
-_OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "memory", "disk", "device", "device_memory", "timeout")
+_OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "timeout")
+_MACHINE_OPTIONS = ("memory", "disk", "disk_writes", "device", "device_memory")
 _SAME_EVERYWHERE = "Give every machine the same flags, data and model."
 
 
@@ -57,6 +58,8 @@ class Choices:
     precision: Precision
     rows: int
     """Of a micro-batch."""
+    turns: dict[str, int] | None = None
+    """The plan's limits for micro-batches that take turns, which decide the order in which gradients add up."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +87,7 @@ class PreparedJob(Inputs):
 
 
 def check_same_flags(options: JobOptions, group: Group) -> None:
-    shared = (field.name for field in fields(options) if field.name not in _OWN_OPTIONS)
+    shared = (field.name for field in fields(options) if field.name not in _OWN_OPTIONS + _MACHINE_OPTIONS)
     group.check_same({flag(name): str(getattr(options, name)) for name in shared}, _SAME_EVERYWHERE)
 
 
@@ -168,7 +171,8 @@ def _plan(inputs: Inputs, memory: needs.Memory, earlier: Choices | None) -> JobP
     if earlier and options.precision == "auto":
         options = replace(options, precision=earlier.precision)
         trainable = replace(trainable, settings=trainable.settings | {"precision": earlier.precision})
-    lengths = Lengths(longest=inputs.corpus.longest, mean=inputs.corpus.mean_length)
+    corpus = inputs.corpus
+    lengths = Lengths(longest=corpus.longest, mean=corpus.mean_length, per_row=2 if corpus.training.holds_pairs else 1)
     rows = earlier.rows if earlier else None
     return agreement.agreed_plan(
         options, inputs.group, memory, trainable, lengths, device=inputs.device, weights=inputs.weights, rows=rows
