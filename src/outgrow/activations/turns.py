@@ -76,6 +76,9 @@ class BlockRoute:
         self._cache_bytes = cache_bytes
         self._turn_bytes = turn_bytes
         self._add_stops(model, "")
+        # Inside a stop nobody waits, or a block would add up in another order when it is not recomputed.
+        inside = (p for module, stop in self.stops.items() if not stop.is_leaf for p in module.parameters())
+        self.weights -= {stored_weight(parameter) for parameter in inside}
 
     @property
     def splits_blocks(self) -> bool:
