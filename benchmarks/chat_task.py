@@ -7,51 +7,23 @@ transformers and peft, and must match exactly. No held-out name, city or count o
 """
 
 import argparse
-import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from examples.demo import MODEL, chats, write_chats
+
 BUDGET_BYTES = 1 << 30
 METHODS = {"full": [], "lora": ["--lora", "8"]}
-NAMES = """Anna Ben Carla David Emma Felix Grace Henry Iris Jack Karen Leo Maria Noah Olivia Peter Rosa Sam Tina Victor
-    Wendy Adam Bella Chris Diana Eric Fiona George Hannah Ivan Julia Kevin Laura Martin Nina Oscar Paula Ryan Sarah
-    Tom""".split()  # noqa: SIM905
-CITIES = """Paris Rome Berlin Madrid Lisbon Vienna Prague Dublin Oslo Athens Cairo Tokyo Seoul Delhi Lima Boston Denver
-    Toronto Sydney Nairobi London Warsaw Munich Milan Geneva Dubai Bangkok Manila Chicago Seattle Miami
-    Havana""".split()  # noqa: SIM905
-REQUESTS = (
-    "{name} needs {count} tickets to {city}.",
-    "Book {count} seats to {city} for {name}.",
-    "{city} trip for {name}, party of {count}.",
-    "Can {name} get {count} places going to {city}?",
-)
-
-
-def chats(count, held_out):
-    """Every fourth name, city and count is kept for the test."""
-    draw = random.Random(held_out)
-    pools = [
-        [v for at, v in enumerate(values) if (at % 4 == 0) == held_out] for values in (NAMES, CITIES, range(2, 42))
-    ]
-    for _ in range(count):
-        name, city, seats = map(draw.choice, pools)
-        yield [
-            {"role": "system", "content": "Reply as city|name|count."},
-            {"role": "user", "content": draw.choice(REQUESTS).format(name=name, city=city, count=seats)},
-            {"role": "assistant", "content": f"{city}|{name}|{seats}"},
-        ]
 
 
 def finetune(model, folder, method, rows):
     """Its seconds, and the kernel's figure for peak memory."""
-    for name, written in (("train", chats(rows, False)), ("held-out", chats(16, True))):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in written))
+    write_chats(folder / "train.jsonl", chats(rows, held_out=False))
+    write_chats(folder / "held-out.jsonl", chats(16, held_out=True))
     out = folder / f"{method}-run"
     words = [sys.executable, "-m", "outgrow", "finetune", model, folder / "train.jsonl", "--out", out]
     words += ["--memory", "1GiB", "--eval", folder / "held-out.jsonl", "--eval-every", "8", *METHODS[method]]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 TORCH = "torch==2.13.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+SHOWN_LINES = 40
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -17,14 +18,24 @@ def has_gpu():
     )
 
 
+def run_logged(command, log, quiet):
+    """Runs `command` with its output in the file `log`, whose end is shown after a failure, unless `quiet`."""
+    with log.open("wb") as file:
+        succeeded = subprocess.run(command, stdout=file, stderr=subprocess.STDOUT).returncode == 0
+    if not succeeded and not quiet:
+        print(*log.read_text(errors="replace").splitlines()[-SHOWN_LINES:], sep="\n", file=sys.stderr)
+    return succeeded
+
+
 def install(pip, wants_cpu_build):
-    """`pip(arguments, quiet)` installs and says whether it succeeded."""
+    """`pip(arguments, quiet)` installs and says whether it succeeded. Unless `quiet`, it shows why it failed."""
     if wants_cpu_build:
         print("No GPU found: installing PyTorch's CPU build.", flush=True)
         # A wheel that pip already knows of, else PyTorch's index, given up on quickly where it is out of reach.
         sources = (["--no-index"], ["--index-url", CPU_INDEX, "--retries", "0", "--timeout", "15"])
         if not any(pip(["--no-deps", *source, f"{TORCH}+cpu"], quiet=True) for source in sources):
             print("The CPU build is out of reach: taking the default one, which is larger.", flush=True)
+    print("Installing the libraries and compiling outgrow. This takes a few minutes, once.", flush=True)
     return pip([TORCH, "--editable", f"{ROOT}[finetune,dev]"], quiet=False)
 
 
@@ -35,11 +46,14 @@ def main(folder):
     if not python.with_name("pip").exists() and subprocess.run([sys.executable, "-m", "venv", folder]).returncode:
         return f"Could not create {folder}. On Debian and Ubuntu, install python3-venv."
 
+    log = Path(folder, "pip.log")
+
     def pip(arguments, quiet):
-        return subprocess.run([python, "-m", "pip", "install", *arguments], capture_output=quiet).returncode == 0
+        return run_logged([python, "-m", "pip", "install", "--no-input", *arguments], log, quiet)
 
     # Elsewhere than on Linux, the default build is the CPU build.
-    return None if install(pip, sys.platform == "linux" and not has_gpu()) else "The install failed: see above."
+    wants_cpu_build = sys.platform == "linux" and not has_gpu()
+    return None if install(pip, wants_cpu_build) else f"The install failed: see above. All of pip's output is in {log}."
 
 
 if __name__ == "__main__":

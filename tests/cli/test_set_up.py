@@ -1,5 +1,7 @@
 """The choice of a PyTorch build, against a stand-in for pip."""
 
+import sys
+
 import pytest
 
 from scripts import set_up
@@ -19,3 +21,11 @@ def test_the_pinned_pytorch_comes_from_the_first_source_that_has_it(wants_cpu_bu
     assert set_up.install(pip, wants_cpu_build)
     assert [call[-1] for call in calls[:-1]] == ["torch==2.13.0+cpu"] * attempts
     assert calls[-1][:2] == ["torch==2.13.0", "--editable"]
+
+
+@pytest.mark.parametrize(("status", "quiet", "shown"), [(0, False, ""), (1, True, ""), (1, False, "the cause\n")])
+def test_pips_output_is_kept_and_shown_only_after_a_failure(status, quiet, shown, tmp_path, capfd):
+    command = [sys.executable, "-S", "-c", f"print('the cause'); raise SystemExit({status})"]
+    assert set_up.run_logged(command, tmp_path / "log", quiet) == (status == 0)
+    assert capfd.readouterr() == ("", shown)
+    assert (tmp_path / "log").read_text() == "the cause\n"
