@@ -20,10 +20,10 @@ from tests.support import tiny
 ASKED = "<|user|>Why?<|end|>\n<|reply|>"
 
 
-def plain_reply(model, prompt, count=12):
+def plain_reply(model, prompt, count=12, **sampling):
     tokenizer = tiny.tokenizer()
     inputs = tokenizer(prompt, return_tensors="pt")
-    output = model.eval().generate(**inputs, max_new_tokens=count, do_sample=False, pad_token_id=0)
+    output = model.eval().generate(**inputs, max_new_tokens=count, do_sample=bool(sampling), pad_token_id=0, **sampling)
     return tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True) + "\n"
 
 
@@ -60,6 +60,37 @@ def test_plain_prompts_standard_input_and_the_models_last_position(tmp_path, gen
     assert "--device-memory needs a GPU" in generate(tmp_path, "a", "--device=cpu", "--device-memory=1g", status=2).err
     tiny.config(vocab_size=50).save_pretrained(tmp_path)
     assert "'z' is outside the model's vocabulary" in generate(tmp_path, "z", "--no-chat", status=2).err
+
+
+def test_sampling_is_transformers_own_and_only_on_request(tmp_path, generate):
+    model = load(tiny.save(tmp_path))
+    model.generation_config.update(do_sample=True, temperature=3.0, top_k=5)
+    model.generation_config.save_pretrained(tmp_path)
+    greedy = plain_reply(model, ASKED)
+    assert generate(tmp_path, "Why?").out == generate(tmp_path, "Why?", "--sample", "--temperature=0").out == greedy
+    replies = {greedy}
+    asked = {"--sample": {"top_k": 5}, "--temperature=0.3": {"temperature": 0.3}, "--top-p=0.5": {"top_p": 0.5}}
+    for flag, settings in asked.items():
+        torch.manual_seed(7)
+        replies.add(expected := plain_reply(model, ASKED, **settings))
+        assert generate(tmp_path, "Why?", flag, "--seed", 7).out == expected
+    assert len(replies) == 4
+    assert generate(tmp_path, "Why?", "--sample").out != generate(tmp_path, "Why?", "--sample").out
+    for flag in ("--temperature=-1", "--temperature=nan", "--top-p=0", "--top-p=1.5", "--seed=-1"):
+        assert flag.partition("=")[0] in generate(tmp_path, "Why?", flag, status=2).err
+
+
+def test_tools_reach_the_template_or_are_refused(tmp_path, generate):
+    model = load(tiny.save(tmp_path, tie_word_embeddings=False))
+    (file := tmp_path / "tools.json").write_text('[\n{"name": "clock"}\n]\n', encoding="utf-8-sig")
+    assert "no place for tools" in generate(tmp_path, "Why?", "--tools", file, status=2).err
+    assert "needs a chat template" in generate(tmp_path, "Why?", "--tools", file, "--no-chat", status=2).err
+    (tmp_path / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE + "{{ tools[0].function.name if tools }}")
+    assert generate(tmp_path, "Why?", "--tools", file).out == plain_reply(model, ASKED + "clock")
+    for text, cause in (("[{", "tools.json, line 1"), ("[]", "list of schemas"), ('{"a": 1}', "list of schemas")):
+        file.write_text(text)
+        assert cause in generate(tmp_path, "Why?", "--tools", file, status=2).err
+    assert "Cannot read --tools" in generate(tmp_path, "Why?", "--tools", tmp_path / "none", status=2).err
 
 
 def test_the_gpu_that_is_named_becomes_the_current_one(tmp_path, generate, monkeypatch):
@@ -108,6 +139,13 @@ assert main([*words, f"{least}MiB"]) == 0
 sys.stdin = io.TextIOWrapper(io.BytesIO(b"a b " * 250_000))
 assert main([*words[:2], "-", *words[3:], f"{least}MiB"]) == 2
 assert system.peak_resident_bytes() <= least << 20
+
+words = ["eval", words[1], f"{words[1]}/data.jsonl", "--generate", "--baseline", words[1], *words[3:]]
+with contextlib.redirect_stderr(io.StringIO()) as refusal:
+    assert main([*words, "1MiB"]) == 2
+least = int(re.search(r"at least (\\d+)MiB", refusal.getvalue())[1])
+assert main([*words, f"{least}MiB"]) == 0
+assert system.peak_resident_bytes() <= least << 20
 """
 
 
@@ -119,5 +157,6 @@ def test_the_quoted_budget_holds_for_a_model_that_does_not_fit_it_and_a_prompt_t
     safetensors.torch.save_file(zeros, tmp_path / "model.safetensors")
     model.config.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "data.jsonl").write_text('{"question": "Why?", "answer": "So"}\n' * 3)
     subprocess.run([sys.executable, "-c", WITHIN_THE_QUOTE, tmp_path], check=True)
     (tmp_path / "model.safetensors").unlink()

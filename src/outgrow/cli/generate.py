@@ -21,9 +21,7 @@ MAX_PROMPT_CHARS = 1 << 20
 MAX_PROMPT_BYTES = 4 * MAX_PROMPT_CHARS
 
 
-def print_reply(model: str, prompt: str, max_new_tokens: int, *, chat: bool, **flags: Any) -> None:
-    unset = dict.fromkeys(("sample", "temperature", "top_p", "seed", "tools"))  # SHIM
-    flags = unset | flags | {"max_new_tokens": max_new_tokens}  # SHIM
+def print_reply(model: str, prompt: str, *, chat: bool, **flags: Any) -> None:
     printer = ReplyPrinter(model, flags)
     if prompt == "-":
         prompt = typed_text(sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1))
