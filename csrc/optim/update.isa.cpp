@@ -24,7 +24,7 @@ struct Row {
   int32_t coefficients;
   char* grad;
   char* param;
-  char* master;
+  char* master;  // for Master::kStochastic, which has none, the noise instead
   char* moments[kMaxMoments];
   int32_t* scales[kMaxMoments];
 };
@@ -67,7 +67,8 @@ constexpr int64_t kAhead = 128;
 template <Rule kRule, bool kQuantized>
 void update_vectors(const Row row, const Coefficients c, int64_t begin, int64_t end) {
   constexpr int kMoments = moment_count(kRule);
-  const Weights weights{row.format, row.kind, row.param, row.master};
+  const bool stochastic = row.kind == Master::kStochastic;
+  const Weights weights{row.format, row.kind, row.param, stochastic ? nullptr : row.master, (uint32_t)(uintptr_t)row.master};
   const int64_t grad_bytes = item_bytes(row.grad_format), param_bytes = item_bytes(row.format);
   const int64_t master_bytes = weights.master_bytes();
   alignas(64) float block[kMaxMoments][kBlock];
@@ -80,7 +81,7 @@ void update_vectors(const Row row, const Coefficients c, int64_t begin, int64_t 
       if (i % 16 == 0) {
         __builtin_prefetch(row.grad + (i + kAhead) * grad_bytes);
         __builtin_prefetch(row.param + (i + kAhead) * param_bytes);
-        if (row.master) __builtin_prefetch(row.master + (i + kAhead) * master_bytes);
+        if (weights.master) __builtin_prefetch(weights.master + (i + kAhead) * master_bytes);
         for (int k = 0; k < kMoments; ++k) __builtin_prefetch(row.moments[k] + (i + kAhead) * (kQuantized ? 1 : 4));
       }
       Floats moments[kMaxMoments];
@@ -121,7 +122,8 @@ void update_chunk(const Row& row, const Coefficients& c, int64_t begin, int64_t 
   Row tail = row;
   tail.grad = grad.fill(row.grad, item_bytes(row.grad_format), whole, end, padded);
   tail.param = param.fill(row.param, item_bytes(row.format), whole, end, padded);
-  tail.master = master.fill(row.master, row.kind == Master::kLowBits ? 2 : 4, whole, end, padded);
+  if (row.kind == Master::kStochastic) tail.master = (char*)((uintptr_t)row.master + whole);
+  else tail.master = master.fill(row.master, row.kind == Master::kLowBits ? 2 : 4, whole, end, padded);
   for (int k = 0; k < moment_count(kRule); ++k) {
     tail.moments[k] = moments[k].fill(row.moments[k], kQuantized ? 1 : 4, whole, end, padded);
     if (kQuantized) tail.scales[k] += whole / kBlock;

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import outgrow as og
-from outgrow.optim.pieces import QUANT_BLOCK, Piece, algorithm_for, master_dtype
+from outgrow.optim.pieces import QUANT_BLOCK, Piece, algorithm_for, master_dtype, round_stochastically
 from tests.optim.twins import DTYPES, OPTIMIZERS, build
 
 
@@ -111,3 +111,27 @@ class TestEightBits:
                 optimizer.step()
             param[index] = 0
             assert param.abs().max() < 6
+
+
+def lowbias32(x):
+    """The hash as its author publishes it."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = (x ^ x >> shift) * factor % 2**32
+    return x ^ x >> 16
+
+
+@pytest.mark.parametrize("numel", [5, 300])
+@pytest.mark.parametrize("noise", [0, 2**32 - 3, 2**33 + 7])
+def test_every_path_rounds_stochastically_to_the_same_bits(path, noise, numel):
+    weight = torch.randn(numel).bfloat16()
+    weight[:3] = torch.tensor([torch.inf, torch.nan, 0])
+    grad = torch.randn(numel).bfloat16()
+    values = weight.float() - grad.float() * 2**-6
+    draws = torch.tensor([lowbias32((noise + at) % 2**32) >> 16 for at in range(numel)], dtype=torch.int32)
+    want = ((values.view(torch.int32) + draws) >> 16 << 16).view(torch.float32).where(~values.isnan(), torch.nan)
+
+    round_stochastically(values, rounded := torch.empty_like(weight), noise)
+    optimizer = torch.optim.SGD([weight], lr=2**-6)
+    algorithm = algorithm_for(optimizer)
+    algorithm.update([Piece(weight, grad, None, {}, 1, algorithm.settings(optimizer.param_groups[0]), noise)])
+    assert_close([rounded.float(), weight.float()], [want, want], rtol=0, atol=0, equal_nan=True)

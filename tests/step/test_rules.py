@@ -15,7 +15,7 @@ from tests.support import zoo
 from tests.support.twins import Twins, adamw, built, data, sgd
 
 OPTIMIZERS = [adamw, sgd]
-RULES = [type(rule) for rule in rules_for(sgd([torch.zeros(1)]), None, None, None)]
+RULES = [type(rule) for rule in rules_for(sgd([torch.zeros(1)]), None, None, None, None)]
 
 
 def _step_on_given_gradients(twins, seed):

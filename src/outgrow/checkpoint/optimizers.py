@@ -109,10 +109,12 @@ class NamedOptimizer:
 
     def captured(self, keep: Callable[[Share, str], Reference]) -> dict[str, Any]:
         """What a checkpoint stores of the optimizer. `keep` takes charge of a tensor that is only a share."""
+        rounding_step = self.prepared.rounding_step if self.prepared else None
         return {
             "kind": self.kind,
             "parameters": [list(group) for group in self.groups],
             "loss_scale": self.prepared.scale_state if self.prepared else None,
+            **({} if rounding_step is None else {"rounding_step": rounding_step}),
             **(self._own_state(keep) if self.algorithm else self._state_dict()),
             "outside": self.outside,
         }
@@ -180,6 +182,7 @@ class SavedOptimizer:
         if saved["loss_scale"]:
             scale, good_steps, overflows = saved["loss_scale"]
             self._scale = [float(scale), int(good_steps), int(overflows)]
+        self._rounding_step = int(saved.get("rounding_step", 0))
         self._groups = None
         if saved["settings"] is not None:
             pairs = zip(live.inner.param_groups, checkpoint.resolved(saved["settings"]), strict=True)
@@ -333,6 +336,7 @@ class SavedOptimizer:
                 group.update(settings)
         if live.prepared is not None:
             live.prepared.scale_state = self._scale
+            live.prepared.rounding_step = self._rounding_step
         (live.prepared or inner).zero_grad()
 
     def _load_state_dict(self) -> None:

@@ -2,6 +2,10 @@
 
 An fp16 weight's master is an fp32 tensor. A bf16 weight is the upper half of its master already, so only the lower 16
 bits are kept, as int16: the weight is rounded to nearest with ties away from zero, and they are the signed remainder.
+
+A bf16 weight can also do without, if it is rounded stochastically: 16 random bits are added to the lower half before
+that is cut off, so the weight is right on average. The bits are a hash of a counter, which is `noise` for a tensor's
+first element and goes up by one for each. A part of a tensor therefore rounds as it would in the whole.
 """
 
 from enum import IntEnum
@@ -12,7 +16,9 @@ from torch import Tensor
 from outgrow.errors import InputError
 from outgrow.kernels.library import library
 from outgrow.kernels.overlap import check_overlap
-from outgrow.kernels.table import FORMATS, Table, address
+from outgrow.kernels.table import FORMATS, UNUSED, Table, address
+
+COUNTER_MASK = 0xFFFFFFFF
 
 
 class MasterKind(IntEnum):
@@ -22,6 +28,7 @@ class MasterKind(IntEnum):
     FP32 = 1
     FP32_UNLESS_EDITED = 2
     LOW_BITS = 3
+    STOCHASTIC = 4
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype | None:
@@ -64,6 +71,30 @@ def split_master(values: Tensor, param: Tensor, master: Tensor | None) -> None:
             write_weights(values.reshape(param.shape), param, master)
 
 
+def round_stochastically(values: Tensor, param: Tensor, noise: int) -> None:
+    """Rounds fp32 `values` into the bf16 tensor `param`. `noise` is the counter of the first element."""
+    _check("round_stochastically()", param, None, values)
+    numel = param.numel()
+    target = address(param, torch.bfloat16, numel)
+    source = address(values, torch.float32, numel)
+    if library() is None or not target or not source:
+        with torch.no_grad():
+            write_weights(values.reshape(param.shape), param, None, noise)
+        return
+    form = FORMATS[torch.bfloat16] | MasterKind.STOCHASTIC << 8
+    table = Table([numel, form, target, 0, source], [[(2, 1), UNUSED, (4, 1)]])
+    table.run("round_stochastically", [noise & COUNTER_MASK])
+    torch.autograd.graph.increment_version(param)
+
+
+def _random_bits(noise: int, like: Tensor) -> Tensor:
+    """16 bits for each element. The hash is Chris Wellons' lowbias32, without a last step that leaves these alone."""
+    x = torch.arange(noise, noise + like.numel(), device=like.device).bitwise_and_(COUNTER_MASK)
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B - (1 << 32))):  # negative, so that 64 bits hold the product
+        x.bitwise_xor_(x >> shift).mul_(factor).bitwise_and_(COUNTER_MASK)
+    return (x >> 16).int().view(like.shape)
+
+
 def read_weights(param: Tensor, master: Tensor | None, follow_edits: bool = False) -> Tensor:
     """The exact weights in `param`'s shape, by operators. With `follow_edits`, a value written to `param` wins."""
     if master is None:
@@ -76,15 +107,24 @@ def read_weights(param: Tensor, master: Tensor | None, follow_edits: bool = Fals
     return torch.where(master.to(param.dtype) == param, master, param.to(master.dtype)) if follow_edits else master
 
 
-def write_weights(values: Tensor, param: Tensor, master: Tensor | None) -> None:
+def write_weights(values: Tensor, param: Tensor, master: Tensor | None, noise: int | None = None) -> None:
+    """Stores exact weights, by operators. With `noise`, rounds them stochastically into a bf16 `param` alone."""
+    if noise is not None:
+        param.copy_(((_bits(values) + _random_bits(noise, values)) & -0x10000).view(torch.float32))
+        return
     if master is not None and master.dtype is torch.int16:
-        bits = values.float().view(torch.int32).masked_fill(values.isnan(), 0x7FC00000)
+        bits = _bits(values)
         param.copy_(((bits + 0x8000) & -0x10000).view(torch.float32))
         master.copy_((bits << 16 >> 16).reshape(master.shape))
         return
     if master is not None:
         master.copy_(values.reshape(master.shape))
     param.copy_(values)
+
+
+def _bits(values: Tensor) -> Tensor:
+    """The bits of fp32 values, with a NaN that rounding cannot turn into a number."""
+    return values.float().view(torch.int32).masked_fill(values.isnan(), 0x7FC00000)
 
 
 def _check(call: str, param: Tensor, master: Tensor | None, values: Tensor) -> None:

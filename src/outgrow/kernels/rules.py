@@ -65,7 +65,10 @@ class Hyperparameters(Protocol):
 
 
 class Piece(NamedTuple):
-    """A run of one parameter's elements, with everything that updates them. `step` counts from 1."""
+    """A run of one parameter's elements, with everything that updates them. `step` counts from 1.
+
+    With `noise`, a bf16 `param` without a master is rounded stochastically, as `masters.py` describes.
+    """
 
     param: Tensor
     grad: Tensor
@@ -73,6 +76,7 @@ class Piece(NamedTuple):
     state: Mapping[str, Tensor]
     step: int
     settings: Hyperparameters
+    noise: int | None = None
 
 
 def state_names(settings: Hyperparameters) -> tuple[str, ...]:
@@ -125,6 +129,7 @@ def _slices(piece: Piece) -> Iterator[Piece]:
             param=piece.param.view(-1)[elements],
             grad=piece.grad.view(-1)[elements],
             master=None if piece.master is None else piece.master.view(-1)[elements],
+            noise=None if piece.noise is None else piece.noise + start,
             state={n: t.view(-1)[elements if n in MOMENTS[piece.settings.rule] else blocks] for n, t in state.items()},
         )
 
@@ -155,6 +160,6 @@ def _advance(piece: Piece, c: Coefficients, follow_edits: bool) -> None:
             moments[2] = torch.maximum(moments[2], moments[1])
         direction = moments[0] / (moments[-1].sqrt() * c.root_correction + c.eps)
 
-    write_weights(weight * c.shrink - direction * c.rate, piece.param, piece.master)
+    write_weights(weight * c.shrink - direction * c.rate, piece.param, piece.master, piece.noise)
     for target, moment in zip(stored, moments, strict=True):
         target.copy_(moment.reshape(target.shape))

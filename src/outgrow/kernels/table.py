@@ -44,7 +44,7 @@ class Table:
     It holds addresses only: the caller keeps the tensors alive.
     """
 
-    def __init__(self, cells: list[int], variants: Sequence[Sequence[Slot]]) -> None:
+    def __init__(self, cells: list[int] | bytes, variants: Sequence[Sequence[Slot]]) -> None:
         # Asking NumPy for an address takes longer than a small kernel runs.
         self._cells, self._width, self.variants = array("q", cells), 2 + len(variants[0]), variants
 
@@ -58,8 +58,9 @@ class Table:
         return -(-self.rows[:, :1] // slots[..., 1]) * slots[..., 0]
 
     def is_disjoint(self) -> bool:
-        starts = self.rows[:, 2:]
-        ends = starts + self.array_bytes()
+        sizes = self.array_bytes()
+        starts = self.rows[:, 2:] * (sizes > 0)  # an unused cell may hold a number that is no address
+        ends = starts + sizes
         return bool((np.sort(starts, axis=None)[1:] >= np.sort(ends, axis=None)[:-1]).all())
 
     def run(self, name: str, values: Sequence[float]) -> list[float]:

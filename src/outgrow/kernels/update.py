@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outgrow.errors import InputError
 from outgrow.kernels.library import library
-from outgrow.kernels.masters import check_master, master_kind
+from outgrow.kernels.masters import COUNTER_MASK, MasterKind, check_master, master_kind
 from outgrow.kernels.overlap import check_overlap
 from outgrow.kernels.quantize import QUANT_BLOCK, block_count
 from outgrow.kernels.rules import (
@@ -22,29 +22,19 @@ from outgrow.kernels.rules import (
 )
 from outgrow.kernels.table import FORMATS, PLAIN, UNUSED, Slot, Table, address
 
-GRAD_COLUMN = 2
-_MAX_MOMENTS = 3
+MAX_MOMENTS = 3
 
 
-class Call(NamedTuple):
-    """A native call that updated a whole list, a row for each piece."""
-
-    table: Table
-    variants: list[tuple[Hyperparameters, int]]
-    """The settings and step behind each set of coefficients."""
-
-
-def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0, *, follow_edits: bool = False) -> Call | None:
+def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0, *, follow_edits: bool = False) -> None:
     """One optimizer step, in place. Gradients are multiplied as they are read, and never written.
 
     Every piece is checked before any is written. Pieces that share memory are updated in turn, as `torch.optim` does.
     With `follow_edits`, an element that differs from its rounded fp32 master was written since, and replaces it.
-    Returns the native call, if a single one took the pieces as they are.
     """
     batch = _Batch(grad_multiplier, follow_edits)
     others = [piece for piece in pieces if not batch.add(piece)]
-    if not others and (call := batch.run()):
-        return call
+    if not others and batch.run():
+        return
     with torch.no_grad():
         others = [piece for piece in map(_checked, others) if piece.param.numel() and not batch.add(piece)]
         if batch.pieces and not batch.run():
@@ -52,14 +42,11 @@ def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0, *, follow_edit
         for piece in others:
             if not _update_through_copies(piece, grad_multiplier, follow_edits):
                 update_by_operators(piece, grad_multiplier, follow_edits)
-    return None
 
 
-def run_call(call: Call, grad_multiplier: float, written: list[Tensor]) -> None:
-    """No two of the call's arrays may overlap."""
-    numbers = [number for settings, step in call.variants for number in settings.coefficients(step, grad_multiplier)]
-    call.table.run("update", numbers)
-    torch.autograd.graph.increment_version(written)
+def row_form(settings: Hyperparameters, param: torch.dtype, kind: MasterKind, grad: torch.dtype) -> int:
+    """The fields of Row in csrc/optim/update.isa.cpp, from the lowest byte up, without the coefficients' index."""
+    return FORMATS[param] | kind << 8 | FORMATS[grad] << 16 | settings.rule << 24 | (settings.state_bits == 8) << 28
 
 
 class _Variant(NamedTuple):
@@ -84,13 +71,13 @@ class _Batch:
         self._slots: list[list[Slot]] = []
         self._cells: list[int] = []
         self._written: list[Tensor] = []
-        self._sources: list[tuple[Hyperparameters, int]] = []
+        self._coefficients: list[float] = []
 
     def add(self, piece: Piece) -> bool:
         """Takes the piece, if C++ can address all of it."""
-        param, grad, master, state, step, settings = piece
+        param, grad, master, state, step, settings, noise = piece
         dtype, grad_dtype, numel = param.dtype, grad.dtype, param.numel()
-        key = (id(settings), step, dtype, grad_dtype, None if master is None else master.dtype)
+        key = (id(settings), step, dtype, grad_dtype, None if master is None else master.dtype, noise is None)
         try:
             variant = self._variants[key]
         except KeyError:
@@ -115,33 +102,36 @@ class _Batch:
         row += unused_scales
         if row[2:].count(0) != unused:
             return False
+        if noise is not None:
+            row[4] = noise & COUNTER_MASK
         self._cells += row
         self._written += written
         self.pieces.append(piece)
         return True
 
-    def run(self) -> Call | None:
+    def run(self) -> bool:
         """Updates the pieces, unless there are none or two of their arrays overlap."""
         if not self.pieces:
-            return None
-        call = Call(Table(self._cells, self._slots), self._sources)
-        if not call.table.is_disjoint():
-            return None
-        run_call(call, self._grad_multiplier, self._written)
-        return call
+            return False
+        table = Table(self._cells, self._slots)
+        if not table.is_disjoint():
+            return False
+        table.run("update", self._coefficients)
+        torch.autograd.graph.increment_version(self._written)
+        return True
 
     def _new_variant(self, piece: Piece) -> _Variant | None:
-        param, grad, master, _, step, settings = piece
+        param, grad, master, _, step, settings, noise = piece
         kind = master_kind(param.dtype, None if master is None else master.dtype, self._follow_edits)
+        if noise is not None:
+            kind = MasterKind.STOCHASTIC if param.dtype is torch.bfloat16 and master is None else None
         if not self._native or kind is None or grad.dtype not in FORMATS:
             return None
         moments, quantized = MOMENTS[settings.rule], settings.state_bits == 8
         moment_dtype = torch.uint8 if quantized else torch.float32
         scales = tuple(map(scale_name, moments)) if quantized else ()
-        # The fields of Row in csrc/optim/update.isa.cpp, from the lowest byte up.
-        form = FORMATS[param.dtype] | kind << 8 | FORMATS[grad.dtype] << 16 | settings.rule << 24 | quantized << 28
-        form |= len(self._slots) << 32
-        unused_moments, unused_scales = _MAX_MOMENTS - len(moments), _MAX_MOMENTS - len(scales)
+        form = row_form(settings, param.dtype, kind, grad.dtype) | len(self._slots) << 32
+        unused_moments, unused_scales = MAX_MOMENTS - len(moments), MAX_MOMENTS - len(scales)
         self._slots.append(
             [(grad.itemsize, 1), (param.itemsize, 1), UNUSED if master is None else (master.itemsize, 1)]
             + [(moment_dtype.itemsize, 1)] * len(moments)
@@ -149,7 +139,7 @@ class _Batch:
             + [(4, QUANT_BLOCK)] * len(scales)
             + [UNUSED] * unused_scales
         )
-        self._sources.append((settings, step))
+        self._coefficients += settings.coefficients(step, self._grad_multiplier)
         return _Variant(form, moments, moment_dtype, scales, (0,) * unused_moments, (0,) * unused_scales)
 
 
@@ -170,6 +160,8 @@ def _mapped(piece: Piece, function: Callable[[Tensor], Tensor]) -> Piece:
 def _checked(piece: Piece) -> Piece:
     """Refuses a piece that makes no sense. Returns it as real numbers, in memory order where order does not matter."""
     call = f"Update of a parameter of shape {tuple(piece.param.shape)}"
+    if piece.noise is not None and (piece.param.dtype is not torch.bfloat16 or piece.master is not None):
+        raise InputError(f"{call}: stochastic rounding is for a bfloat16 parameter without a master. Pass no noise.")
     if piece.grad.layout is not torch.strided:
         piece = piece._replace(grad=piece.grad.to_dense())
     if piece.param.is_complex():

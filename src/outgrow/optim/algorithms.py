@@ -16,7 +16,7 @@ from outgrow.errors import InputError
 from outgrow.kernels import quantize
 from outgrow.kernels.quantize import Blocks, Consecutive, block_count, dither_seed
 from outgrow.kernels.rules import MOMENTS, SIGNED, Coefficients, Piece, Rule, scale_name
-from outgrow.kernels.update import Call, update
+from outgrow.kernels.update import update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +141,8 @@ class Algorithm:
         codes = {name: StateSpec(numel, torch.uint8, 255 if fill else 0) for name in moments}
         return codes | {scale_name(name): StateSpec(block_count(numel), torch.float32, fill) for name in moments}
 
-    def update(self, pieces: Iterable[Piece], grad_multiplier: float = 1.0) -> Call | None:
-        return update(pieces, grad_multiplier)
+    def update(self, pieces: Iterable[Piece], grad_multiplier: float = 1.0) -> None:
+        update(pieces, grad_multiplier)
 
     def export_state(
         self, settings: Settings, state: Mapping[str, Tensor], numel: int, blocks: Blocks | None = None

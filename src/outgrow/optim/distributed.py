@@ -15,12 +15,12 @@ from outgrow.kernels import update as kernels
 from outgrow.kernels.quantize import Blocks
 from outgrow.kernels.rules import MOMENTS, Hyperparameters, Piece, dequantized, scale_name
 from outgrow.kernels.table import PLAIN
-from outgrow.kernels.update import Call, as_real
+from outgrow.kernels.update import as_real
 from outgrow.optim.algorithms import Settings
 from outgrow.optim.sharding import Sharding, SharedBlocks, sharding_of
 
 
-def update(pieces: Sequence[Piece], grad_multiplier: float, *, follow_edits: bool = False) -> Call | None:
+def update(pieces: Sequence[Piece], grad_multiplier: float, *, follow_edits: bool = False) -> None:
     """`kernels.update`, for pieces that are whole parameters."""
     if all(map(_is_plain, pieces)):
         return kernels.update(pieces, grad_multiplier, follow_edits=follow_edits)
@@ -40,7 +40,6 @@ def update(pieces: Sequence[Piece], grad_multiplier: float, *, follow_edits: boo
             else:
                 _update_shared_blocks(local, blocks, grad_multiplier, follow_edits)
         kernels.update(together, grad_multiplier, follow_edits=follow_edits)
-    return None
 
 
 def state_sharding(param: Tensor, state: Mapping[str, Tensor], settings: Hyperparameters) -> Sharding:

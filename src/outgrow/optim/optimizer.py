@@ -58,7 +58,7 @@ class NativeOptimizer(torch.optim.Optimizer):
 
     @functools.cached_property
     def _replay(self) -> RecordedStep:
-        return RecordedStep()
+        return RecordedStep(follow_edits=True)
 
     @property
     def _call(self) -> str:
@@ -105,9 +105,8 @@ class NativeOptimizer(torch.optim.Optimizer):
             for group in groups
             for param, grad in zip(group.params, group.grads, strict=True)
         ]
-        call = distributed.update(pieces, multiplier, follow_edits=True)
+        distributed.update(pieces, multiplier, follow_edits=True)
         advance_counters(groups, self.state)
-        self._replay.record(call, groups, self.state)
 
     def _name_of(self, culprit: Tensor) -> str:
         name = next(

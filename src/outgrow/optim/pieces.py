@@ -4,7 +4,7 @@ A piece may start at any multiple of `QUANT_BLOCK` in its flattened parameter: t
 """
 
 from outgrow.kernels.gradients import sum_squares
-from outgrow.kernels.masters import join_master, master_dtype, split_master
+from outgrow.kernels.masters import join_master, master_dtype, round_stochastically, split_master
 from outgrow.kernels.quantize import QUANT_BLOCK
 from outgrow.kernels.rules import Piece
 from outgrow.optim.algorithms import Algorithm, Settings, StateSpec
@@ -19,6 +19,7 @@ __all__ = [
     "algorithm_for",
     "join_master",
     "master_dtype",
+    "round_stochastically",
     "split_master",
     "sum_squares",
 ]

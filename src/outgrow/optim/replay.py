@@ -1,91 +1,110 @@
-"""Repeats the last step's native call, for as long as the tensors stay where and what they were.
+"""A step over ordinary tensors that have their state, with no Python statement for each tensor.
 
-With many small tensors, building the call costs several times more than running it. Every step still
-checks every tensor, by comparing descriptions. A replay keeps no tensor alive.
+With many small tensors, building the native call one tensor at a time costs several times more than running it. So all
+are described in one call, and the table is built from that in NumPy. For as long as the descriptions stay the same, the
+last table serves again. No tensor is kept alive.
 """
 
 from array import array
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from itertools import chain, repeat
+from operator import contains, itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outgrow.kernels.describe import describe
-from outgrow.kernels.recording import Recording
+from outgrow.kernels.recording import DescribedGroup, Integers, Recording
 from outgrow.kernels.rules import state_names
-from outgrow.kernels.update import Call, run_call
-from outgrow.optim.state import MASTER, STEP, GroupTensors
+from outgrow.kernels.table import PLAIN
+from outgrow.optim.state import MASTER, STEP, GroupTensors, next_step
 
 States = Mapping[Tensor, Any]
 
 
 class _Operands(NamedTuple):
-    fingerprint: object
-    """All that the table and the counters depend on, but for the gradients' addresses."""
-    grad_addresses: "array[int]"
-    written: list[Tensor]
+    rows: Integers
+    """Describes the gradients, the counters and `written`, in that order."""
+    grads: list[Tensor]
     counters: list[Tensor]
+    written: list[Tensor]
+    """Group by group: the parameters, the masters, and each of the state's arrays."""
+    states: list[list[Any]]
 
 
 class RecordedStep:
-    """One optimizer's last call. Where the parameters with gradients keep changing, recording would only cost time."""
+    """One optimizer's last native call. `follow_edits` is that of `kernels.update`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, follow_edits: bool) -> None:
+        self._follow_edits = follow_edits
         self._recording: Recording | None = None
-        self._fingerprint: object = None
-        self._variants: list[tuple[int, int]] = []  # the group and the step behind each set of coefficients
-        self._param_ids: list[list[int]] | None = None
-        self._steady = True
+        self._fingerprint: object = None  # all that the recording depends on, but for the gradients' addresses
 
     def run(self, groups: Sequence[GroupTensors], states: States, grad_multiplier: float) -> bool:
-        """Makes the step and advances its counters, or changes nothing and returns False. The caller then `record`s."""
-        param_ids = [list(map(id, group.params)) for group in groups]
-        self._steady = self._param_ids in (None, param_ids)
-        self._param_ids = param_ids
-        if self._recording is None or not self._steady or (operands := _operands(groups, states)) is None:
+        """Makes the step and advances its counters, or changes nothing and returns False."""
+        groups = [group for group in groups if group.params]
+        if not groups or (operands := _operands(groups, states)) is None:
             return False
-        if operands.fingerprint != self._fingerprint or not self._recording.admit(operands.grad_addresses):
-            return False
-        variants = [(groups[number].settings, step + 1) for number, step in self._variants]
-        run_call(Call(self._recording.table, [*variants]), grad_multiplier, operands.written)
-        self._variants = [(number, step + 1) for number, step in self._variants]
-        self._recording.count()
+        grad_rows = operands.rows[: len(operands.grads)]
+        grad_addresses = array("q", grad_rows[:, 0].tobytes())
+        grad_rows[:, 0] = 0
+        outline = [(len(group.params), group.settings.rule, group.settings.state_bits) for group in groups]
+        fingerprint = (outline, operands.rows.tobytes())
+        if self._recording is None or fingerprint != self._fingerprint or not self._recording.admit(grad_addresses):
+            self._recording = _record(groups, operands, self._follow_edits)
+            self._fingerprint = fingerprint
+            if self._recording is None or not self._recording.admit(grad_addresses):
+                self._recording = None
+                return False
+        self._recording.run([group.settings for group in groups], grad_multiplier)
+        torch.autograd.graph.increment_version(operands.written)
         return True
-
-    def record(self, call: Call | None, groups: Sequence[GroupTensors], states: States) -> None:
-        """Remembers a call that has just updated `groups`, whose counters have been advanced."""
-        self._recording = None
-        if call is None or not self._steady or (operands := _operands(groups, states)) is None:
-            return
-        if all(counter.dtype is torch.float32 for counter in operands.counters):
-            numbers = {id(group.settings): number for number, group in enumerate(groups)}
-            self._variants = [(numbers[id(settings)], step) for settings, step in call.variants]
-            self._fingerprint = operands.fingerprint
-            self._recording = Recording(call.table, operands.counters)
 
 
 def _operands(groups: Sequence[GroupTensors], states: States) -> _Operands | None:
+    if not PLAIN.issuperset(type(group.params[0]) for group in groups):  # as a rule, the others are not either
+        return None
     written: list[Tensor] = []
     grads: list[Tensor] = []
     counters: list[Tensor] = []
+    all_states = []
     try:
         for group in groups:
-            group_states: list[Any] = list(map(states.get, group.params))
+            group_states: list[Any] = list(map(states.get, group.params, repeat({})))
+            all_states.append(group_states)
             written += group.params
-            written += [state[MASTER] for state in group_states if state and MASTER in state]
+            written += [state[MASTER] for state in group_states if MASTER in state]
             for name in state_names(group.settings):
                 written += map(itemgetter(name), group_states)
             grads += group.grads
             if group.counted:
                 counters += map(itemgetter(STEP), group_states)
-    except (KeyError, TypeError):  # some state is still to be created
+    except KeyError:  # some state is still to be created
         return None
     rows = describe([*grads, *counters, *written])
     if rows is None or any(map(Tensor.is_neg, grads)):
         return None
-    grad_addresses = array("q", rows[: len(grads), 0].tobytes())
-    rows[: len(grads), 0] = 0
-    outline = [(len(group.params), group.settings.rule, group.settings.state_bits) for group in groups]
-    return _Operands((outline, rows.tobytes()), grad_addresses, written, counters)
+    return _Operands(rows, grads, counters, written, all_states)
+
+
+def _record(groups: Sequence[GroupTensors], operands: _Operands, follow_edits: bool) -> Recording | None:
+    grads, counters, written = np.split(operands.rows, np.cumsum([len(operands.grads), len(operands.counters)]))
+    if any(map(Tensor.is_neg, chain(operands.counters, operands.written))):
+        return None
+    counts = np.array([*map(Tensor.item, operands.counters)], np.float32)
+    next_steps = counts.astype(np.int64) + 1
+    described = []
+    for group, states in zip(groups, operands.states, strict=True):
+        count = len(group.params)
+        has_master = np.array([*map(contains, states, repeat(MASTER))])
+        lengths = [count, int(has_master.sum()), *[count] * len(state_names(group.settings))]
+        params, masters, *state, written = np.split(written, np.cumsum(lengths))
+        own_grads, grads = np.split(grads, [count])
+        if group.counted:
+            steps, next_steps = np.split(next_steps, [count])
+        else:
+            steps = np.full(count, next_step(states[0], group))
+        described.append(DescribedGroup(group.settings, own_grads, params, has_master, masters, state, steps))
+    return Recording.of(described, counters, counts, follow_edits)

@@ -50,6 +50,10 @@ class ZeroPartition:
     def numel(self, slab: int) -> int:
         return self.edges[slab][self.index + 1] - self.edges[slab][self.index]
 
+    def start(self, slab: int) -> int:
+        """Where this rank's part of the slab begins, in the whole tensor's memory order."""
+        return self.geometry.bounds[slab] + self.edges[slab][self.index]
+
     def box(self, slab: int) -> Box:
         """This rank's part of the slab, within the whole tensor."""
         box = self.geometry.boxes[slab]

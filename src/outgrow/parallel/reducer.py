@@ -44,7 +44,7 @@ from outgrow.params import (
     stored_gradient,
     whole_source,
 )
-from outgrow.params.gradient import Sum
+from outgrow.params.gradient import Sum, stored_gradient_dtype
 from outgrow.tensor import DTensor
 
 
@@ -55,6 +55,7 @@ class DistributedGrad(Sum):
 
     def __init__(self, weight: Slabs, partition: ZeroPartition | None, name: str) -> None:
         super().__init__(weight.store, weight.geometry, gradient_dtype(weight.dtype), weight.key)
+        self.stored_dtype = stored_gradient_dtype(weight)  # the ranks add it up in `dtype` all the same
         self.partition = partition
         self.name = name
         self.local: Gradient | None = None
@@ -77,7 +78,7 @@ class DistributedGrad(Sum):
         self.rounds = 0
 
     def take_local(self) -> Gradient:
-        local = self.local or Gradient(self.store, self.geometry, self.dtype, (self.key, "grad"))
+        local = self.local or Gradient(self.store, self.geometry, self.stored_dtype, (self.key, "grad"))
         self.local = None
         return local
 
@@ -85,7 +86,7 @@ class DistributedGrad(Sum):
         """This rank's share of the sum, over `divisor`."""
         if self.total is None:
             geometry = self.geometry if self.partition is None else self.partition.shard
-            self.total = Gradient(self.store, geometry, self.dtype, (self.key, "total"))
+            self.total = Gradient(self.store, geometry, self.stored_dtype, (self.key, "total"))
         elif divisor != self._divisor:
             self.total.scale(self._divisor / divisor)
         self._divisor = divisor
@@ -116,8 +117,8 @@ class _Round:
         self._ready: set[DistributedGrad] = set()
         self._bucket: list[_BucketEntry] = []
         self._bucket_bytes = 0
-        # The bucket that is travelling. The last item keeps its tensors in memory.
-        self._in_flight: tuple[Work, list[_BucketEntry], object] | None = None
+        # The bucket that is travelling, the open edits of the slabs that receive it, and the tensors that it sends.
+        self._in_flight: tuple[Work, list[_BucketEntry], contextlib.ExitStack, object] | None = None
         for gradient in self._waiting:
             gradient.round = weakref.ref(self)
 
@@ -147,7 +148,7 @@ class _Round:
         gradient.rounds += 1
         for slab, block in enumerate(local.blocks):
             self._bucket.append(_BucketEntry(gradient, local, slab))
-            self._bucket_bytes += block.nbytes
+            self._bucket_bytes += block.numel * local.dtype.itemsize
             if self._bucket_bytes >= BUCKET_BYTES:
                 self._send()
 
@@ -159,26 +160,29 @@ class _Round:
         self._wait()
         communicator = self._replicas.communicator
         tag = f"the gradients from {bucket[0].gradient.name} on"
+        edits = contextlib.ExitStack()
         if bucket[0].gradient.partition is None:
-            slabs = [local.fetch(slab, Access.UPDATE) for _, local, slab in bucket]
-            self._in_flight = (communicator.all_reduce(slabs, tag=tag, wait=False), bucket, slabs)
+            slabs = [edits.enter_context(local.edit(slab)) for _, local, slab in bucket]
+            self._in_flight = (communicator.all_reduce(slabs, tag=tag, wait=False), bucket, edits, slabs)
         else:
             totals = [(gradient.divided_by(1), slab) for gradient, _, slab in bucket]
             adds = any(total.blocks[slab].residency is not Residency.BLANK for total, slab in totals)
-            out = [total.fetch(slab, Access.UPDATE if adds else Access.REPLACE) for total, slab in totals]
+            access = Access.UPDATE if adds else Access.REPLACE
+            out = [edits.enter_context(total.edit(slab, access)) for total, slab in totals]
             parts = [grad.partition.parts(slab, local.read(slab)) for grad, local, slab in bucket if grad.partition]
             by_rank = list(zip(*parts, strict=True))
             work = communicator.reduce_scatter(by_rank, out, accumulate=adds, tag=tag, wait=False)
-            self._in_flight = (work, bucket, (by_rank, out))
+            self._in_flight = (work, bucket, edits, (by_rank, out))
         if not self._replicas.overlaps:
             self._wait()
 
     def _wait(self) -> None:
         if self._in_flight is None:
             return
-        work, bucket, _tensors = self._in_flight
+        work, bucket, edits, _tensors = self._in_flight
         self._in_flight = None
-        work.wait()
+        with edits:
+            work.wait()
         for gradient, local, slab in bucket:
             # An all-reduce leaves the sum in `local`, which is complete with its last slab.
             if gradient.partition is None and slab == len(local.blocks) - 1:

@@ -40,6 +40,10 @@ class Sharded(Slabs):
         return self.shard
 
     @property
+    def rounds_stochastically(self) -> bool:
+        return self.shard.rounds_stochastically
+
+    @property
     def exact(self) -> Slabs:
         exact = self.shard.exact
         return self if exact is self.shard else Sharded(self.replicas, self.partition, exact, self.name)
@@ -98,7 +102,7 @@ class Replicated(Stored):
 
     @property
     def exact(self) -> Slabs:
-        return self if self.master is None else _ReplicatedMaster(self, self.master)
+        return self if self.master is None and self.rounding_seed is None else _ReplicatedMaster(self)
 
     def add_master(self) -> None:
         if (dtype := pieces.master_dtype(self.dtype)) is not None:
@@ -117,6 +121,7 @@ class Replicated(Stored):
 
     def empty_like(self, key: Hashable = None) -> Slabs:
         twin = Replicated(self.replicas, self.partition, self.name, self.store, self.geometry, self.dtype, key)
+        twin.rounding_seed = self.rounding_seed
         if self.master is not None:
             twin.add_master()
         return twin
@@ -137,6 +142,7 @@ class _OwnedRows(Stored):
         self.blocks = whole.blocks
         self.deferred = whole.deferred
         self.master = whole.master
+        self.rounding_seed = whole.rounding_seed
         self.pinned = whole.pinned
         self._whole = whole
         self._partition = partition
@@ -153,25 +159,25 @@ class _OwnedRows(Stored):
 class _ReplicatedMaster(Master):
     """The fp32 value of a replicated 16-bit weight. Under a partition each rank has the extra bits of its rows."""
 
-    def __init__(self, weight: Replicated, rest: Stored) -> None:
-        super().__init__(weight, rest)
+    def __init__(self, weight: Replicated) -> None:
+        super().__init__(weight)
         self._whole = weight
-        self.collective = weight.partition is not None
+        self.collective = weight.partition is not None and weight.master is not None
 
     def read(self, index: int) -> torch.Tensor:
         whole = self._whole
-        if whole.partition is None:
+        if whole.partition is None or whole.master is None:
             return super().read(index)
         return Sharded(whole.replicas, whole.partition, whole.owned.exact, whole.name).read(index)
 
     def _keep(self, index: int, values: torch.Tensor) -> None:
         whole = self._whole
         whole.replicas.check_write(whole.name, values)
-        if whole.partition is None:
+        if whole.partition is None or whole.master is None:
             return super()._keep(index, values)
-        rest = scratch(self.store, len(values), self._rest.dtype, (self.key, "rest"))
+        rest = scratch(self.store, len(values), whole.master.dtype, (self.key, "rest"))
         pieces.split_master(values, whole.fetch(index, Access.REPLACE), rest)
-        self._rest.fetch(index, Access.REPLACE).copy_(whole.partition.mine(index, rest))
+        whole.master.fetch(index, Access.REPLACE).copy_(whole.partition.mine(index, rest))
 
 
 class TensorParallelSlabs(Slabs):
@@ -215,9 +221,10 @@ def owned_slabs(source: Slabs) -> tuple[Slabs, tuple[Box, ...]]:
     if isinstance(source, TensorParallelSlabs):
         slabs, boxes = owned_slabs(source._piece)
         return slabs, tuple(box.inside(source.box) for box in boxes)
+    owned = source.owned if source.rounds_stochastically else source.owned.exact
     if isinstance(source, Sharded | Replicated) and source.partition is not None:
-        return source.owned.exact, source.partition.boxes
-    return source.owned.exact, source.geometry.boxes
+        return owned, source.partition.boxes
+    return owned, source.geometry.boxes
 
 
 def exact_source(tensor: torch.Tensor) -> Slabs | None:

@@ -2,13 +2,16 @@
 
 A layer's backward does not compute its weight's gradient. It returns a `Gradient` that only lists `LazyGrad`s, the
 terms of a sum. When autograd adds that to `.grad`, each term is computed slab by slab, straight into the stored slabs.
+
+With `master_bits=16` the slabs are stored in bf16. The gradient still reads as fp32, and its terms add up in that.
 """
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,6 +30,11 @@ _MOST_PENDING_TERMS = 3
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     """Gradients of 16-bit weights add up in fp32, where small ones are not lost and unscaled ones do not underflow."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def stored_gradient_dtype(weight: Slabs) -> torch.dtype:
+    """The dtype in which the store keeps a weight's `.grad`."""
+    return weight.dtype if weight.rounds_stochastically else gradient_dtype(weight.dtype)
 
 
 def blend(out: torch.Tensor, value: torch.Tensor, alpha: float, beta: float) -> None:
@@ -77,10 +85,13 @@ class Gradient(Stored, Sum):
     """A weight's gradient on this rank.
 
     `in_flight` is true while autograd passes it between nodes, and false once it is a parameter's `.grad`.
+    `fetch` gives a slab in `stored_dtype`. `read` and `edit` give it in `dtype`, which is at least fp32.
     """
 
-    def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
-        super().__init__(store, geometry, dtype, "gradients", key)
+    def __init__(self, store: Store, geometry: Geometry, stored_dtype: torch.dtype, key: Hashable = None) -> None:
+        super().__init__(store, geometry, stored_dtype, "gradients", key)
+        self.stored_dtype = stored_dtype
+        self.dtype = gradient_dtype(stored_dtype)
         self.in_flight = False
         self.is_running_sum = False  # whether autograd's `a + b` may add to it in place
         self._pending: Sequence[LazyGrad] = ()
@@ -132,9 +143,14 @@ class Gradient(Stored, Sum):
             self._factors[index] = 1.0
             self._squares[index] = None
             with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
+                total = flat if flat.dtype == self.dtype else self._scratch(index)
+                if beta and total is not flat:
+                    total.copy_(flat)
                 for term in touching:
-                    term.add(index, self.geometry.shaped(index, flat), term.alpha, beta)
+                    term.add(index, self.geometry.shaped(index, total), term.alpha, beta)
                     beta = 1.0
+                if total is not flat:
+                    flat.copy_(total)
             if (self.store.has_evicted or self.store.device_budget) and not self.in_flight:
                 # Now, while the slab is at hand: the step's norm then reads nothing from disk.
                 self._squares[index] = self._sum_squares(flat)
@@ -145,7 +161,7 @@ class Gradient(Stored, Sum):
             self.fetch(index, Access.REPLACE).zero_()
 
     def empty_like(self, key: Hashable = None) -> Gradient:
-        return Gradient(self.store, self.geometry, self.dtype, key)
+        return Gradient(self.store, self.geometry, self.stored_dtype, key)
 
     def scale(self, factor: float) -> None:
         """Multiplies by a positive, finite `factor`, when each slab is next touched."""
@@ -166,12 +182,29 @@ class Gradient(Stored, Sum):
         self._squares[index] = known * factor**2 if known is not None and access is Access.READ else None
         return flat if factor == 1 else flat.mul_(factor)
 
+    def read(self, index: int) -> torch.Tensor:
+        if self.stored_dtype == self.dtype:
+            return self.fetch(index, Access.READ)
+        self._compute()
+        # The factor stays pending: in the stored slab it would round again.
+        values = self._scratch(index).copy_(self.store.fetch(self.blocks[index], Access.READ))
+        return values if self._factors[index] == 1 else values.mul_(self._factors[index])
+
+    @contextlib.contextmanager
+    def edit(self, index: int, access: Access = Access.UPDATE) -> Iterator[torch.Tensor]:
+        if self.stored_dtype == self.dtype:
+            yield self.fetch(index, access)
+            return
+        values = self._scratch(index) if access is Access.REPLACE else self.read(index)
+        yield values
+        self.fetch(index, Access.REPLACE).copy_(values)
+
     def sum_squares(self) -> float:
         self._compute()
         total: float | torch.Tensor = 0.0
         for index, known in enumerate(self._squares):
             if known is None:
-                known = self._squares[index] = self._sum_squares(self.read(index))
+                known = self._squares[index] = self._sum_squares(self.store.fetch(self.blocks[index], Access.READ))
             total = total + known * self._factors[index] ** 2
         return float(total)
 
@@ -179,4 +212,4 @@ class Gradient(Stored, Sum):
         if self.store.accelerator is None:
             return pieces.sum_squares([flat])[0]
         # Left as a tensor, since reading a GPU's number waits for the GPU.
-        return torch.linalg.vector_norm(flat).double().square()  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm(flat, dtype=self.dtype).double().square()  # type: ignore[no-any-return]

@@ -15,8 +15,9 @@ from outgrow import _torch
 from outgrow._torch import DisableTorchFunctionSubclass
 from outgrow.errors import OutgrowError
 from outgrow.memory import Access
+from outgrow.params.codecs import held_here
 from outgrow.params.geometry import span
-from outgrow.params.gradient import Gradient, LazyGrad, gradient_dtype
+from outgrow.params.gradient import Gradient, LazyGrad, gradient_dtype, stored_gradient_dtype
 from outgrow.params.slabs import Slabs, Stored
 
 
@@ -148,7 +149,7 @@ class Handle(torch.Tensor):
     def data_ptr(self) -> int:
         """Keeps the data in memory from now on, since nothing tells when the address is no longer used."""
         source = self.source
-        if not isinstance(source, Stored) or len(source.geometry) > 1:
+        if not isinstance(source, Stored) or len(source.geometry) > 1 or source.blocks[0].dtype != source.dtype:
             self.storage()
         source.pinned = source.fetch(0, Access.UPDATE)
         return self.view_of(source.pinned, 0).data_ptr()
@@ -197,6 +198,9 @@ class Handle(torch.Tensor):
 
 def _copy_of(source: Slabs) -> Slabs:
     twin = source.empty_like()
+    if twin.rounds_stochastically:  # a moving average needs all 32 bits, or its small steps round to nothing
+        held_here(twin).rounding_seed = None
+        held_here(twin).add_master()
     if twin.exact.collective and not twin.collective:
         # ZeRO stages 1 and 2 shard the master alone. The copy gets all of it, which a moving average reads.
         twin = Stored(source.store, source.geometry, source.dtype, "weights")
@@ -241,7 +245,7 @@ def stored_gradient(source: Slabs, value: torch.Tensor) -> Gradient:
     given = whole_source(value)
     if isinstance(given, Gradient) and not given.in_flight and given.geometry == source.geometry:
         return given
-    gradient = Gradient(source.store, source.geometry, gradient_dtype(source.dtype), (source.key, "grad"))
+    gradient = Gradient(source.store, source.geometry, stored_gradient_dtype(source), (source.key, "grad"))
     gradient.add(terms_of(value.to_dense() if value.is_sparse else value, source))
     return gradient
 
@@ -279,7 +283,8 @@ def _rebind(handle: Handle, value: torch.Tensor) -> None:
 
 
 def _kind(source: Slabs) -> tuple[object, ...]:
-    return type(source), source.geometry, source.dtype, source.exact.dtype, source.owned.geometry
+    precision = (source.dtype, source.exact.dtype, source.rounds_stochastically)
+    return type(source), source.geometry, precision, source.owned.geometry
 
 
 def _refuse_conversion(parameter: torch.Tensor, converted: torch.Tensor) -> bool:

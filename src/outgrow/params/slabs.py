@@ -1,6 +1,7 @@
 """Where a handle's elements come from, one slab at a time.
 
 A weight that trains in 16 bits has an fp32 master. The 16-bit weight is part of it, and only the rest is stored beside.
+With `master_bits=16` there is no rest, and each update rounds stochastically (`step/rounding.py`).
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ class Slabs(ABC):
     collective = False
     """Whether every rank must read the same slabs, in the same order."""
     turn: Turn | None = None
+    on_compute: Callable[[int], None] | None = None
+    """Is told the length of each slab that an operator of the model is about to read."""
 
     def __init__(self, store: Store, geometry: Geometry, dtype: torch.dtype, key: Hashable = None) -> None:
         self.store = store
@@ -62,6 +65,8 @@ class Slabs(ABC):
 
     def read_for_compute(self, index: int) -> torch.Tensor:
         """`read`, for an operator of the model."""
+        if self.on_compute is not None:
+            self.on_compute(self.geometry.boxes[index].numel)
         if self.turn is not None and self.collective:
             return self.turn.read(self, index)
         return self.read(index)
@@ -82,6 +87,11 @@ class Slabs(ABC):
     def owned(self) -> Slabs:
         """The part that this rank updates."""
         return self
+
+    @property
+    def rounds_stochastically(self) -> bool:
+        """Whether this is a weight that trains in bf16 alone."""
+        return False
 
     @property
     def exact(self) -> Slabs:
@@ -156,6 +166,7 @@ class Stored(Slabs):
         ]
         self.deferred: dict[int, Callable[[], None]] = {}
         self.master: Stored | None = None  # the part of the fp32 master that the 16-bit weight lacks
+        self.rounding_seed: int | None = None  # set for a weight that trains without that part
         self.pinned: torch.Tensor | None = None  # held because somebody has its address
 
     def __del__(self) -> None:
@@ -179,8 +190,12 @@ class Stored(Slabs):
         return contextlib.nullcontext(self.fetch(index, access))
 
     @property
+    def rounds_stochastically(self) -> bool:
+        return self.rounding_seed is not None
+
+    @property
     def exact(self) -> Slabs:
-        return self if self.master is None else Master(self, self.master)
+        return self if self.master is None and self.rounding_seed is None else Master(self)
 
     def add_master(self) -> None:
         """Gives a 16-bit tensor the rest of its fp32 value. Both are to be filled through `exact`."""
@@ -189,23 +204,23 @@ class Stored(Slabs):
 
     def empty_like(self, key: Hashable = None) -> Slabs:
         twin = Stored(self.store, self.geometry, self.dtype, self.kind, key)
+        twin.rounding_seed = self.rounding_seed
         if self.master is not None:
             twin.add_master()
         return twin
 
 
 class Master(Slabs):
-    """The fp32 value of a 16-bit weight. An edit rounds to the weight and keeps the rest."""
+    """The fp32 value of a 16-bit weight. An edit rounds to the weight and keeps the rest, if it has one."""
 
-    def __init__(self, weight: Stored, rest: Stored) -> None:
+    def __init__(self, weight: Stored) -> None:
         super().__init__(weight.store, weight.geometry, torch.float32, (weight.key, "exact"))
         self._weight = weight
-        self._rest = rest
 
     def read(self, index: int) -> torch.Tensor:
         weight = self._weight.read(index)
         values = self._scratch(index)
-        pieces.join_master(weight, self._rest.read(index), values)
+        pieces.join_master(weight, self._rest(index, Access.READ), values)
         return values
 
     @contextlib.contextmanager
@@ -218,4 +233,7 @@ class Master(Slabs):
         return self._weight.state(geometry, dtype, key, fill)
 
     def _keep(self, index: int, values: torch.Tensor) -> None:
-        pieces.split_master(values, self._weight.fetch(index, Access.REPLACE), self._rest.fetch(index, Access.REPLACE))
+        pieces.split_master(values, self._weight.fetch(index, Access.REPLACE), self._rest(index, Access.REPLACE))
+
+    def _rest(self, index: int, access: Access) -> torch.Tensor | None:
+        return None if self._weight.master is None else self._weight.master.fetch(index, access)

@@ -1,7 +1,8 @@
 """Keeps a step that goes past the prepared optimizer from giving other numbers.
 
 The user's own optimizer forwards its calls to the prepared one. Any other optimizer may update a prepared model, since
-`.grad` is the true gradient, unless it would miss the clipping or the check for overflow. Then it is refused.
+`.grad` is the true gradient, unless it would miss the clipping, the check for overflow or the stochastic rounding.
+Then it is refused.
 """
 
 from __future__ import annotations
@@ -98,7 +99,8 @@ class StepGuard:
                 model = model_of(param)
                 if model is not None and not model.updating and param in model.guarded:
                     raise OutgrowError(
-                        f"{type(optimizer).__name__}.step() would update a prepared model without its max_grad_norm "
-                        "or its check for overflow. Call step() on the optimizer that og.prepare() returned. For "
-                        "several optimizers, pass them all: og.prepare(model, [first, second])."
+                        f"{type(optimizer).__name__}.step() would update a prepared model without its max_grad_norm, "
+                        "its check for overflow or the rounding of master_bits=16. Call step() on the optimizer that "
+                        "og.prepare() returned. For several optimizers, pass them all: og.prepare(model, [first, "
+                        "second])."
                     )

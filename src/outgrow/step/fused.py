@@ -33,6 +33,7 @@ from outgrow.optim.state import (
 )
 from outgrow.parallel import Replicated, Sharded, local_part, shaped_like
 from outgrow.params import Geometry, Handle, Slabs, Stored, stored_gradient, storing_results, whole_source
+from outgrow.step.rounding import StochasticRounding
 
 _BATCH_BYTES = 32 * MIB
 
@@ -50,6 +51,7 @@ class _Update:
     state: dict[str, Stored]
     on_tear: Callable[[], None]
     index: int = 0
+    noise: int | None = None
 
     @property
     def _touched(self) -> list[Stored]:
@@ -89,7 +91,8 @@ class _Update:
 
         master = None if self.weight.master is None else slab(self.weight.master)
         state = {name: slab(slabs) for name, slabs in self.state.items()}
-        return pieces.Piece(slab(self.weight), slab(self.grad, Access.READ), master, state, self.step, self.settings)
+        weight = slab(self.weight)
+        return pieces.Piece(weight, slab(self.grad, Access.READ), master, state, self.step, self.settings, self.noise)
 
 
 def _owned(slabs: Slabs) -> Stored:
@@ -101,11 +104,14 @@ def _owned(slabs: Slabs) -> Stored:
 class FusedStep:
     """An `UpdateRule` whose state has `torch.optim`'s names. That of a stored parameter is in handles."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, store: Store, on_tear: Callable[[], None]) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, store: Store, rounding: StochasticRounding, on_tear: Callable[[], None]
+    ) -> None:
         self._optimizer = optimizer
         self._store = store
         self._on_tear = on_tear
-        self._replay = RecordedStep()
+        self._rounding = rounding
+        self._replay = RecordedStep(follow_edits=False)
 
     @functools.cached_property
     def _algorithm(self) -> pieces.Algorithm:
@@ -116,7 +122,8 @@ class FusedStep:
 
     def update(self, groups: Sequence[ParamGroup], grad_multiplier: float) -> None:
         present = groups_of(groups, self._algorithm)
-        if not self._replay.run(present, self._optimizer.state, grad_multiplier):
+        on_host = not isinstance(self._store, DeviceStore)
+        if not on_host or not self._replay.run(present, self._optimizer.state, grad_multiplier):
             self._update(present, grad_multiplier)
 
     @torch.no_grad()
@@ -137,17 +144,15 @@ class FusedStep:
                 updates += self._slab_updates(param, weight, local_part(grad), group, multiplier)
                 if isinstance(weight, Replicated):
                     replicated.append(weight)
-        call = None
         if isinstance(self._store, DeviceStore):
             self._run_on_device(self._store, plain, updates, multiplier)
         else:
-            call = self._algorithm.update(plain, multiplier)
+            self._algorithm.update(plain, multiplier)
             self._run(updates, multiplier)
         if replicated:
             slabs = (parts for weight in replicated for parts in weight.slabs_to_exchange())
             replicated[0].replicas.exchange(slabs, "the updated weights")
         advance_counters(groups, states)
-        self._replay.record(None if updates else call, groups, states)
 
     def _slab_updates(
         self, param: torch.Tensor, weight: Slabs, grad: torch.Tensor, group: GroupTensors, multiplier: float
@@ -162,7 +167,7 @@ class FusedStep:
         first = _Update(
             self._algorithm, group.settings, step, multiplier, _owned(weight), _owned(gradient), arrays, self._on_tear
         )
-        return [replace(first, index=index) for index in range(len(weight.geometry))]
+        return [replace(first, index=index, noise=noise) for index, noise in enumerate(self._rounding.noises(weight))]
 
     def _run(self, updates: Sequence[_Update], multiplier: float) -> None:
         batch: list[pieces.Piece] = []
@@ -173,7 +178,7 @@ class FusedStep:
                 update.defer()
                 continue
             batch.append(update.fetch())
-            nbytes += batch[-1].grad.nbytes
+            nbytes += batch[-1].grad.numel() * update.grad.dtype.itemsize
             if nbytes > limit and self._store.disk is not None:
                 self._algorithm.update(batch, multiplier)
                 batch = []

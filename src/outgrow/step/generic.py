@@ -20,6 +20,7 @@ from outgrow.parallel import ParallelState, exact_source, local_part
 from outgrow.params import HALF, Handle, storing_results, whole_source
 from outgrow.step.bypass import own_methods
 from outgrow.step.gradients import scale_gradients
+from outgrow.step.rounding import StochasticRounding
 from outgrow.tensor import DTensor
 
 _OUR_ATTRIBUTES = ("source", "stands_in", "_is_param")
@@ -28,10 +29,17 @@ _OUR_ATTRIBUTES = ("source", "stands_in", "_is_param")
 class GenericStep:
     """An `UpdateRule` that accepts every group."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, store: Store, parallel: ParallelState | None) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        store: Store,
+        parallel: ParallelState | None,
+        rounding: StochasticRounding,
+    ) -> None:
         self._optimizer = optimizer
         self._store = store
         self._parallel = parallel
+        self._rounding = rounding
 
     def accepts(self, group: ParamGroup) -> bool:
         return True
@@ -43,7 +51,7 @@ class GenericStep:
         if len(groups) < len(all_groups):
             self._optimizer.param_groups = list(groups)
         try:
-            with self._stepping():
+            with self._rounding.lending_masters(params), self._stepping():
                 self._optimizer.step()
         finally:
             if len(groups) < len(all_groups):
@@ -59,7 +67,7 @@ class GenericStep:
             inside.enter_context(self._stepping())
             return loss
 
-        with contextlib.ExitStack() as inside:
+        with self._rounding.lending_masters(parameters_of(self._optimizer)), contextlib.ExitStack() as inside:
             inside.enter_context(self._stepping())
             return self._optimizer.step(closure)
 

@@ -36,11 +36,13 @@ from outgrow.step.fused import FusedStep
 from outgrow.step.generic import GenericStep, as_one_tensor, make_state_plain, on_masters
 from outgrow.step.generic import parameters_of as parameters_of
 from outgrow.step.gradients import UsedGradients, clear_gradients, scale_gradients, sum_squares
+from outgrow.step.rounding import StochasticRounding, train_without_master
 from outgrow.step.rules import UpdateRule, assign, rules_for
 
 MOST_HOPELESS_SKIPS = 20
 """So many skipped steps in a row, at a loss scale that cannot go lower, end in an error."""
 _OUTSIDE = "a tensor outside the model"
+_OUR_KEYS = {"masters", "loss_scale", "rounding_step"}  # of a state dict
 _STATE_DICT_HOOKS = {f"_optimizer_{load}state_dict_{when}_hooks" for load in ("", "load_") for when in ("pre", "post")}
 
 
@@ -92,10 +94,13 @@ class PreparedOptimizer(torch.optim.Optimizer):
         self._max_grad_norm = max_grad_norm or (inner.max_grad_norm if isinstance(inner, NativeOptimizer) else None)
         self._check = GradientCheck(MOST_HOPELESS_SKIPS)
         self._used = UsedGradients([])
+        self._rounds = plan.options.master_bits == 16
+        self._rounding = StochasticRounding()
         # The base class sets up its hooks here as it does in __init__, without emptying the groups.
         torch.optim.Optimizer.__setstate__(self, {})
 
-        self._rules = rules_for(inner, store, backward.parallel, functools.partial(setattr, self, "torn", True))
+        on_tear = functools.partial(setattr, self, "torn", True)
+        self._rules = rules_for(inner, store, backward.parallel, self._rounding, on_tear)
         self._adopt_state()
         if not any(isinstance(rule, GenericStep) for rule in self._assigned()):
             # Its step() is never called, so its hooks become ours.
@@ -118,7 +123,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         self._undo = contextlib.ExitStack()
         self._undo.callback(backward.close)
         self._undo.callback(Forwarding(inner, self).remove)
-        if backward.is_scaled or self._max_grad_norm is not None:
+        if backward.is_scaled or self._rounds or self._max_grad_norm is not None:
             self._undo.callback(StepGuard.hold_for(self))
 
     def _claim(self, params: list[Tensor]) -> None:
@@ -127,6 +132,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self._backward.guarded.update(params)
         elif self._max_grad_norm is not None:
             self._backward.guarded.update(parameters_of(self._inner))
+        self._backward.guarded.update(filter(_rounds_stochastically, params))
         if self._reducer is not None:
             self._reducer.enrol([(self._names.get(param, _OUTSIDE), param) for param in params], self._accumulation)
 
@@ -200,6 +206,15 @@ class PreparedOptimizer(torch.optim.Optimizer):
         if state is not None and scale.rules.dynamic:
             scale.value, scale.good_steps, scale.overflows = state
 
+    @property
+    def rounding_step(self) -> int | None:
+        """What the stochastic rounding of `master_bits=16` goes on from. With fp32 masters there is none."""
+        return self._rounding.step if self._rounds else None
+
+    @rounding_step.setter
+    def rounding_step(self, step: int | None) -> None:
+        self._rounding.step = step or 0
+
     def backward(self, loss: Tensor, weight: float | Tensor | None = None, *, retain_graph: bool = False) -> None:
         """Scales and back-propagates. Calls add up; with `weight`, the step uses their weighted mean."""
         self._check_not_released()
@@ -267,6 +282,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 self.torn = True
                 for rule, groups in assigned.items():
                     rule.update(groups, multiplier)
+            self._rounding.step += 1
         self.torn = was_torn
         return loss
 
@@ -341,9 +357,11 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 raise InputError("add_param_group(): another of the model's optimizers has one of these parameters.")
         if self._parallel is not None:
             self._parallel.group.broadcast([p for p in params if p not in self._backward.owners], "a new group")
-        self._claim(params)
         for param in params:
+            if self._rounds and param in self._names:
+                train_without_master(param, self._names[param])
             _give_master(param)
+        self._claim(params)
 
     def state_dict(self) -> dict[str, Any]:
         """In the form that the user's optimizer saves. Stored tensors are handles, which pickle as plain ones."""
@@ -351,11 +369,13 @@ class PreparedOptimizer(torch.optim.Optimizer):
             for rule, groups in self._assigned().items():
                 stack.enter_context(rule.saving(groups))
             saved: dict[str, Any] = map_tensors(as_one_tensor, self._inner.state_dict())
-        sources = {at: exact_source(p) for at, p in enumerate(parameters_of(self._inner)) if p.dtype in HALF}
+        sources = {at: exact_source(p) for at, p in enumerate(parameters_of(self._inner)) if _may_have_master(p)}
         if masters := {at: Handle(source) for at, source in sources.items() if source is not None}:
             saved["masters"] = masters
         if self.scale_state is not None:
             saved["loss_scale"] = self.scale_state
+        if self.rounding_step is not None:
+            saved["rounding_step"] = self.rounding_step
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -363,13 +383,14 @@ class PreparedOptimizer(torch.optim.Optimizer):
         with on_masters(self.inner), contextlib.ExitStack() as stack:
             for rule, groups in self._assigned().items():
                 stack.enter_context(rule.loading(groups))
-            self._inner.load_state_dict({key: state_dict[key] for key in state_dict.keys() - {"masters", "loss_scale"}})
+            self._inner.load_state_dict({key: state_dict[key] for key in state_dict.keys() - _OUR_KEYS})
         self._adopt_state()
         for at, param in enumerate(parameters_of(self._inner)):
             saved = state_dict.get("masters", {}).get(at, state_dict["state"].get(at, {}).get(MASTER))
-            if saved is not None and param.dtype in HALF and (master := exact_source(param)) is not None:
+            if saved is not None and _may_have_master(param) and (master := exact_source(param)) is not None:
                 refine(master, saved, param.dtype)
         self.scale_state = state_dict.get("loss_scale")
+        self.rounding_step = state_dict.get("rounding_step")
 
     def complete_stored_state(self, param: Tensor, state: dict[str, Any], settings: Settings) -> bool:
         """Adds blank state in the store to `state`, if that is where `param` is."""
@@ -392,6 +413,15 @@ class PreparedOptimizer(torch.optim.Optimizer):
         if self._reducer is not None:
             self._reducer.close()
         self._released = True
+
+
+def _rounds_stochastically(param: Tensor) -> bool:
+    weight = whole_source(local_part(param))
+    return weight is not None and weight.rounds_stochastically
+
+
+def _may_have_master(param: Tensor) -> bool:
+    return param.dtype in HALF and not _rounds_stochastically(param)
 
 
 def _give_master(param: Tensor) -> None:

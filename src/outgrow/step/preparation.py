@@ -16,6 +16,7 @@ from outgrow.precision.scaler import LossScaler, Scale
 from outgrow.step.backward import ModelBackward
 from outgrow.step.generic import elementwise_state as elementwise_state
 from outgrow.step.optimizer import PreparedOptimizer, parameters_of, prepared_from
+from outgrow.step.rounding import train_without_master
 
 
 def prepare_optimizers(
@@ -37,6 +38,9 @@ def prepare_optimizers(
     if scaler is None and plan.precision == "fp16":
         scaler = LossScaler()
     backward = ModelBackward(Scale.start(scaler), parallel)
+    for param, placement in zip(model.parameters(), plan.placements, strict=True):
+        if placement.trains and plan.options.master_bits == 16:
+            train_without_master(param, placement.name)
     for optimizer in optimizers:
         _convert_state(optimizer)
     return [PreparedOptimizer(each, model, backward, store, plan, max_grad_norm, after_step) for each in optimizers]

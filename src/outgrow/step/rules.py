@@ -13,6 +13,7 @@ from outgrow.optim.state import ParamGroup
 from outgrow.parallel import ParallelState
 from outgrow.step.fused import FusedStep
 from outgrow.step.generic import GenericStep
+from outgrow.step.rounding import StochasticRounding
 
 
 class UpdateRule(Protocol):
@@ -35,10 +36,14 @@ class UpdateRule(Protocol):
 
 
 def rules_for(
-    optimizer: torch.optim.Optimizer, store: Store, parallel: ParallelState | None, on_tear: Callable[[], None]
+    optimizer: torch.optim.Optimizer,
+    store: Store,
+    parallel: ParallelState | None,
+    rounding: StochasticRounding,
+    on_tear: Callable[[], None],
 ) -> list[UpdateRule]:
     """Every rule, in the order of preference. One that defers work calls `on_tear` if that fails half-way."""
-    return [FusedStep(optimizer, store, on_tear), GenericStep(optimizer, store, parallel)]
+    return [FusedStep(optimizer, store, rounding, on_tear), GenericStep(optimizer, store, parallel, rounding)]
 
 
 def assign(rules: Sequence[UpdateRule], groups: Sequence[ParamGroup]) -> dict[UpdateRule, list[ParamGroup]]:
