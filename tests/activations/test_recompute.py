@@ -18,6 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import outgrow as og
 from outgrow.activations import recompute
+from outgrow.engine.forward import ForwardContext
+from outgrow.memory import Store
 from tests.activations.blocks import Block, squares, stacked, two_layers
 from tests.support import tiny, zoo
 from tests.support.twins import TIERS, Twins, data, ids
@@ -360,3 +362,32 @@ def test_a_16_bit_model_whose_inputs_are_wider_only_at_times(reruns):
         optimizer.zero_grad()
     assert_close(*gradients, rtol=0, atol=0)
     assert len(reruns) == 4
+
+
+def _adapted_last_layer(self, x):
+    inner = self.first(x).tanh()
+    return x + 0.5 * (self.second(inner) + self.held(inner))
+
+
+def _uses_its_last_result_off_the_graph(self, x):
+    result = self.second(self.first(x).tanh())
+    return result + self.held(result.detach())
+
+
+@pytest.mark.parametrize(("body", "reads"), [(_adapted_last_layer, 2), (_uses_its_last_result_off_the_graph, 3)])
+def test_a_second_run_reads_no_weight_for_a_result_that_nothing_saves(body, reads, monkeypatch):
+    twins = Twins(stacked(body, lambda: nn.Linear(16, 16)), activations="recompute", host_cache=0)
+    weight = twins.model[1].second.weight.source
+    calls = []
+    monkeypatch.setattr(weight, "read_for_matmul", lambda index: calls.append(index) or weight.read(index))
+    twins.backward(squares)
+    twins.check_gradients()
+    assert calls.count(0) == reads
+
+
+def test_the_last_blocks_can_be_kept():
+    runs = []
+    model = nn.Sequential(*(Block(lambda self, x: runs.append(self) or two_layers(self, x)) for _ in range(3)))
+    ForwardContext(Store(), "recompute", None, None, None, None, kept_blocks=2).install(model, contextlib.ExitStack())
+    squares(model).backward()
+    assert runs == [*model, model[0]]

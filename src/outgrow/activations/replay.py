@@ -31,6 +31,7 @@ _LARGEST_COPIED_BYTES = 1024
 _CONTAINERS = frozenset((list, set, dict, OrderedDict, defaultdict, deque))
 _NOT_SEARCHED = frozenset((*vars(nn.Module()), "forward"))
 _SEARCH_DEPTH = 5
+_IS_ARGUMENT = "_outgrow_argument"
 
 
 class NotReplayable(Exception):
@@ -109,6 +110,11 @@ def save_outside(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return partial(unpack, pack(tensor))
 
 
+def is_argument(tensor: torch.Tensor) -> bool:
+    """For a pack hook: whether a `Replay` is saving `tensor`, before its call."""
+    return _IS_ARGUMENT in vars(tensor)
+
+
 def _save_input(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     """A function that gives the second call its own version of an argument."""
     requires_grad = tensor.requires_grad
@@ -118,7 +124,9 @@ def _save_input(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         return lambda: tensor
     # `.data` has a version counter of its own. Other blocks may write to their parts of a cache that this one only
     # passes by, and a write to a tensor that it does use shows in the checksums.
-    restore = save_outside(tensor.detach() if isinstance(tensor, DTensor) else tensor.data)
+    alias = tensor.detach() if isinstance(tensor, DTensor) else tensor.data
+    vars(alias)[_IS_ARGUMENT] = True
+    restore = save_outside(alias)
     return lambda: restore().detach().requires_grad_(requires_grad)
 
 

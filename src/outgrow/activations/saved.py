@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from outgrow import _torch
+from outgrow.kernels.launch import dry_run
 from outgrow.tensor import DTensor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -76,6 +77,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def checksum(tensor: torch.Tensor) -> int | torch.Tensor:
     """A hash of a plain tensor's bits, in their order in memory. On a GPU it is a tensor, so the host need not wait."""
+    if dry_run.get():
+        return 0
     if not tensor.is_contiguous():
         # A transposed or broadcast tensor is read where it is. Only one with gaps is copied.
         dims = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)

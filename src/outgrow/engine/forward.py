@@ -16,28 +16,34 @@ import torch
 from torch import nn
 
 from outgrow._nested import mapped_arguments, tensors_in
-from outgrow._torch import disable_dynamo, in_backward
+from outgrow._torch import disable_dynamo, in_backward, in_transform
 from outgrow.activations.recompute import choose_blocks, recompute
 from outgrow.activations.spill import ActivationStore
+from outgrow.activations.tiles import in_tiles, tile_rows
 from outgrow.activations.turns import running_micro_batch
 from outgrow.errors import OutgrowError
 from outgrow.fused.stand_in import StandIn
+from outgrow.fused.tokenwise import is_tokenwise
 from outgrow.memory import MIB, Store
 from outgrow.parallel import ParallelState
 from outgrow.params import HALF, computing_in_16_bits, new_key
+from outgrow.params.experts import is_stack_of_experts, stream_experts
 from outgrow.precision.casts import cast, converter
 from outgrow.precision.promotion import PromoteDtypes
 
 _ROOMY_BYTES = 64 * MIB
 # The contexts whose outermost call is under way, in this thread.
 _entered: ContextVar[frozenset[ForwardContext]] = ContextVar("entered", default=frozenset())
+# Inside a tile nothing is tiled again, and no micro-batch waits for the others.
+_in_tile = ContextVar("in_tile", default=False)
 
 
 class ForwardContext:
     """The setting in which one model's forward runs.
 
     `dtype` is what it computes in, or None for a model that came in fp32 and stays so. Inputs are moved to `device`,
-    unless that is None. `patches` is held so that a deep copy of the model keeps its own in place.
+    unless that is None. `patches` is held so that a deep copy of the model keeps its own in place. With
+    "recompute", the last `kept_blocks` blocks run only once.
     """
 
     def __init__(
@@ -48,12 +54,16 @@ class ForwardContext:
         device: torch.device | None,
         parallel: ParallelState | None,
         patches: object,
+        kept_blocks: int = 0,
     ) -> None:
         self.store = store
         self.activations = activations
         self.dtype = dtype
         self.device = device
         self.parallel = parallel
+        self.kept_blocks = kept_blocks
+        # Tiles cost a second run, which only pays where memory is short.
+        self.tiles = activations in ("spill", "recompute") or (activations == "auto" and store.spills)
         self._patches = patches
         self._saved = ActivationStore(store)
         self._stepped = False
@@ -62,7 +72,9 @@ class ForwardContext:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ForwardContext:
         patches = copy.deepcopy(self._patches, memo)
-        return ForwardContext(self.store, self.activations, self.dtype, self.device, self.parallel, patches)
+        return ForwardContext(
+            self.store, self.activations, self.dtype, self.device, self.parallel, patches, self.kept_blocks
+        )
 
     def __reduce__(self) -> Any:
         raise OutgrowError(
@@ -77,6 +89,7 @@ class ForwardContext:
         if self.activations == "keep" and not any((self.store.spills, self.dtype, self.device, self.parallel)):
             return
         blocks = choose_blocks(model) if self.activations == "recompute" else {}
+        blocks = dict(list(blocks.items())[: max(0, len(blocks) - self.kept_blocks)])
         for module in model.modules():
             if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
                 continue
@@ -162,6 +175,10 @@ class _Forward(StandIn):
         self.context = context
         self.in_fp32 = in_fp32
         self.block_name = block_name  # None unless it is recomputed
+        # Somebody else's `forward` may do more than the module's own.
+        self.has_experts = (
+            is_stack_of_experts(module) and getattr(self.__wrapped__, "__func__", None) is type(module).forward
+        )
         self.key = new_key()
         self._was_outermost = False
 
@@ -183,7 +200,7 @@ class _Forward(StandIn):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         store = self.context.store
         block_name = self.block_name
-        if (batch := running_micro_batch(store)) is not None:
+        if not _in_tile.get() and (batch := running_micro_batch(store)) is not None:
             block_name = batch.enter(self.module, (args, kwargs), block_name)
         with ExitStack() as stack:
             if self.in_fp32:
@@ -191,12 +208,33 @@ class _Forward(StandIn):
                 stack.enter_context(torch.autocast(store.device.type, enabled=False))
             if any(budget.profiling for budget in store.budgets):
                 store.settle()
+            distributed = self.context.parallel is not None
+            if self.context.tiles and len(args) == 1 and not kwargs and (rows := self._tile_rows(args[0])):
+                name = block_name or "in tiles"
+                return in_tiles(self.module, name, self._forward_tile, args[0], rows, distributed=distributed)
             if block_name is not None:
-                distributed = self.context.parallel is not None
                 return recompute(self.module, block_name, self._forward, args, kwargs, distributed=distributed)
             return self._forward(*args, **kwargs)
 
+    def _tile_rows(self, x: Any) -> int | None:
+        module = self.module
+        if (rows := tile_rows(module, x)) is None or _in_tile.get() or in_transform():
+            return None
+        inner = self.__wrapped__
+        is_own = isinstance(inner, StandIn) or getattr(inner, "__func__", None) is type(module).forward
+        is_fused_norm = isinstance(inner, StandIn) and not module._modules  # which saves only its input anyway
+        return rows if is_own and not is_fused_norm and is_tokenwise(module) else None
+
+    def _forward_tile(self, tile: torch.Tensor) -> Any:
+        token = _in_tile.set(True)
+        try:
+            return self._forward(tile)
+        finally:
+            _in_tile.reset(token)
+
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.has_experts and (result := stream_experts(self.module, args, kwargs)) is not NotImplemented:
+            return result
         if self.context._promotes and in_backward():  # the second run of a user's checkpoint
             with PromoteDtypes():
                 return self.__wrapped__(*args, **kwargs)

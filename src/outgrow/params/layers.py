@@ -12,6 +12,7 @@ from outgrow.devices.upcast import is_slow
 from outgrow.kernels.matmul import addmm_, takes
 from outgrow.params.gradient import HALF, Gradient, LazyGrad, blend, gradient_dtype
 from outgrow.params.handle import Handle, whole_source
+from outgrow.params.reruns import is_skipped
 from outgrow.params.slabs import Slabs
 from outgrow.params.turns import batcher_for
 
@@ -55,6 +56,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         source = weight.source
+        if not source.collective and is_skipped(ctx):
+            return x.new_zeros((*x.shape[:-1], weight.shape[0]))
         dtype = matmul_dtype(x.dtype, x.device)
         result = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
         tokens = x.reshape(-1, x.shape[-1]).to(dtype)
