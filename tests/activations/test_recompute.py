@@ -385,9 +385,11 @@ def test_a_second_run_reads_no_weight_for_a_result_that_nothing_saves(body, read
     assert calls.count(0) == reads
 
 
-def test_the_last_blocks_can_be_kept():
+def test_some_blocks_can_be_kept():
     runs = []
     model = nn.Sequential(*(Block(lambda self, x: runs.append(self) or two_layers(self, x)) for _ in range(3)))
-    ForwardContext(Store(), "recompute", None, None, None, None, kept_blocks=2).install(model, contextlib.ExitStack())
+    ForwardContext(Store(), "recompute", None, None, None, None, kept_blocks=["1", "2"]).install(
+        model, contextlib.ExitStack()
+    )
     squares(model).backward()
     assert runs == [*model, model[0]]

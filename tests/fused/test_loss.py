@@ -15,6 +15,7 @@ from tests.support.twins import TIERS, Twins, data, ids
 def tiny_chunks(monkeypatch):
     monkeypatch.setattr(loss, "_CHUNK_NUMEL", 1)
     monkeypatch.setattr(loss, "_FEWEST_COLUMNS", 7)
+    monkeypatch.setattr(loss, "_MOST_TOKENS", 8)
     monkeypatch.setattr(loss, "_ROWS_NUMEL", 1)
     monkeypatch.setattr(loss, "_FEWEST_TOKENS", 4)
 

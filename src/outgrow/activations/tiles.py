@@ -8,7 +8,6 @@ Tiles are used only where that takes less than it saves.
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -108,8 +107,7 @@ class _HeldWeights:
             self._turn = ModuleTurn(GatheredWeights())
             for weight in self._weights:
                 weight.turn = weight.turn or self._turn
-            reference = weakref.ref(self)
-            _torch.queue_callback(lambda: (held := reference()) and held.release())
+            _torch.queue_callback(self.release)  # for an input that needs no gradient
         for weight in self._weights:
             if weight.turn is not None and (gradient := weight.turn.gradient_sums.get(weight.key)) is not None:
                 self._hold(gradient)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Collection
 from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
@@ -43,7 +44,7 @@ class ForwardContext:
 
     `dtype` is what it computes in, or None for a model that came in fp32 and stays so. Inputs are moved to `device`,
     unless that is None. `patches` is held so that a deep copy of the model keeps its own in place. With
-    "recompute", the last `kept_blocks` blocks run only once.
+    "recompute", the blocks that `kept_blocks` names run only once.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class ForwardContext:
         device: torch.device | None,
         parallel: ParallelState | None,
         patches: object,
-        kept_blocks: int = 0,
+        kept_blocks: Collection[str] = (),
     ) -> None:
         self.store = store
         self.activations = activations
@@ -89,7 +90,7 @@ class ForwardContext:
         if self.activations == "keep" and not any((self.store.spills, self.dtype, self.device, self.parallel)):
             return
         blocks = choose_blocks(model) if self.activations == "recompute" else {}
-        blocks = dict(list(blocks.items())[: max(0, len(blocks) - self.kept_blocks)])
+        blocks = {block: name for block, name in blocks.items() if name not in self.kept_blocks}
         for module in model.modules():
             if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
                 continue

@@ -10,7 +10,7 @@ time get all of their logits, and both gradients come from the forward pass.
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,7 @@ IGNORED = -100
 _CHUNK_NUMEL = 2 << 20  # stays in a CPU's cache
 _DEVICE_CHUNK_NUMEL = 32 << 20  # a GPU is waited for once a chunk
 _FEWEST_COLUMNS = 256
+_MOST_TOKENS = 4096  # in one chunk of logits
 _ROWS_NUMEL = 16 << 20
 _FEWEST_TOKENS = 128
 
@@ -40,12 +41,25 @@ def linear_cross_entropy(
     `labels` has the shape of `hidden` less its last dim and is not shifted. Label -100 is ignored. With a `cap`, each
     logit becomes `cap * tanh(logit / cap)`, as in Gemma 2.
     """
+    return extended_cross_entropy(hidden, weight, None, labels, reduction, cap)
+
+
+def extended_cross_entropy(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    extension: torch.Tensor | None,
+    labels: torch.Tensor,
+    reduction: str,
+    cap: float,
+) -> torch.Tensor:
+    """`linear_cross_entropy` for a weight with the columns of `extension` added, as a low-rank adapter adds them."""
     call = "og.linear_cross_entropy()"
+    added = 0 if extension is None else extension.shape[1]
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"{call}: got reduction={reduction!r}. Pass 'mean', 'sum' or 'none'.")
     if not 0 <= cap < math.inf:
         raise InputError(f"{call}: got cap={cap!r}. Pass a positive number, or 0 for none.")
-    if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:] or labels.shape != hidden.shape[:-1]:
+    if weight.dim() != 2 or hidden.shape[-1:] != (weight.shape[1] + added,) or labels.shape != hidden.shape[:-1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, weight, labels))
         raise InputError(f"{call}: got shapes {shapes}. Pass (..., width), (classes, width) and (...).")
     if labels.is_floating_point() or labels.dtype == torch.bool:
@@ -58,9 +72,9 @@ def linear_cross_entropy(
         raise InputError(f"{call}: got label {int(bad[0])}. Labels are {IGNORED} or 0 to {len(weight) - 1}.")
     rows = hidden.reshape(-1, hidden.shape[-1])[counted]
     ranks = None
-    if isinstance(weight, DTensor) and set(weight.dist_layout.shard) == {0} and not weight.dist_layout.partial:
+    layout = weight.dist_layout if isinstance(weight, DTensor) and extension is None else None
+    if isinstance(weight, DTensor) and layout is not None and set(layout.shard) == {0} and not layout.partial:
         # Each rank keeps its own classes.
-        layout = weight.dist_layout
         assert isinstance(layout.mesh, comm.Mesh)
         ranks = layout.mesh.communicator(layout.shard[0])
         targets = targets - layout.box(weight.shape, comm.rank()).start[0]
@@ -73,18 +87,19 @@ def linear_cross_entropy(
         and reduction != "none"
         and ranks is None
         and not cap
+        and extension is None
         and _fits_whole(weight, rows)
     ):
         total: torch.Tensor = _SummedLoss.apply(rows, weight, targets)  # type: ignore[no-untyped-call]
         return total / len(rows) if reduction == "mean" else total
 
     def losses_of(rows: torch.Tensor, targets: torch.Tensor) -> Any:
-        return _Loss.apply(rows, made_whole(weight), targets, wants_grad, ranks, cap)  # type: ignore[no-untyped-call]
+        return _Loss.apply(rows, *made_whole((weight, extension)), targets, wants_grad, ranks, cap)  # type: ignore[no-untyped-call]
 
     if batcher is None:
         losses = losses_of(rows, targets)
     else:  # a row takes its copy, and two fp32 sums of the weight's rows
-        losses = batcher.run((_Loss, id(weight), cap), losses_of, [rows, targets], 12 * rows.shape[1])
+        losses = batcher.run((_Loss, id(weight), id(extension), cap), losses_of, [rows, targets], 12 * rows.shape[1])
     if reduction == "none":
         return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
     return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
@@ -156,34 +171,52 @@ class _SummedLoss(torch.autograd.Function):
         return grad_hidden, grad_weight, None
 
 
-class _Chunks:
-    """The logits of `hidden`, slab by slab of the weight and in each slab a few classes at a time."""
+class _Chunk(NamedTuple):
+    tokens: slice
+    classes: slice  # within the slab
+    rows: torch.Tensor  # the weight's, for those classes
+    logits: torch.Tensor
+    at_targets: tuple[torch.Tensor, torch.Tensor]  # where in `logits` the targets are
 
-    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
+
+class _Chunks:
+    """The logits of `hidden`, slab by slab of the weight and in each slab some tokens and a few classes at a time."""
+
+    def __init__(
+        self, hidden: torch.Tensor, weight: torch.Tensor, extension: torch.Tensor | None, targets: torch.Tensor
+    ) -> None:
         self.stored = matrix_source(weight, hidden)
         plain = weight.fetched() if isinstance(weight, Handle) and self.stored is None else weight
         self.source: Slabs = self.stored or Plain(Store(), plain.contiguous())
         narrow = weight.dtype if weight.dtype in HALF else torch.promote_types(hidden.dtype, weight.dtype)
         self.dtype = matmul_dtype(narrow, hidden.device)
         self.sum_dtype = gradient_dtype(narrow)
-        self.hidden = hidden.detach().to(self.dtype)
+        self.hidden = hidden.detach()
+        if len(hidden) <= _MOST_TOKENS:  # more are converted a tile at a time
+            self.hidden = self.hidden.to(self.dtype)
         self.targets = targets
+        self._extension = extension.fetched() if isinstance(extension, Handle) else extension
+        self._tokens = _chunk_size(len(hidden), _MOST_TOKENS)
         numel = _CHUNK_NUMEL if hidden.is_cpu else _DEVICE_CHUNK_NUMEL
-        self._columns = max(_FEWEST_COLUMNS, numel // max(len(hidden), 1))
+        self._columns = max(_FEWEST_COLUMNS, numel // self._tokens)
 
-    def of_slab(self, index: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tuple[torch.Tensor, ...]]]:
-        """Yields the rows within the slab, those rows, their logits, and where in the logits the targets are."""
+    def of_slab(self, index: int) -> Iterator[_Chunk]:
         slab = matrix_slab(self.source, index, self.dtype)
-        offset = self.source.geometry.rows(index).start
+        classes = self.source.geometry.rows(index)
+        if self._extension is not None:
+            slab = torch.cat([slab.to(self.dtype), self._extension[classes].detach().to(self.dtype)], dim=1)
         step = _chunk_size(len(slab), self._columns)
-        buffer = self.hidden.new_empty(len(self.hidden) * step, dtype=self.sum_dtype)
-        for first in range(0, len(slab), step):
-            rows = slab[first : first + step]
-            out = buffer[: len(self.hidden) * len(rows)].view(len(self.hidden), len(rows))
-            columns = self.targets - (offset + first)
-            tokens = ((columns >= 0) & (columns < len(rows))).nonzero().squeeze(1)
-            add_product(out, self.hidden, rows.T, 1, 0)
-            yield slice(first, first + len(rows)), rows, out, (tokens, columns[tokens])
+        buffer = self.hidden.new_empty(self._tokens * step, dtype=self.sum_dtype)
+        for first_token in range(0, max(len(self.hidden), 1), self._tokens):
+            tokens = slice(first_token, first_token + self._tokens)
+            hidden = self.hidden[tokens].to(self.dtype)
+            for first in range(0, len(slab), step):
+                rows = slab[first : first + step]
+                out = buffer[: len(hidden) * len(rows)].view(len(hidden), len(rows))
+                columns = self.targets[tokens] - (classes.start + first)
+                hits = ((columns >= 0) & (columns < len(rows))).nonzero().squeeze(1)
+                add_product(out, hidden, rows.T, 1, 0)
+                yield _Chunk(tokens, slice(first, first + len(rows)), rows, out, (hits, columns[hits]))
 
 
 def _cap_(logits: torch.Tensor, cap: float) -> torch.Tensor | None:
@@ -201,13 +234,14 @@ class _Loss(torch.autograd.Function):
         ctx: Any,
         hidden: torch.Tensor,
         weight: torch.Tensor,
+        extension: torch.Tensor | None,
         targets: torch.Tensor,
         wants_grad: bool,
         ranks: comm.Communicator | None,
         cap: float,
     ) -> Any:
         ctx.cap = cap
-        chunks = _Chunks(hidden, weight, targets)
+        chunks = _Chunks(hidden, weight, extension, targets)
         top = hidden.new_full((len(hidden),), -torch.inf, dtype=chunks.sum_dtype)
         total = torch.zeros_like(top)
         chosen = torch.zeros_like(top)
@@ -215,16 +249,17 @@ class _Loss(torch.autograd.Function):
         actual = torch.zeros_like(expected)  # the target's row
         with torch.autocast(hidden.device.type, enabled=False):
             for index in range(len(chunks.source.geometry)):
-                for _, rows, logits, (tokens, columns) in chunks.of_slab(index):
+                for tokens, _, rows, logits, (hits, columns) in chunks.of_slab(index):
                     derivative = _cap_(logits, cap)
-                    chosen[tokens] = logits[tokens, columns]
-                    shrink = softmax_chunk_(logits, top, total)
+                    chosen[tokens][hits] = logits[hits, columns]
+                    shrink = softmax_chunk_(logits, top[tokens], total[tokens])
                     if wants_grad:
-                        actual[tokens] = rows[columns].to(actual.dtype)
+                        targets_rows = rows[columns].to(actual.dtype)
                         if derivative is not None:
                             logits.mul_(derivative)
-                            actual[tokens] *= derivative[tokens, columns, None]
-                        add_product(expected.mul_(shrink[:, None]), logits.to(chunks.dtype), rows, 1, 1)
+                            targets_rows *= derivative[hits, columns, None]
+                        actual[tokens][hits] = targets_rows
+                        add_product(expected[tokens].mul_(shrink[:, None]), logits.to(chunks.dtype), rows, 1, 1)
         if ranks is not None:
             own = top.clone()
             ranks.all_reduce(top, "max", tag="og.linear_cross_entropy()")
@@ -233,32 +268,46 @@ class _Loss(torch.autograd.Function):
             ranks.all_reduce(sums, tag="og.linear_cross_entropy()")
         log_total = top + total.log()
         slope = expected.div_(total[:, None]).sub_(actual) if wants_grad else None
-        ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight, targets, log_total, slope)
+        trains = any(ctx.needs_input_grad[1:3])
+        ctx.save_for_backward(hidden if trains else None, weight, extension, targets, log_total, slope)
         return log_total - chosen
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        hidden, weight, targets, log_total, slope = ctx.saved_tensors
+        hidden, weight, extension, targets, log_total, slope = ctx.saved_tensors
         grad_hidden = None if slope is None else slope * grad[:, None]
         if hidden is None:
-            return grad_hidden, None, None, None, None, None
-        chunks = _Chunks(hidden, weight, targets)
-        weighted = (hidden * grad[:, None]).to(chunks.dtype)
+            return grad_hidden, None, None, None, None, None, None
+        chunks = _Chunks(hidden, weight, extension, targets)
+        geometry = chunks.source.geometry
         cap = ctx.cap  # `add` may outlive this node
 
-        def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
-            for within, _, logits, at_targets in chunks.of_slab(index):
+        def add(weighted: torch.Tensor, index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
+            for tokens, classes, _, logits, at_targets in chunks.of_slab(index):
                 derivative = _cap_(logits, cap)
-                errors = exp_shifted_(logits, log_total)
+                errors = exp_shifted_(logits, log_total[tokens])
                 errors[at_targets] -= 1
                 if derivative is not None:
                     errors.mul_(derivative)
-                add_product(out[within], errors.to(chunks.dtype).T, weighted, alpha, beta)
+                add_product(
+                    out[classes], errors.to(chunks.dtype).T, weighted[tokens], alpha, 1 if tokens.start else beta
+                )
 
-        if chunks.stored is not None:
-            return grad_hidden, Handle(Gradient.lazy(chunks.stored, [LazyGrad(add)])), None, None, None, None
-        grad_weight = torch.empty(weight.shape, dtype=chunks.sum_dtype, device=weight.device)
-        with torch.autocast(weight.device.type, enabled=False):
-            add(0, grad_weight, 1, 0)
-        return grad_hidden, grad_weight, None, None, None, None
+        def term(columns: slice) -> LazyGrad:
+            return LazyGrad(functools.partial(add, (hidden[:, columns] * grad[:, None]).to(chunks.dtype)))
+
+        def computed(like: torch.Tensor, lazy: LazyGrad) -> torch.Tensor:
+            result = torch.empty(like.shape, dtype=chunks.sum_dtype, device=like.device)
+            with torch.autocast(like.device.type, enabled=False):
+                for index in range(len(geometry)):
+                    lazy.add(index, result[geometry.rows(index)], 1, 0)
+            return result
+
+        grad_weight = grad_extension = None
+        if ctx.needs_input_grad[1]:
+            lazy = term(slice(weight.shape[1]))
+            grad_weight = Handle(Gradient.lazy(chunks.stored, [lazy])) if chunks.stored else computed(weight, lazy)
+        if ctx.needs_input_grad[2]:
+            grad_extension = computed(extension, term(slice(weight.shape[1], None)))
+        return grad_hidden, grad_weight, grad_extension, None, None, None, None

@@ -19,31 +19,9 @@ from torch import fx, nn
 from outgrow.fused.tracing import is_observed
 
 _LAYERS = (nn.Linear, nn.Identity, nn.GELU, nn.SiLU, nn.ReLU, nn.Tanh, nn.Sigmoid)
-_ELEMENTWISE = frozenset(
-    [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "neg",
-        "pow",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "tanh",
-        "sigmoid",
-        "silu",
-        "gelu",
-        "relu",
-        "clamp",
-        "float",
-        "to",
-        "type_as",
-        "contiguous",
-        "child",
-    ]
-)
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "clamp")
+_ACTIVATIONS = ("tanh", "sigmoid", "silu", "gelu", "relu")
+_ELEMENTWISE = frozenset((*_ARITHMETIC, *_ACTIVATIONS, "float", "to", "type_as", "contiguous", "child"))
 _MAKES_STATE = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "DELETE_ATTR", "IMPORT_", "PUSH_EXC_INFO")
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype)
 
@@ -82,7 +60,7 @@ def _traces_as_tokenwise(module: nn.Module) -> bool:
 
     # The copy has only settings and symbols, so code that reaches for a list or a buffer fails.
     symbolic = copy.copy(module)
-    attributes = {name: value for name, value in vars(module).items() if isinstance(value, _SETTINGS)}
+    attributes: dict[str, Any] = {name: value for name, value in vars(module).items() if isinstance(value, _SETTINGS)}
     for name, parameter in module._parameters.items():
         attributes[name] = None if parameter is None else tracer.proxy(graph.placeholder(name))
     attributes |= {name: functools.partial(call, child) for name, child in module._modules.items() if child is not None}
@@ -91,7 +69,7 @@ def _traces_as_tokenwise(module: nn.Module) -> bool:
         result = forward(symbolic, x)
     except Exception:  # However it fails, the code still runs on all tokens at once.
         return False
-    return isinstance(result, fx.Proxy) and all(map(_is_tokenwise_node, graph.nodes))
+    return isinstance(result, fx.Proxy) and bool(x.node.users) and all(map(_is_tokenwise_node, graph.nodes))
 
 
 def _keeps_no_state(function: Callable[..., Any], owner: type) -> bool:

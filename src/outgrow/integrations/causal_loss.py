@@ -1,7 +1,7 @@
 """The model's own loss, without its logits where that is possible.
 
 The model's forward pass always runs as written, so its auxiliary losses and logit scaling apply by themselves. Only
-its output layer is deferred: it returns a stand-in, which reaches `og.linear_cross_entropy` through the model's loss
+its output layer is deferred: it returns a stand-in, which reaches the chunked cross-entropy through the model's loss
 function. A model that does anything to its logits but scale and cap them keeps the real ones.
 """
 
@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import outgrow as og
+from outgrow.fused.loss import extended_cross_entropy
 from outgrow.integrations import internals
 
 _IGNORE_INDEX = -100
@@ -36,33 +36,51 @@ class CausalLoss:
 
     def __call__(self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]) -> Tensor:
         """Takes sequences of any lengths, with unshifted labels."""
-        lengths = torch.tensor([len(row) for row in input_ids])
-        inputs = {"input_ids": _padded(input_ids, 0), "labels": _padded(labels, _IGNORE_INDEX)}
-        # Padding comes last, where causal attention hides it at no cost. Only a router's balance would count it.
-        if self._balances_routers and lengths.min() < lengths.max():
-            inputs["attention_mask"] = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+        inputs = self._inputs(input_ids, balances=self._balances_routers)
         with self.without_logits():
-            loss: Tensor = self._model(**inputs, use_cache=False, return_dict=True).loss
+            loss: Tensor = self._model(**inputs, labels=_padded(labels, _IGNORE_INDEX)).loss
         return loss
 
     def log_probs(self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]) -> Tensor:
         """Each sequence's summed log-probability of its unshifted labels, in fp32 and with no auxiliary loss."""
-        inputs = {"input_ids": _padded(input_ids, 0), "use_cache": False, "return_dict": True}
+        return self._log_probs(input_ids, labels, balances=False)[0]
+
+    def log_probs_and_router_loss(
+        self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]
+    ) -> tuple[Tensor, Tensor]:
+        """`log_probs`, and what the model adds to its loss to balance its routers, which may be 0."""
+        return self._log_probs(input_ids, labels, balances=self._balances_routers)
+
+    def _log_probs(
+        self, input_ids: Sequence[list[int]], labels: Sequence[list[int]], *, balances: bool
+    ) -> tuple[Tensor, Tensor]:
+        inputs = self._inputs(input_ids, balances=balances)
         if self._balances_routers:
-            inputs["output_router_logits"] = False
+            inputs["output_router_logits"] = balances
         padded_labels = _padded(labels, _IGNORE_INDEX)
         if not self.chunked:
-            logits = self._model(**inputs).logits
-            targets = _shifted(padded_labels).flatten().to(logits.device)
-            losses = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
-            return -losses.view(padded_labels.shape).sum(1)
+            output = self._model(**inputs)
+            targets = _shifted(padded_labels).flatten().to(output.logits.device)
+            losses = F.cross_entropy(output.logits.flatten(0, 1).float(), targets, reduction="none")
+            added = losses.new_zeros(())
+            if balances:
+                added = output.aux_loss * self._model.config.get_text_config().router_aux_loss_coef
+            return -losses.view(padded_labels.shape).sum(1), added
         earlier = _by_sequence.set(True)
         try:
             with self.without_logits():
-                sums: Tensor = self._model(**inputs, labels=padded_labels).loss
+                sums = self._model(**inputs, labels=padded_labels).loss
         finally:
             _by_sequence.reset(earlier)
-        return -sums
+        return sums[-1] - sums[:-1], sums[-1]
+
+    def _inputs(self, input_ids: Sequence[list[int]], *, balances: bool) -> dict[str, Any]:
+        inputs = {"input_ids": _padded(input_ids, 0), "use_cache": False, "return_dict": True}
+        lengths = [len(row) for row in input_ids]
+        # Padding comes last, where causal attention hides it at no cost. Only a router's balance would count it.
+        if balances and min(lengths) < max(lengths):
+            inputs["attention_mask"] = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        return inputs
 
     @property
     def _balances_routers(self) -> bool:
@@ -135,14 +153,40 @@ def _chunked_loss(
     targets = _shifted(labels) if shift_labels is None else shift_labels
     targets = targets.flatten().to(logits.hidden.device)
     hidden = logits.hidden.flatten(0, 1)
+    hidden, extension = _with_adapters(logits.head, hidden)
     if (scale := logits.scale * (logits.cap or 1)) != 1:
         hidden = hidden * scale
     if _by_sequence.get():
-        losses = og.linear_cross_entropy(hidden, logits.head.weight, targets, "none", cap=logits.cap)
-        return losses.view(labels.shape).sum(1)
+        losses = extended_cross_entropy(hidden, logits.head.weight, extension, targets, "none", logits.cap)
+        return F.pad(losses.view(labels.shape).sum(1), (0, 1))  # the last shows what the model adds to its loss
     reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = og.linear_cross_entropy(hidden, logits.head.weight, targets, reduction, cap=logits.cap)
+    loss = extended_cross_entropy(hidden, logits.head.weight, extension, targets, reduction, logits.cap)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+def _with_adapters(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+    """LoRA on the output layer, as more columns of `hidden`, and the columns of the weight that go with them."""
+    if type(head) is nn.Linear:
+        return hidden, None
+    if head.disable_adapters and head.merged:
+        head.unmerge()
+    names = [name for name in head.active_adapters if name in head.lora_A]
+    if head.disable_adapters or head.merged or not names:
+        return hidden, None
+    columns = [hidden]
+    for name in names:
+        down = head.lora_A[name]
+        columns.append(down(head.lora_dropout[name](hidden.to(down.weight.dtype))) * head.scaling[name])
+    ups = [head.lora_B[name].weight for name in names]
+    return torch.cat(columns, dim=1), ups[0] if len(ups) == 1 else torch.cat(ups, dim=1)
+
+
+def _is_plain_product(head: Any) -> bool:
+    """Whether `head` is a linear layer without a bias, or peft's plain LoRA on one."""
+    if (type(head).__module__, type(head).__name__) == ("peft.tuners.lora.layer", "Linear"):
+        is_plain = not getattr(head, "lora_variant", None) and all(up.bias is None for up in head.lora_B.values())
+        return is_plain and type(head.base_layer) is nn.Linear and head.base_layer.bias is None
+    return type(head) is nn.Linear and head.bias is None
 
 
 @contextmanager
@@ -180,7 +224,7 @@ class _BackboneOutput:
 def _only_scales_its_logits(model: Any) -> bool:
     """Runs the code between the backbone and the loss on the stand-in, which allows scaling, a cap and nothing else."""
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or head.bias is not None or model.loss_function is not internals.causal_lm_loss():
+    if not _is_plain_product(head) or model.loss_function is not internals.causal_lm_loss():
         return False
     labels = torch.zeros(1, 2, dtype=torch.long, device="meta")
     output = _BackboneOutput(torch.empty(1, 2, head.in_features, device="meta"))
