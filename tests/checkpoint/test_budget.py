@@ -9,7 +9,7 @@ from torch import nn
 import outgrow as og
 from outgrow import system
 from outgrow.formats.checkpoint_reader import Checkpoint
-from outgrow.formats.export import export_checkpoint
+from outgrow.formats.export import checkpoint_folder
 
 ROOM_BYTES = 176 << 20
 
@@ -32,7 +32,7 @@ def _round_trip(folder):
     og.load(folder / "ckpt", model, optimizer)
     step()
     with Checkpoint(folder / "ckpt") as checkpoint:
-        export_checkpoint(checkpoint, folder / "model", torch.bfloat16)
+        checkpoint_folder(checkpoint, torch.bfloat16).write(folder / "model")
     assert model(torch.tensor([19_999])).equal(want)
     return system.peak_resident_bytes(), budget
 

@@ -84,8 +84,18 @@ def test_both_commands_merge_to_the_same_bytes_as_peft_would(tmp_path, capsys, s
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize("options", [{"target_modules": ["q_proj"], "use_dora": True}, {"target_modules": ["lm_head"]}])
-def test_what_is_no_plain_sum_is_not_merged(ckpt, tmp_path, capsys, options):
-    og.save(ckpt, peft.get_peft_model(tiny.model(), peft.LoraConfig(**options)), None)
+def test_dora_and_an_adapter_on_a_tied_weight_are_merged(ckpt, tmp_path, options):
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(init_lora_weights=False, **options))
+    og.save(ckpt, model, None)
+    assert export(ckpt, tmp_path / "merged", "--merge") == 0
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(9)[None]
+    assert_close(merged(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("config", [peft.IA3Config(), peft.LoraConfig(target_modules=["q_proj"], lora_bias=True)])
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_what_is_no_plain_sum_is_not_merged(ckpt, tmp_path, capsys, config):
+    og.save(ckpt, peft.get_peft_model(tiny.model(), config), None)
     assert export(ckpt, tmp_path / "merged", "--merge") == 2
     assert "no LoRA adapter that can be merged" in capsys.readouterr().err
 

@@ -3,19 +3,17 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outgrow.engine import engine_of, whole_copy
+from outgrow.engine.exporting import write_from
 from outgrow.errors import InputError
 from outgrow.formats.export import export_model
-from outgrow.formats.tensors import LazyTensor
-from outgrow.layout import Box
-from outgrow.parallel import exact_source, made_whole
-from outgrow.params import Handle
+from outgrow.parallel import exact_source
 from outgrow.planning.options import DTYPES
 
 
@@ -43,31 +41,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
 
     Every rank must call it; the first writes.
     """
-    write = functools.partial(export_model, model, path, DTYPES.get(dtype, dtype))  # type: ignore[arg-type]
-    engine = engine_of(model)
-    tensors = list(model.state_dict(keep_vars=True).values())
-    positions = {id(tensor): at for at, tensor in enumerate(tensors)}
-
-    @functools.lru_cache(maxsize=1)
-    def fetch_slab(position: int, index: int) -> Tensor:
-        if engine is not None:  # The writer picks the order, so it names each slab, and the others help to gather it.
-            engine.group.gather([position, index], "og.export()")
-        return _slab(tensors[position], index)
-
-    def source_of(tensor: Tensor) -> LazyTensor:
-        return _source(tensor, functools.partial(fetch_slab, positions[id(tensor)]))
-
-    if engine is None:
-        return write(source_of)
-    with engine.group.together("og.export()"):
-        if engine.group.index == 0:
-            try:
-                write(source_of)
-            finally:
-                engine.group.gather(None, "og.export()")
-        else:
-            while request := engine.group.gather(None, "og.export()")[0]:
-                _slab(tensors[request[0]], request[1])
+    write_from(model, functools.partial(export_model, model, path, DTYPES.get(dtype, dtype)))  # type: ignore[arg-type]
 
 
 def _select(call: str, everything: Mapping[str, Any], names: Iterable[str] | None) -> dict[str, Any]:
@@ -89,22 +63,3 @@ def _copies(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
 def _copy(tensor: Tensor) -> Tensor:
     copy = whole_copy(tensor)
     return copy if exact_source(tensor) is None else copy.contiguous()
-
-
-def _source(tensor: Tensor, fetch_slab: Callable[[int], Tensor]) -> LazyTensor:
-    """A live tensor, at the highest precision that is kept. One that is not in a store is a single slab."""
-    slabs = exact_source(tensor)
-    boxes = slabs.geometry.boxes if slabs is not None else [Box.whole(tensor.shape)]
-
-    def fill(box: Box, out: Tensor) -> None:
-        for index, held in enumerate(boxes):
-            if (shared := held.intersect(box)).numel:
-                out[shared.slices(box)].copy_(fetch_slab(index)[shared.slices(held)])
-
-    return LazyTensor(tuple(tensor.shape), slabs.dtype if slabs is not None else tensor.dtype, fill)
-
-
-def _slab(tensor: Tensor, index: int) -> Tensor:
-    if (slabs := exact_source(tensor)) is not None:
-        return slabs.geometry.shaped(index, slabs.read(index)).cpu()
-    return made_whole(tensor.fetched() if isinstance(tensor, Handle) else tensor.detach()).cpu()  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ import copy
 import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,27 @@ import torch
 from torch import Tensor, nn
 
 from outgrow.errors import InputError
+from outgrow.formats.adapters import terms_of
+from outgrow.formats.arrangement import Arrangement, trace
 from outgrow.formats.sources import ADAPTER_FILE, MODEL_FILE
 from outgrow.formats.tensors import LazyTensor
 
 # Constants that earlier versions of transformers stored, and that models now compute.
-_OLD_BUFFERS = re.compile(r"(^|\.)(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$")
-_PEFT_PARTS = re.compile(r"^base_model\.(model\.)?|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
+OLD_BUFFERS = re.compile(r"(^|\.)(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$")
+_PEFT_PARTS = re.compile(
+    r"^base_model\.(model\.)?|(?<=\.)(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\."
+)
+
+
+class AbsentTower(nn.Module):
+    """Stands where a vision or audio tower was. Its weights stay in the model's files, and are never read."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise InputError("This model was opened for text alone. Load it with transformers to give it images or sound.")
+
+
+def absent_towers(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if isinstance(module, AbsentTower)]
 
 
 def is_peft(model: nn.Module) -> bool:
@@ -47,6 +62,7 @@ def under_model_names(
     for key in keys:
         # An adapter's file leaves out the adapter's name.
         as_adapter = re.sub(r"\.(modules_to_save\.)?default(?=\.|$)", "", key)
+        as_adapter = re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", as_adapter)
         if tensor := stored.get(key) or stored.get(as_adapter) or converted.get(_base_name(key)):
             found[key] = tensor
         unplaced.pop(key, None)
@@ -57,7 +73,7 @@ def under_model_names(
 def sort_unplaced(model: Any, unplaced: Mapping[str, str]) -> tuple[list[str], list[str]]:
     """Of stored names without a place: weights that this class leaves out by design, and those that nothing explains.
 
-    Buffers that the model computes itself are in neither list.
+    Buffers that the model computes itself are in neither list, nor are the weights of an `AbsentTower`.
     """
     base = model.get_base_model() if is_peft(model) else model
     buffers = {_base_name(name) if is_peft(model) else name for name, _ in model.named_buffers(remove_duplicate=False)}
@@ -71,11 +87,12 @@ def sort_unplaced(model: Any, unplaced: Mapping[str, str]) -> tuple[list[str], l
     parts = {
         name.removeprefix(prefix).partition(".")[0] for name, _ in (*base.named_modules(), *base.named_parameters())
     }
+    towers = tuple(f"{name.removeprefix(prefix)}." for name in absent_towers(base))
     by_design = []
     unexplained = []
     for name, renamed in weights.items():
         inner = renamed.removeprefix(prefix)
-        if _OLD_BUFFERS.search(name) or {inner, prefix + inner} & buffers:
+        if OLD_BUFFERS.search(name) or {inner, prefix + inner} & buffers or inner.startswith(towers):
             continue
         expected = any(re.search(pattern, spelling) for pattern in ignored for spelling in (name, renamed))
         if expected or (other_class and inner.partition(".")[0] not in parts):
@@ -128,39 +145,90 @@ def _converted(
     return {key: tensor for key, tensor in found.items() if key in wanted}, unplaced
 
 
-def tensors_by_file(model: Any, state: Mapping[str, Tensor], **peft_options: Any) -> dict[str, dict[str, Tensor]]:
-    """The safetensors files of the model's folder, each with its tensors under their names there."""
+def arrangement_of(model: Any, shapes: Mapping[str, Sequence[int]]) -> Arrangement:
+    """How the tensors of a transformers model lie in files that hold tensors of these names and shapes."""
+    keys = [_base_name(key) for key in model.state_dict(keep_vars=True)]
+
+    def convert(stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        found, _ = _converted(model, set(keys), stored)
+        return {key: found[key] for key in keys if key in found}
+
+    return trace(shapes, convert)
+
+
+def published_arrangement(model: Any, tensors: Mapping[str, Tensor]) -> Arrangement | None:
+    """How `save_pretrained` would store the tensors. None if as they are, or if a stream cannot do so."""
+    loading = sys.modules.get("transformers.core_model_loading")
+    if loading is None or not is_transformers(model):
+        return None
+    blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+    try:
+        published = loading.revert_weight_conversion(model, blanks)
+        if published is blanks:
+            return None
+        arrangement = arrangement_of(model, {name: blank.shape for name, blank in published.items()})
+    except Exception:  # Each family has conversions of its own, and `from_pretrained` also takes the model's names.
+        return None
+    parts = ([[entry]] if isinstance(entry, str) else entry[1] for entry in arrangement.values())
+    is_whole = arrangement.keys() == published.keys() and {part[0] for each in parts for part in each} == tensors.keys()
+    return arrangement if is_whole and any(name != entry for name, entry in arrangement.items()) else None
+
+
+def tensors_by_file(
+    model: Any, state: Mapping[str, Tensor], adapters: Collection[str] | None = None, **peft_options: Any
+) -> dict[str, dict[str, Tensor]]:
+    """The safetensors files of the model's folder, each with its tensors under the model's names for them."""
     if is_peft(model):
         select = sys.modules["peft"].get_peft_model_state_dict
         return {
             (_adapter_folder(name) / ADAPTER_FILE).as_posix(): select(model, dict(state), name, **peft_options)
-            for name in model.peft_config
+            for name in adapters or model.peft_config
         }
-    dropped = set()
-    if is_transformers(model):  # Left out are the names that `from_pretrained` ties again, and those never saved.
-        ties = getattr(model, "all_tied_weights_keys", None) or {}
-        dropped = {alias for alias, origin in ties.items() if alias != origin and state.get(alias) is state.get(origin)}
-        dropped |= set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    dropped = _never_saved(model) | {a for a, origin in ties_of(model).items() if state.get(a) is state.get(origin)}
     return {MODEL_FILE: {name: tensor for name, tensor in state.items() if name not in dropped}}
+
+
+def ties_of(model: Any) -> dict[str, str]:
+    """The names that `from_pretrained` ties to another, and that files therefore leave out."""
+    ties = getattr(model, "all_tied_weights_keys", None) if is_transformers(model) else None
+    return {alias: origin for alias, origin in (ties or {}).items() if alias != origin}
+
+
+def _never_saved(model: Any) -> set[str]:
+    return set(getattr(model, "_keys_to_ignore_on_save", None) or ()) if is_transformers(model) else set()
+
+
+def untie(config: Any) -> None:
+    """Has a config give the output layer a weight of its own."""
+    config.tie_word_embeddings = False
+    config.get_text_config().tie_word_embeddings = False
 
 
 def _adapter_folder(adapter: str) -> Path:
     return Path("" if adapter == "default" else adapter)
 
 
-def config_files(model: Any) -> dict[str, bytes]:
+def config_files(model: Any, adapters: Collection[str] | None = None, *, untied: bool = False) -> dict[str, bytes]:
     """The files of the model's folder that hold no weights. They say fp32, until an export sets its dtype."""
     if not is_peft(model) and not is_transformers(model):
         return {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if is_peft(model):
-            for adapter, config in copy.deepcopy(model.peft_config).items():
+            for adapter in adapters or model.peft_config:
+                config = copy.deepcopy(model.peft_config[adapter])
                 config.inference_mode = True
-                config.save_pretrained(str(folder / _adapter_folder(adapter)))
+                base = model.get_base_model()
+                if absent_towers(base):  # Given a task, peft's Auto classes would build the text model alone.
+                    config.task_type = None
+                own_class = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+                auto_mapping = None if config.task_type else own_class
+                config.save_pretrained(str(folder / _adapter_folder(adapter)), auto_mapping_dict=auto_mapping)
         else:
             config = copy.deepcopy(model.config)
             config.architectures = [type(model).__name__]
+            if untied:
+                untie(config)
             for part in (config, *(getattr(config, key, None) for key in getattr(config, "sub_configs", ()))):
                 if part is not None:
                     part.dtype = torch.float32
@@ -178,53 +246,50 @@ def description_of(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]
     """
     parameters = set(map(id, model.parameters()))
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    keys = {id(tensor): key for key, tensor in tensors.items()}
     description: dict[str, Any] = {"parameters": [key for key, tensor in tensors.items() if id(tensor) in parameters]}
-    for name, describe in (("own", _own_folder), ("merged", _merged_folder)):
+    adapted: Any = model
+    for name, describe in (("own", own_folder), ("merged", merged_folder)):
         description[name] = None
         with contextlib.suppress(Exception):  # in another library's code, as a rule, and never worth the checkpoint
-            description[name] = describe(model, tensors, keys)
+            description[name] = folder = describe(model, tensors)
+            if folder is not None and MODEL_FILE in folder["weights"]:
+                whole = adapted.get_base_model() if is_peft(model) else model
+                named = {name: tensors[key] for name, key in folder["weights"][MODEL_FILE].items()}
+                if arrangement := published_arrangement(whole, named):
+                    folder["arrangement"] = arrangement
+                if towers := absent_towers(whole):
+                    folder["lacks"] = towers
     return description
 
 
-def _own_folder(model: nn.Module, state: Mapping[str, Tensor], keys: Mapping[int, str]) -> dict[str, Any]:
+def own_folder(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any]:
+    keys = {id(tensor): key for key, tensor in state.items()}
     # Left to itself, PEFT would ask the hub about the base model at each save.
     weights = tensors_by_file(model, state, save_embedding_layers=False)
     named = {file: {name: keys[id(tensor)] for name, tensor in tensors.items()} for file, tensors in weights.items()}
     return {"files": config_files(model), "weights": named, "products": {}}
 
 
-def _merged_folder(model: Any, state: Mapping[str, Tensor], keys: Mapping[int, str]) -> dict[str, Any] | None:
-    """The base model's folder, if all that the adapters do is to add products of two factors to its weights."""
+def merged_folder(model: Any, state: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    """The base model's folder, with the terms that its adapters add. None if they do more than weights can."""
     if not is_peft(model) or any(config.peft_type != "LORA" for config in model.peft_config.values()):
         return None
+    terms = terms_of(model, {id(tensor): key for key, tensor in state.items()})
+    if terms is None:
+        return None
     base = model.get_base_model()
-    uses = [id(parameter) for _, parameter in base.named_parameters(remove_duplicate=False)]
-    products: dict[str, list[Any]] = {}
-    factors: set[int] = set()
-    for layer in (module for module in base.modules() if hasattr(module, "lora_A")):
-        weight = layer.get_base_layer().weight
-        if layer.merged or getattr(layer, "lora_variant", None) or weight.dim() != 2 or uses.count(id(weight)) > 1:
-            return None
-        for adapter, scale in layer.scaling.items():
-            embedding = adapter in layer.lora_embedding_A
-            a = layer.lora_embedding_A[adapter] if embedding else layer.lora_A[adapter].weight
-            b = layer.lora_embedding_B[adapter] if embedding else layer.lora_B[adapter].weight
-            factors |= {id(a), id(b)}
-            if adapter in layer.active_adapters:
-                transposed = embedding or bool(layer.fan_in_fan_out)
-                product = {"a": keys[id(a)], "b": keys[id(b)], "scale": float(scale), "transposed": transposed}
-                products.setdefault(keys[id(weight)], []).append(product)
-    kept = {key: tensor for key, tensor in state.items() if id(tensor) not in factors}
-    if any("lora_" in key or "token_adapter" in key for key in kept):
-        return None
+    kept = [key for key in state if not re.search(r"\.(lora_|trainable_tokens_)", key)]
     active = [f".modules_to_save.{adapter}." for adapter in model.active_adapters]
-    plain = {_base_name(key): tensor for key, tensor in kept.items() if ".modules_to_save." not in key}
-    copies = {_base_name(key): tensor for key, tensor in kept.items() if any(part in key for part in active)}
-    # A trained copy of one of two tied weights unties them, which the base model's config would undo.
-    if any(uses.count(id(plain[name])) > 1 for name in copies):
-        return None
-    return _own_folder(base, plain | copies, keys) | {"products": products}
+    keys = {_base_name(key): key for key in kept if ".modules_to_save." not in key}
+    keys |= {_base_name(key): key for key in kept if any(part in key for part in active)}
+    untied = False
+    for alias, origin in ties_of(base).items():
+        if state[keys[alias]] is state[keys[origin]] and terms.get(keys[alias]) == terms.get(keys[origin]):
+            terms.pop(keys.pop(alias), None)
+        else:
+            untied = True
+    named = {name: key for name, key in keys.items() if name not in _never_saved(base)}
+    return {"files": config_files(base, untied=untied), "weights": {MODEL_FILE: named}, "products": terms}
 
 
 def _base_name(key: str) -> str:

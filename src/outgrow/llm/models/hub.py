@@ -18,12 +18,16 @@ _NEEDED_FILES = (
     *("config.json", "adapter_config.json", "generation_config.json"),
     *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
 )
-_SMALL_FILES = (
-    *_NEEDED_FILES,
-    *(INDEX_FILE, "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "spiece.model", "merges.txt", "vocab.txt", "tekken.json"),
-    "sentencepiece.bpe.model",
+# What a server reads beside a model's config and weights, or what its licence asks to keep.
+_SERVING_FILES = (
+    *("generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "chat_template.json"),
+    *("special_tokens_map.json", "added_tokens.json", "tokenizer.model", "vocab.json", "spiece.model", "merges.txt"),
+    *("vocab.txt", "tekken.json", "sentencepiece.bpe.model"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md"),
 )
+_SMALL_FILES = tuple(dict.fromkeys((*_NEEDED_FILES, INDEX_FILE, *_SERVING_FILES)))
+_MORE_TEMPLATES = "additional_chat_templates/*"
 
 
 def model_folder(model: str) -> Path:
@@ -49,12 +53,30 @@ def weights_folder(model: str) -> Path:
     return folder
 
 
+def has_weights(model: str) -> bool:
+    """Whether the model's weights are on this machine."""
+    try:
+        return bool(weight_files(model_folder(model)))
+    except InputError:
+        return False
+
+
 def model_file(model: str, name: str) -> Path | None:
     """Any file of the model, downloaded if need be. None if it has no such file."""
     folder = model_folder(model)
     if (folder / name).is_file():
         return folder / name
     return None if os.path.isdir(model) else HubModel(model, commit=folder.name).file(name)
+
+
+def serving_files(model: str) -> dict[str, bytes]:
+    """The model's files for its tokenizer, its processor and generation, and its licence."""
+    folder = model_folder(model)
+    paths = [*(folder / name for name in _SERVING_FILES), *folder.glob(_MORE_TEMPLATES)]
+    try:
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 @functools.cache
@@ -69,7 +91,7 @@ def _snapshot(model: str) -> Path:
 
     repo, revision = split_revision(model)
     # Offline, a cache that transformers filled may lack files that it had no use for.
-    for patterns in ([*_SMALL_FILES, "additional_chat_templates/*"], [*_NEEDED_FILES]):
+    for patterns in ([*_SMALL_FILES, _MORE_TEMPLATES], [*_NEEDED_FILES]):
         with contextlib.suppress(Exception):
             folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=Silent))
             if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
