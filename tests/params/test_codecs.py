@@ -1,54 +1,46 @@
 """The contract of a codec, and a weight that is kept by one."""
 
+import copy
 import functools
-from dataclasses import dataclass
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from outgrow.formats.nf4 import to_nf4
+from outgrow.formats.tensors import in_memory
+from outgrow.kernels.codecs import Scheme
 from outgrow.memory import Store
-from outgrow.params import Encoded, Geometry, Handle, PlainCodec, Stored
+from outgrow.params import BlockCodec, Encoded, Geometry, Handle, PlainCodec, Stored
 from tests.support.twins import data, ids
 
-
-@dataclass(frozen=True)
-class Nibbles:
-    """The manual's example of a new codec: two values to a byte, each one of 16 levels."""
-
-    dtype = torch.uint8
-
-    def stored_geometry(self, geometry):
-        return Geometry.runs([box.numel // 2 for box in geometry.boxes])
-
-    def encode(self, values, stored):
-        high, low = (values * 4 + 8).round().clamp(0, 15).view(-1, 2).unbind(1)
-        stored.copy_(high * 16 + low)
-
-    def decode(self, stored, values):
-        values.copy_((torch.stack([stored // 16, stored % 16], 1).flatten().float() - 8) / 4)
-
-
+VALUES = data(0, 48, 32).tanh()
+NF4 = to_nf4(in_memory(VALUES))
+NF4_OF_COLUMNS = to_nf4(in_memory(VALUES), transposed=True)
 # Each with the most that it may change a value between -1 and 1 by.
-CODECS = {PlainCodec(torch.bfloat16): 2**-8, PlainCodec(torch.float16): 2**-11, Nibbles(): 1 / 8}
-VALUES = data(0, 48, 16).tanh()
+CODECS = {
+    PlainCodec(torch.bfloat16): 2**-8,
+    PlainCodec(torch.float16): 2**-11,
+    BlockCodec(Scheme.NF4, 32, 32): 0.16,
+    BlockCodec(Scheme.NF4, 16, 48, transposed=True): 0.16,
+}
 pytestmark = pytest.mark.parametrize("codec", CODECS, ids=str)
 
 
 def encoded(codec, folder):
-    """A weight of three slabs that are all on disk."""
-    geometry = Geometry.of(VALUES, 256)
+    """A weight whose slabs are all on disk."""
+    transposed = isinstance(codec, BlockCodec) and codec.transposed
+    geometry = Geometry.of(VALUES.T.contiguous().T if transposed else VALUES, 512)
     weight = Encoded(
         codec, geometry, torch.float32, functools.partial(Stored, Store(folder, cache_bytes=0), kind="weights")
     )
     for index, box in enumerate(geometry.boxes):
         with weight.stored.edit(index) as stored:
-            values = VALUES[box.slices()].flatten()
             if isinstance(codec, PlainCodec):
-                stored.copy_(values)
+                stored.copy_(VALUES[box.slices()].flatten())
             else:
-                codec.encode(values, stored)
+                codec.pack((NF4_OF_COLUMNS if transposed else NF4).packing, box, stored)
     return Handle(weight)
 
 
@@ -61,7 +53,7 @@ def test_values_come_back_within_its_precision_from_fewer_bytes(codec, tmp_path)
 def test_layers_compute_with_the_decoded_values(codec, tmp_path):
     weight, results = encoded(codec, tmp_path), []
     for each in (weight, weight.clone()):
-        x = data(1, 5, 16).requires_grad_()
+        x = data(1, 5, 32).requires_grad_()
         out = F.linear(x + F.embedding(ids(2, 48, 5), each), each)
         results.append([out, *torch.autograd.grad(out.square().sum(), x)])
     assert_close(*results, rtol=1e-4, atol=1e-4)
@@ -75,3 +67,11 @@ def test_an_edit_is_never_rounded(codec, tmp_path):
     for each in (weight, want):
         each[20:].add_(1e-4)
     assert weight.clone().equal(want) and not isinstance(weight.source, Encoded)
+
+
+def test_a_copy_is_as_small_and_has_its_own_values(codec, tmp_path):
+    weight = encoded(codec, tmp_path)
+    want = weight.clone()
+    twin = copy.deepcopy(weight)
+    weight.zero_()
+    assert isinstance(twin.source, Encoded) and twin.clone().equal(want)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 
 import torch
@@ -11,12 +11,16 @@ from torch import nn
 
 from outgrow import system
 from outgrow.errors import InputError
-from outgrow.formats import Reader
+from outgrow.formats.nf4 import stores_transposed, to_nf4
+from outgrow.formats.quantised import QuantisedTensor
+from outgrow.formats.tensors import LazyTensor
 from outgrow.layout import Box
-from outgrow.memory import Access, Store
+from outgrow.memory import Access, Home, Store
 from outgrow.parallel import Replicas, Replicated, Sharded, ZeroPartition, exact_source, made_whole
 from outgrow.params import (
     HALF,
+    BlockCodec,
+    Codec,
     Encoded,
     Geometry,
     Handle,
@@ -35,11 +39,11 @@ from outgrow.tensor import distribute, from_local
 
 
 def check_values_exist(
-    model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], readers: Mapping[str, Reader]
+    model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], sources: Mapping[str, LazyTensor]
 ) -> None:
-    """Refuses a tensor on the meta device that `readers` cannot fill."""
+    """Refuses a tensor on the meta device that `sources` cannot fill."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta and name not in readers:
+        if tensor.is_meta and name not in sources:
             raise InputError(
                 f"og.prepare(): {name} has no values. Pass weights= with a file that holds it, or create it outside "
                 "og.empty() and off the meta device."
@@ -63,25 +67,30 @@ def convert_model(
     model: nn.Module,
     plan: Plan,
     store: Store,
-    readers: Mapping[str, Reader],
+    sources: Mapping[str, LazyTensor],
     replicas: Replicas | None,
     undo: ExitStack,
 ) -> None:
-    """Gives each parameter its placement, with its values from `readers` or else from itself."""
+    """Gives each parameter its placement, with its values from `sources` or else from itself."""
     buffer_dtypes = {}
     if plan.precision == "fp32" and has_16_bit_weights(model):
         buffer_dtypes = {name: torch.float32 for name, buffer in model.named_buffers() if buffer.dtype in HALF}
     loader = _Loader(plan, store, replicas)
-    for parameter, placement in zip(model.parameters(), plan.placements, strict=True):
+    for parameter, placement, entry in zip(model.parameters(), plan.placements, plan.inventory.entries, strict=True):
         grad = parameter.grad
-        reader = readers.get(placement.name)
+        source = sources.get(placement.name)
+        if entry.quantized:
+            # An ordinary tensor takes its new values in its own memory, where the old ones are still being read.
+            given = parameter.detach().clone() if placement.geometry is None else parameter
+            values = source or loader.source_of(given)
+            source = to_nf4(values, transposed=stores_transposed(model, placement.name))
         if placement.geometry is None:
-            if (data := _filled(parameter, placement.dtype, plan.device, reader)) is not parameter:
+            if (data := _filled(parameter, placement.dtype, plan.device, source)) is not parameter:
                 replace_data(parameter, data)
             if grad is not None:
                 grad = grad.to(parameter)
         else:
-            data = Handle(loader.load(parameter, placement, reader))
+            data = Handle(loader.load(parameter, placement, source or loader.source_of(parameter)))
             if placement.layout is not None:
                 data = from_local(data, placement.layout, parameter.shape)
                 if grad is not None:
@@ -92,15 +101,22 @@ def convert_model(
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and any(isinstance(p, Handle) for p in module.parameters()):
             vars(module)["flatten_parameters"] = _leave_apart
-    _convert_buffers(model, plan.device, readers, buffer_dtypes)
+    _convert_buffers(model, plan.device, sources, buffer_dtypes)
 
 
 @torch.no_grad()
-def restore_model(model: nn.Module, device: torch.device, dtypes: Mapping[str, torch.dtype]) -> None:
-    """Makes each parameter an ordinary whole tensor on `device`. `dtypes` is by name, for buffers too."""
+def restore_model(
+    model: nn.Module, device: torch.device, dtypes: Mapping[str, torch.dtype], transposed: Collection[str]
+) -> None:
+    """Makes each parameter an ordinary whole tensor on `device`. `dtypes` is by name, for buffers too.
+
+    Those named in `transposed` have the strides of their codec, and become contiguous again.
+    """
     for name, parameter in model.named_parameters():
         dtype = dtypes.get(name, parameter.dtype)
         values = parameter if exact_source(parameter) is None else whole_copy(parameter)
+        if name in transposed:
+            values = values.contiguous()
         if (values := values.to(device, dtype)) is not parameter:
             replace_data(parameter, values)
     for module in model.modules():
@@ -131,7 +147,7 @@ class _Loader:
         self._numel_by_rank = [0] * plan.dp_size  # what each rank owns so far, which keeps the shards even
         self._mapped_files = system.file_mappings() if plan.memory_bytes else []
 
-    def load(self, parameter: torch.Tensor, placement: Placement, reader: Reader | None) -> Slabs:
+    def load(self, parameter: torch.Tensor, placement: Placement, source: LazyTensor) -> Slabs:
         geometry = placement.geometry
         assert geometry is not None
         replicas = self._replicas
@@ -139,10 +155,13 @@ class _Loader:
         if replicas is not None and placement.zero:
             partition = ZeroPartition.balanced(geometry, self._numel_by_rank, replicas.communicator.index)
         allocate = functools.partial(_allocate, self._store, replicas, partition, placement)
-        if placement.stored_dtype == placement.dtype:
+        codec: Codec | None = placement.codec
+        if codec is None and placement.stored_dtype != placement.dtype:
+            codec = PlainCodec(placement.stored_dtype)
+        if codec is None:
             weight = stored = allocate(geometry, placement.dtype)
         else:
-            weight = Encoded(PlainCodec(placement.stored_dtype), geometry, placement.dtype, allocate)
+            weight = Encoded(codec, geometry, placement.dtype, allocate)
             stored = weight.stored
         held = held_here(stored)
         if placement.has_master:
@@ -150,21 +169,58 @@ class _Loader:
 
         boxes = partition.boxes if partition is not None and placement.zero == 3 else geometry.boxes
         piece = placement.layout.box(parameter.shape, self._rank) if placement.layout else Box.whole(geometry.shape)
-        given = _with_all_bits(parameter)
+        # Only a store with a disk tier has threads to read with, and reason to wait until a slab is needed.
+        lazily = placement.in_place and self._store.disk is not None
         with replicas.trusting() if replicas else nullcontext():
             for index, box in enumerate(box.inside(piece) for box in boxes):
-                with held.exact.edit(index, Access.REPLACE) as flat:
-                    if flat.numel():
-                        self._fill(held.geometry.shaped(index, flat), box, given, reader)
+                fill = _slab_reader(source, box, geometry.stride, placement.codec)
+                if not lazily:
+                    with held.exact.edit(index, Access.REPLACE) as flat:
+                        fill(flat)
+                if placement.in_place:
+                    self._store.set_home(held.blocks[index], fill)
         return weight
 
-    def _fill(self, slab: torch.Tensor, box: Box, given: torch.Tensor, reader: Reader | None) -> None:
-        if reader is not None:
-            _read(reader, box, slab)
-        else:
+    def source_of(self, parameter: torch.Tensor) -> LazyTensor:
+        """The values that the parameter has now."""
+        given = _with_all_bits(parameter)
+
+        def fill(box: Box, out: torch.Tensor) -> None:
             values = given[box.slices()]
-            slab.copy_(values)
+            out.copy_(values)
             page_out_if_mapped(values, self._mapped_files)
+
+        return _InMemory(tuple(given.shape), given.dtype, fill)
+
+
+class _InMemory(LazyTensor):
+    """A source that can be read straight to any device."""
+
+
+def _slab_reader(source: LazyTensor, box: Box, stride: tuple[int, ...], codec: BlockCodec | None) -> Home:
+    """A function that fills a flat slab with that box of the source, as the slab is stored."""
+
+    def fill(flat: torch.Tensor) -> None:
+        if not flat.numel():
+            return
+        if codec is None:
+            _read(source, box, flat.as_strided(box.shape, stride))
+            return
+        assert isinstance(source, QuantisedTensor) and source.packing is not None
+        staged = flat if flat.is_cpu else torch.empty_like(flat, device="cpu")
+        codec.pack(source.packing, box, staged)
+        if staged is not flat:
+            flat.copy_(staged)
+
+    return fill
+
+
+def scaled_partition(partition: ZeroPartition, geometry: Geometry) -> ZeroPartition:
+    """The same rows for each rank, of another form of the tensor: its values, or the bytes that encode them."""
+    if geometry.numel == partition.geometry.numel:
+        return partition
+    edges = tuple(tuple(edge * geometry.numel // partition.geometry.numel for edge in slab) for slab in partition.edges)
+    return ZeroPartition(geometry, edges, partition.index)
 
 
 def _allocate(
@@ -178,19 +234,21 @@ def _allocate(
     """A blank weight, which the data-parallel ranks share as its ZeRO stage says."""
     if replicas is None:
         return Stored(store, geometry, dtype, "weights")
+    if partition is not None:
+        partition = scaled_partition(partition, geometry)
     if partition is None or placement.zero < 3:
         return Replicated(replicas, partition, placement.name, store, geometry, dtype)
     return Sharded(replicas, partition, Stored(store, partition.shard, dtype, "weights"), placement.name)
 
 
 def _convert_buffers(
-    model: nn.Module, device: torch.device, readers: Mapping[str, Reader], dtypes: Mapping[str, torch.dtype]
+    model: nn.Module, device: torch.device, sources: Mapping[str, LazyTensor], dtypes: Mapping[str, torch.dtype]
 ) -> None:
     converted: dict[torch.Tensor, torch.Tensor] = {}  # so that a shared buffer stays one
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if buffer not in converted:
             dtype = dtypes.get(name, buffer.dtype)
-            converted[buffer] = _filled(buffer, dtype, device, readers.get(name))
+            converted[buffer] = _filled(buffer, dtype, device, sources.get(name))
         owner, _, attribute = name.rpartition(".")
         model.get_submodule(owner)._buffers[attribute] = converted[buffer]
 
@@ -205,18 +263,18 @@ def _leave_apart() -> None:
     """On a GPU, `flatten_parameters` would move a layer's weights into one buffer. cuDNN can copy them at each call."""
 
 
-def _filled(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, reader: Reader | None) -> torch.Tensor:
-    """An ordinary tensor with the values of `reader`, or else of `tensor`. That is `tensor` itself where it can be."""
+def _filled(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, source: LazyTensor | None) -> torch.Tensor:
+    """An ordinary tensor with the values of `source`, or else of `tensor`. That is `tensor` itself where it can be."""
     if isinstance(tensor, Handle):
         tensor = _with_all_bits(tensor).clone()
     result = torch.empty_like(tensor, dtype=dtype, device=device) if tensor.is_meta else tensor.to(device, dtype)
-    if reader is not None:
-        _read(reader, Box.whole(result.shape), result.detach())
+    if source is not None:
+        _read(source, Box.whole(result.shape), result.detach())
     return result
 
 
-def _read(reader: Reader, box: Box, out: torch.Tensor) -> None:
-    staged = out if out.device.type == "cpu" else torch.empty_like(out, device="cpu")
-    reader(box, staged)
+def _read(source: LazyTensor, box: Box, out: torch.Tensor) -> None:
+    staged = out if out.is_cpu or isinstance(source, _InMemory) else torch.empty_like(out, device="cpu")
+    source.read(box, staged)
     if staged is not out:
         out.copy_(staged)

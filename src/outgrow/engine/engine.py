@@ -12,6 +12,7 @@ from torch import nn
 from outgrow import system
 from outgrow._nested import tensors_in
 from outgrow.comm import Group, local_world_size
+from outgrow.engine.base import BaseWeights
 from outgrow.engine.convert import restore_model, whole_copy
 from outgrow.errors import BudgetError
 from outgrow.memory import MARGIN_BYTES, Store, format_size
@@ -36,6 +37,7 @@ class Engine:
         self.store = store
         self.group = group
         self.parallel = parallel  # None on one rank
+        self.base: BaseWeights | None = None  # with weights_in_place
         self.undo = ExitStack()
         self._optimizers: list[weakref.ref[PreparedOptimizer]] = []
         devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
@@ -93,7 +95,9 @@ class Engine:
         dtypes = self._original_dtypes
         if any(placement.trains for placement in self.plan.placements):  # 16 bits could not hold the masters
             dtypes = {name: torch.float32 if dtype in HALF else dtype for name, dtype in dtypes.items()}
-        restore_model(model, self._original_device, dtypes)
+        transposed = {p.name for p in self.plan.placements if p.codec is not None and p.codec.transposed}
+        restore_model(model, self._original_device, dtypes, transposed)
+        self.base = None
         self.undo.close()
         for parameter, gradient in gradients.items():
             parameter.grad = gradient.to(parameter)

@@ -13,12 +13,15 @@ from torch.optim import Optimizer
 from outgrow import devices
 from outgrow.comm import Group
 from outgrow.engine import process
+from outgrow.engine.base import BaseWeights
 from outgrow.engine.convert import check_values_exist, convert_model, has_16_bit_weights
 from outgrow.engine.engine import Engine
+from outgrow.engine.exporting import stream_save_pretrained
 from outgrow.engine.forward import ForwardContext
 from outgrow.engine.stores import close_if_empty, loading, store_for
 from outgrow.errors import InputError
-from outgrow.formats import Reader, open_weights
+from outgrow.formats.tensors import LazyTensor
+from outgrow.formats.weights import PretrainedWeights, open_weights
 from outgrow.fused import fuse_modules, native_replacements
 from outgrow.memory.tracing import registry
 from outgrow.parallel import ParallelState, made_whole
@@ -59,13 +62,16 @@ def prepare(model: M, optimizer: Optimizers = None, **options: Any) -> tuple[M, 
     group = _group_for(options)
     plan = _agree_on_plan(model, optimizers, options, group)
     with ExitStack() as files:
-        readers = _open_weights(model, optimizers, plan, group, files)
+        weights, sources = _open_weights(model, optimizers, plan, group, files)
         # Nothing has changed so far, so every refusal leaves the model as it was.
-        _broadcast_initial_values(model, optimizers, readers, group)
+        _broadcast_initial_values(model, optimizers, sources, group)
         engine = _start_engine(model, plan, group)
         casts = plan.precision != "fp32" or has_16_bit_weights(model)
-        _convert_parameters(engine, model, readers, frozen=not optimizers)
+        _convert_parameters(engine, model, sources, frozen=not optimizers)
+    if weights is not None and weights.files and plan.options.weights_in_place:
+        engine.base = BaseWeights(weights, sources, model, plan)
     process.register(model, engine)
+    stream_save_pretrained(model, engine.undo)
     patches = _speed_up_cpu(engine, model)
     _sum_tensor_parallel_outputs(engine, model)
     context = _wrap_forward(engine, model, patches, casts=casts)
@@ -147,7 +153,7 @@ def _given_plan(given: object, model: nn.Module, optimizers: list[Optimizer], op
 def _description(model: nn.Module, optimizers: list[Optimizer], plan: Plan) -> dict[str, str]:
     """What the ranks must have in common. Budgets and folders are each rank's own."""
     description = {"whether weights= is given": repr(plan.options.weights is not None)}
-    for name in ("keep_fp32", "scaler", "max_grad_norm", "mesh", "tensor_parallel"):
+    for name in ("keep_fp32", "scaler", "max_grad_norm", "mesh", "tensor_parallel", "quantize", "weights_in_place"):
         description[f"the option {name}"] = repr(getattr(plan.options, name))
     description["the optimizer"] = "; ".join(f"{type(o).__name__} with {hyperparameters(o)}" for o in optimizers)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -158,21 +164,27 @@ def _description(model: nn.Module, optimizers: list[Optimizer], plan: Plan) -> d
 
 def _open_weights(
     model: nn.Module, optimizers: list[Optimizer], plan: Plan, group: Group, files: ExitStack
-) -> Mapping[str, Reader]:
-    """A reader for each of the model's tensors that `weights=` holds."""
+) -> tuple[PretrainedWeights | None, Mapping[str, LazyTensor]]:
+    """What `weights=` names, and its source for each of the model's tensors that it holds."""
+    weights = None
+    sources = {}
     with group.together():
-        weights = plan.options.weights
-        readers = {} if weights is None else files.enter_context(open_weights(weights)).bind(model)
-        check_values_exist(model, optimizers, readers)
-    return readers
+        if plan.options.weights is not None:
+            weights = open_weights(plan.options.weights, in_place=plan.options.weights_in_place)
+            # Files that are read in place stay open for as long as the engine, or any block, refers to them.
+            if not (plan.options.weights_in_place and weights.files):
+                files.enter_context(weights)
+            sources = weights.sources(model)
+        check_values_exist(model, optimizers, sources)
+    return weights, sources
 
 
 def _broadcast_initial_values(
-    model: nn.Module, optimizers: list[Optimizer], readers: Mapping[str, Reader], group: Group
+    model: nn.Module, optimizers: list[Optimizer], sources: Mapping[str, LazyTensor], group: Group
 ) -> None:
     """Ranks that were seeded differently all begin with the first one's values."""
     named = [*model.named_parameters(), *model.named_buffers()]
-    from_file = {tensor for name, tensor in named if name in readers}
+    from_file = {tensor for name, tensor in named if name in sources}
     tensors = [tensor for _, tensor in named]
     tensors += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
     group.broadcast([tensor for tensor in dict.fromkeys(tensors) if tensor not in from_file], "the initial weights")
@@ -188,7 +200,7 @@ def _start_engine(model: nn.Module, plan: Plan, group: Group) -> Engine:
     return engine
 
 
-def _convert_parameters(engine: Engine, model: nn.Module, readers: Mapping[str, Reader], *, frozen: bool) -> None:
+def _convert_parameters(engine: Engine, model: nn.Module, sources: Mapping[str, LazyTensor], *, frozen: bool) -> None:
     """Puts each parameter where the plan says, in the plan's dtype."""
     if frozen:
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -197,7 +209,7 @@ def _convert_parameters(engine: Engine, model: nn.Module, readers: Mapping[str, 
             engine.undo.callback(parameter.requires_grad_)
     replicas = engine.parallel.replicas if engine.parallel else None
     with engine.group.together("Loading the weights"), loading(engine.store, engine.plan):
-        convert_model(model, engine.plan, engine.store, readers, replicas, engine.undo)
+        convert_model(model, engine.plan, engine.store, sources, replicas, engine.undo)
 
 
 def _speed_up_cpu(engine: Engine, model: nn.Module) -> process.CpuPatches | None:
@@ -230,6 +242,7 @@ def _wrap_forward(engine: Engine, model: nn.Module, patches: object, *, casts: b
         device=plan.device if moves_inputs else None,
         parallel=engine.parallel,
         patches=patches,
+        kept_blocks=plan.kept_blocks,
     )
     context.install(model, engine.undo)
     return context

@@ -139,13 +139,13 @@ class Encoded(Slabs):
         values = self._scratch(index) if access is Access.REPLACE else self.read(index)
         yield values
         if isinstance(self, Encoded):  # another edit that was open at the same time may have ended that
-            if self.read(index).equal(values):
-                return
             if isinstance(self.codec, PlainCodec):
-                narrowed = self.stored._scratch(index).copy_(values)
-                if self._decoded(index, narrowed).equal(values):
-                    self.stored.write(index, narrowed)
-                    return
+                encoded = self.stored._scratch(index).copy_(values)
+            else:  # new codes would hardly ever hold an edit exactly, but the old ones hold one that changed nothing
+                encoded = self.stored.read(index)
+            if self._decoded(index, encoded).equal(values):
+                self.stored.write(index, encoded)
+                return
             self.decode_for_good()
         self.write(index, values)
 
