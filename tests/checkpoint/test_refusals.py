@@ -63,8 +63,8 @@ def rewrite(folder, change):
 
 def test_a_newer_format_is_not_taken_for_damage(saved):
     document = json.loads((saved / "manifest.json").read_bytes())
-    (saved / "manifest.json").write_text(json.dumps(document | {"format": 2}, indent=2))
-    refused(saved, start(), InputError, r"manifest\.json has format 2.*Upgrade")
+    (saved / "manifest.json").write_text(json.dumps(document | {"format": 3}, indent=2))
+    refused(saved, start(), InputError, r"manifest\.json has format 3.*Upgrade")
 
 
 def test_a_manifest_cannot_lead_out_of_its_folder(saved):

@@ -3,24 +3,27 @@
 import contextlib
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outgrow import devices
+from outgrow.checkpoint.base import on_every_rank, sources_in_base
 from outgrow.checkpoint.context import BufferMemory, ranks_of, unwrapped
 from outgrow.checkpoint.optimizers import NamedOptimizer, Optimizers, named_optimizers, saved_optimizers
 from outgrow.checkpoint.randomness import set_random_state, usable
 from outgrow.checkpoint.saving import history
-from outgrow.checkpoint.shares import Fill, blank_like, fill_in_turn, pieces_for, share_of
+from outgrow.checkpoint.shares import Fill, blank_like, fill_in_turn, holds, pieces_for, share_of
 from outgrow.engine import engine_of
+from outgrow.engine.base import is_compact
 from outgrow.errors import InputError
 from outgrow.formats.checkpoint_reader import READER_BYTES, Checkpoint, CheckpointTensor, PieceCopy
 from outgrow.formats.manifest import PieceRecord
+from outgrow.formats.tensors import LazyTensor
 from outgrow.formats.values import Reference
-from outgrow.formats.weights import first_few
+from outgrow.formats.weights import exact_dtype, first_few
 from outgrow.kernels.masters import master_dtype
 from outgrow.optim.state import MASTER
 from outgrow.parallel import Replicas, Replicated, local_part
@@ -44,8 +47,9 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             named = named_optimizers("og.load()", model, optimizer)
             memory.begin(READER_BYTES)
             checkpoint = stack.enter_context(Checkpoint(path))
+            in_base, unedited = sources_in_base(checkpoint, model, stack)
             with checkpoint.checking():
-                weights = SavedModel(checkpoint, model)
+                weights = SavedModel(checkpoint, model, in_base)
                 states = saved_optimizers(checkpoint, named, memory)
                 for live, state in zip(named, states, strict=True):
                     weights.add(live.outside, state.outside)
@@ -55,6 +59,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             extra = checkpoint.resolved(checkpoint.section("extra"))
         if len(set(group.gather(checkpoint.identity))) > 1:
             raise InputError(f"og.load(): the ranks have opened different checkpoints, this one {checkpoint.folder}.")
+
+        # A weight that is quantised, or read in place, stays so if it has its saved values already.
+        with group.together():
+            same = weights.already_held(unedited)
+        weights.keep(on_every_rank(group, same))
 
         # Check every byte. A new optimizer takes its state in this pass; one with state would hold it twice.
         with group.together():
@@ -91,17 +100,18 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 class SavedModel:
     """A saved model, checked against a live one. Making it changes nothing."""
 
-    def __init__(self, checkpoint: Checkpoint, model: nn.Module) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: nn.Module, in_base: Mapping[str, LazyTensor]) -> None:
         self._checkpoint = checkpoint
         self._model = model
-        saved: dict[str, Any] = dict(checkpoint.section("model"))
+        saved: dict[str, Any] = {**checkpoint.section("model"), **in_base}
         state = model.state_dict(keep_vars=True)
         own = set(map(id, (*model.parameters(), *model.buffers())))
-        self._tensors: dict[int, tuple[str, Tensor, CheckpointTensor]] = {}
+        self._tensors: dict[int, tuple[str, Tensor, LazyTensor]] = {}
         causes = []
         if lacking := [name for name in state if name not in saved]:
             causes.append(f"it lacks {first_few(lacking)}")
-        if surplus := [name for name in saved if name not in state]:
+        left_out = checkpoint.base.keys if checkpoint.base else ()
+        if surplus := [name for name in dict.fromkeys((*saved, *left_out)) if name not in state]:
             causes.append(f"it also has {first_few(surplus)}")
         if causes:
             raise self._mismatch("; ".join(causes))
@@ -124,22 +134,43 @@ class SavedModel:
             if tensor.is_meta or nn.parameter.is_lazy(tensor):
                 advice = "Pass weights= to og.prepare() first; a checkpoint will do."
                 raise InputError(f"og.load(): {name} has no memory yet. {advice}")
-            if not isinstance(references[name], Reference):
+            saved = references[name]
+            if isinstance(saved, Reference):
+                saved = self._checkpoint.source(saved.name)
+            elif not isinstance(saved, LazyTensor):
                 raise self._mismatch(f"its {name} is not a dense tensor")
-            saved = self._checkpoint.source(references[name].name)
             castable = saved.dtype == tensor.dtype or (saved.dtype.is_floating_point and tensor.is_floating_point())
             if saved.shape != tensor.shape or not castable:
                 differing.append(f"{name} (saved {_shown(saved)}, expected {_shown(tensor)})")
             first, _, tied = self._tensors.setdefault(id(tensor), (name, tensor, saved))
-            if [piece[2:] for piece in tied.record.pieces] != [piece[2:] for piece in saved.record.pieces]:
+            if _identity(tied) != _identity(saved):
                 raise self._mismatch(f"the model ties {name} to {first}, and they were saved apart")
         if differing:
             raise self._mismatch(f"they differ in {first_few(differing)}")
 
+    def already_held(self, unedited: Collection[str]) -> list[str]:
+        """The frozen weights that are not worth filling, since this rank's boxes would stay as they are."""
+        same = []
+        for name, tensor, saved in self._tensors.values():
+            if tensor.requires_grad:
+                continue
+            if name in unedited:
+                same.append(name)
+            elif is_compact(tensor):
+                self._checkpoint.pieces.copy([])  # forgets what an unfinished comparison was reading ahead
+                self._checkpoint.pieces.expect(pieces_for([Fill(share_of(tensor), saved)]))
+                if holds(tensor, saved):
+                    same.append(name)
+        return same
+
+    def keep(self, names: Collection[str]) -> None:
+        """Leaves these tensors as they are."""
+        self._tensors = {key: paired for key, paired in self._tensors.items() if paired[0] not in names}
+
     @property
     def names(self) -> set[str]:
         """The saved tensors of which every piece is needed by some rank."""
-        return {saved.record.name for _, _, saved in self._tensors.values()}
+        return {saved.record.name for _, _, saved in self._tensors.values() if isinstance(saved, CheckpointTensor)}
 
     def pieces(self) -> Iterator[PieceRecord]:
         return pieces_for([Fill(share_of(tensor), saved) for _, tensor, saved in self._tensors.values()])
@@ -152,7 +183,8 @@ class SavedModel:
         """Gives this rank's own boxes their saved values."""
         fills = []
         for _, tensor, saved in self._tensors.values():
-            if isinstance(source := whole_source(local_part(tensor)), Encoded) and source.stored.dtype != saved.dtype:
+            source = whole_source(local_part(tensor))
+            if isinstance(source, Encoded) and source.stored.dtype != exact_dtype(saved):
                 source.decode_for_good()
             master = None
             if optimizer := next((each for each in optimizers if each.keeps_master(tensor)), None):
@@ -170,5 +202,10 @@ class SavedModel:
         replicas.exchange(slabs, "the loaded weights")
 
 
-def _shown(tensor: Tensor | CheckpointTensor) -> str:
+def _identity(saved: LazyTensor) -> object:
+    """What is equal between two saved tensors if their values are."""
+    return [piece[2:] for piece in saved.record.pieces] if isinstance(saved, CheckpointTensor) else saved
+
+
+def _shown(tensor: Tensor | LazyTensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from outgrow import comm, devices, system
 from outgrow._nested import tensors_in
+from outgrow.checkpoint.base import base_to_name
 from outgrow.checkpoint.context import BufferMemory, ranks_of, unwrapped
 from outgrow.checkpoint.optimizers import Optimizers, named_optimizers, optimizer_section
 from outgrow.checkpoint.randomness import random_state
@@ -30,7 +31,7 @@ from outgrow.formats import checkpoint_writer, values
 from outgrow.formats.checkpoint_writer import BoxToWrite, DataFile, Rendezvous
 from outgrow.formats.files import SPOOL_BYTES, Spool, has_appeared
 from outgrow.formats.huggingface import description_of
-from outgrow.formats.manifest import checksum, folder_named
+from outgrow.formats.manifest import BaseRecord, checksum, folder_named
 from outgrow.formats.safetensors import DTYPE_NAMES
 from outgrow.formats.staging import files_in, writing_to
 from outgrow.formats.values import Reference
@@ -42,11 +43,14 @@ def save(
     optimizer: Optimizers = None,
     extra: Any = None,
     wait: bool = True,
+    *,
+    standalone: bool = True,
 ) -> Any:
     """Writes all that the next step depends on to the folder `path`, atomically. Every rank calls it, between steps.
 
     `optimizer` may be a list of them. `extra` may hold numbers, text, bytes and tensors, in lists, tuples and dicts;
     the first rank's is kept. With `wait=False` it returns a future once the state is copied, and training may go on.
+    With `standalone=False`, frozen weights that are as their files have them are left out, and those files named.
     """
     model = unwrapped("og.save()", model)
     group, _ = ranks_of("og.save()", model)
@@ -55,7 +59,13 @@ def save(
         with group.together():
             history.finish_running_saves()
             folder = folder_named(path)
-            snapshot = Snapshot(model, optimizer, extra, group.index)
+        base = None
+        if not standalone:
+            with group.together():
+                memory.make_room(SPOOL_BYTES)
+            base = base_to_name(model, group)
+        with group.together():
+            snapshot = Snapshot(model, optimizer, extra, group.index, base)
         job = _SaveJob(group, folder, snapshot)
         job.open_stage(undo)
         with group.together(), job.writing():
@@ -81,7 +91,10 @@ class Snapshot:
     It copies nothing, so its boxes are to be read before anything changes.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizers, extra: Any, index: int) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizers, extra: Any, index: int, base: BaseRecord | None
+    ) -> None:
+        self.base = base
         self._index = index
         self._optimizers = named_optimizers("og.save()", model, optimizer)
         self._shares: dict[str, Share] = {}
@@ -99,6 +112,8 @@ class Snapshot:
             )
         state = {"model": model.state_dict(keep_vars=True), "optimizer": None, "extra": extra}
         state["export"] = None if index else description_of(model, state["model"])
+        for key in base.keys if base else ():
+            del state["model"][key]
         state["optimizer"] = optimizer_section(self._optimizers, self._add)
         self.state = {key: values.encode(value, key, self._keep) for key, value in state.items()}
         shared = set(self._shares)
@@ -162,6 +177,7 @@ class _SaveJob:
         self._group = group
         self._folder = folder
         self._state = snapshot.state
+        self._base = snapshot.base
         self._report = {"tensors": snapshot.tensors, "random": snapshot.random}
         everyone = group.gather({"holds": snapshot.holdings(), "name": folder.name, "id": os.urandom(8).hex()})
         self._first = everyone[0]
@@ -171,7 +187,8 @@ class _SaveJob:
         by_name = {self._frozen: frozen, f"{stem}.safetensors": others}
         with group.together():
             self._files = {name: DataFile(sources) for name, sources in by_name.items() if sources}
-        own_bytes = checkpoint_writer.disk_bytes(self._files.values(), [self._state, self._report])
+        described = [self._state, self._report, self._base and self._base.as_json()]
+        own_bytes = checkpoint_writer.disk_bytes(self._files.values(), described)
         self._needed_bytes = sum(group.gather(own_bytes))
 
     def open_stage(self, undo: contextlib.ExitStack) -> None:
@@ -213,7 +230,7 @@ class _SaveJob:
     def commit(self) -> None:
         if self._group.index == 0:
             with self.writing():
-                manifest = checkpoint_writer.manifest_of(self._meeting.reports(), self._state)
+                manifest = checkpoint_writer.manifest_of(self._meeting.reports(), self._state, self._base)
                 checkpoint_writer.publish(self._meeting.stage, self._folder, manifest)
 
     def remember(self, model: nn.Module) -> None:

@@ -4,6 +4,7 @@ A save reads those boxes where they are, without a copy. A load pairs each tenso
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,16 +14,17 @@ import torch
 from torch import Tensor
 
 from outgrow import comm, system
+from outgrow.engine.convert import scaled_partition
 from outgrow.errors import InputError
 from outgrow.formats.checkpoint_reader import Checkpoint, CheckpointTensor, PieceCopy, plain_copies
 from outgrow.formats.manifest import PieceRecord
-from outgrow.formats.tensors import TensorSource, cut
+from outgrow.formats.tensors import SCRATCH_BYTES, TensorSource, cut, read_box
 from outgrow.kernels.masters import read_weights, write_weights
 from outgrow.layout import Box
 from outgrow.memory import Access
 from outgrow.optim.sharding import sharding_of
-from outgrow.parallel import owned_slabs
-from outgrow.params import Handle, Slabs, whole_source
+from outgrow.parallel import Sharded, owned_slabs
+from outgrow.params import BlockCodec, Encoded, Handle, Slabs, held_here, scratch, whole_source
 
 _MASTER_NUMEL = 1 << 18
 
@@ -59,7 +61,10 @@ def share_of(tensor: Tensor, master: Tensor | None = None) -> Share:
     if (box := sharding.box) is None:
         raise InputError(f"A checkpoint cannot hold a tensor of shape {shape} in interleaved shards. Redistribute it.")
     local = sharding.read(tensor) if sharding.ranks else tensor
-    if (source := whole_source(local)) is not None:
+    source = whole_source(local)
+    if isinstance(source, Encoded) and isinstance(source.codec, BlockCodec):
+        return Share(shape, source.dtype, _decoded_parts(source, box), common=True)
+    if source is not None:
         slabs, boxes = owned_slabs(source)
         if not slabs.collective:
             parts = [_slab(slabs, i, at.inside(box)) for i, at in enumerate(boxes) if slabs.geometry.boxes[i].numel]
@@ -80,6 +85,37 @@ def _slab(slabs: Slabs, index: int, box: Box) -> HeldBox:
             yield slabs.geometry.shaped(index, flat)
 
     return HeldBox(box, lambda: slabs.geometry.shaped(index, slabs.read(index)), replace)
+
+
+def _decoded_parts(weight: Encoded, piece: Box) -> list[HeldBox]:
+    """The values of the rows that this rank keeps encoded. `piece` is where `weight` lies in the whole tensor."""
+    held = held_here(weight.stored)
+    boxes = weight.geometry.boxes
+    if isinstance(weight.stored, Sharded):
+        boxes = scaled_partition(weight.stored.partition, weight.geometry).boxes
+
+    def read(index: int) -> Tensor:
+        values = scratch(weight.store, boxes[index].numel, weight.dtype, (weight.key, "held", index))
+        weight.codec.decode(held.read(index), values)
+        return values.as_strided(boxes[index].shape, weight.geometry.stride)
+
+    def refuse() -> AbstractContextManager[Tensor]:
+        raise RuntimeError("A quantised weight has to be decoded for good before it is filled.")
+
+    kept = (index for index, stored in enumerate(held.geometry.boxes) if stored.numel)
+    return [HeldBox(boxes[index].inside(piece), functools.partial(read, index), refuse) for index in kept]
+
+
+def holds(tensor: Tensor, source: TensorSource) -> bool:
+    """Whether filling this rank's boxes of the tensor from `source` would change nothing."""
+    if tuple(tensor.shape) != source.shape:
+        return False
+    for part in share_of(tensor).parts:
+        values = part.read()
+        for box in cut(part.box, SCRATCH_BYTES // 4):
+            if not read_box(source, box, tensor.dtype).equal(values[box.slices(part.box)].to("cpu", tensor.dtype)):
+                return False
+    return True
 
 
 def _with_master(box: Box, weight: Tensor, rest: Tensor) -> HeldBox:

@@ -58,6 +58,7 @@ class Checkpoint:
         parsed = _read_manifest(self.folder)
         self.tensors = parsed.tensors
         self.state = parsed.state
+        self.base = parsed.base  # None if the checkpoint stands alone
         self.identity = min(parsed.files, default="")  # each save names its files afresh
         self._wholes: dict[str, Tensor] = {}
         with contextlib.ExitStack() as resources:
@@ -121,7 +122,7 @@ class Checkpoint:
         return CheckpointTensor(record.shape, record.dtype, fill, record)
 
     def model_sources(self, *, in_order: bool = False) -> dict[str, LazyTensor]:
-        """The dense tensors of the model's state dict, by key."""
+        """The dense tensors of the model's state dict, by key, without those that it leaves to its base."""
         with self.checking():
             dense = {key: value for key, value in self.section("model").items() if isinstance(value, Reference)}
         return {key: self.source(reference.name, in_order=in_order) for key, reference in dense.items()}

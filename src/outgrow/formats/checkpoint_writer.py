@@ -24,7 +24,7 @@ from torch import Tensor
 from outgrow.errors import DiskError, InputError
 from outgrow.formats import manifest
 from outgrow.formats.files import Spool, lock, sync, unlock
-from outgrow.formats.manifest import DATA_FILE, MANIFEST, MAX_PIECE_BYTES, checksum, is_checkpoint, key_of
+from outgrow.formats.manifest import DATA_FILE, MANIFEST, MAX_PIECE_BYTES, BaseRecord, checksum, is_checkpoint, key_of
 from outgrow.formats.safetensors import MAX_HEADER_BYTES, bytes_of, encode_header
 from outgrow.formats.staging import REMOVED, STAGE_PREFIX, Stage, files_in, remove_abandoned, writing_to
 from outgrow.formats.tensors import cut
@@ -110,7 +110,7 @@ def disk_bytes(files: Collection[DataFile], described: Any) -> int:
     return sum(whole_pages(file.nbytes) for file in files) + 2 * whole_pages(listing)
 
 
-def manifest_of(reports: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> bytes:
+def manifest_of(reports: Sequence[Mapping[str, Any]], state: Mapping[str, Any], base: BaseRecord | None) -> bytes:
     """The manifest, from each rank's "tensors", "files" and "random" state. Refuses one that would not load."""
     tensors: dict[str, Any] = {}
     files: list[dict[str, Any]] = []
@@ -122,7 +122,10 @@ def manifest_of(reports: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) 
                 tensors[name]["pieces"].append([len(files), *piece])
             files.append({key: file[key] for key in ("name", "bytes", "header")})
     state = {**state, "random": [report["random"] for report in reports]}
-    text = manifest.dump({"files": files, "state": state, "tensors": tensors})
+    document: dict[str, Any] = {"files": files, "state": state, "tensors": tensors}
+    if base is not None:
+        document["base"] = base.as_json()
+    text = manifest.dump(document)
     if len(text) > (limit := manifest.MAX_MANIFEST_BYTES):
         advice = "Pass large values in extra= as tensors or bytes."
         raise InputError(f"og.save(): the manifest would take {len(text):,} bytes, of at most {limit:,}. {advice}")

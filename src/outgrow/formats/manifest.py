@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from outgrow.formats.files import open_regular
 from outgrow.formats.safetensors import DTYPES
 from outgrow.layout import Box
 
-FORMAT = 1
+FORMAT = 2  # the newest; a checkpoint that names no base is written in format 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 128 << 20
 MAX_PIECE_BYTES = 4 << 20
@@ -103,6 +103,34 @@ class FileRecord(NamedTuple):
     header_checksum: str
 
 
+class BaseFile(NamedTuple):
+    name: str
+    nbytes: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class BaseRecord:
+    """The model in the folder `path`, whose files hold the `keys` of the state dict that a checkpoint leaves out.
+
+    Those in `quantized` have the values that `quantize="nf4"` makes of the files'.
+    """
+
+    path: str
+    files: tuple[BaseFile, ...]
+    keys: tuple[str, ...]
+    quantized: tuple[str, ...]
+
+    @property
+    def quantize(self) -> str | None:
+        """The option that the model was prepared with, as far as it changed any weight."""
+        return "nf4" if self.quantized else None
+
+    def as_json(self) -> dict[str, Any]:
+        files = [{"name": file.name, "bytes": file.nbytes, "checksum": file.checksum} for file in self.files]
+        return {"path": self.path, "files": files, "keys": self.keys, "nf4": self.quantized}
+
+
 @dataclass(frozen=True)
 class Manifest:
     """A parsed manifest. `state` is what was saved, as `values.encode` writes it."""
@@ -110,16 +138,17 @@ class Manifest:
     files: Mapping[str, FileRecord]
     tensors: Mapping[str, TensorRecord]
     state: Mapping[str, Any]
+    base: BaseRecord | None
 
 
 def dump(document: Mapping[str, Any]) -> bytes:
     """JSON whose first line holds the checksum of all others."""
     rest = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()[1:] + b"\n"
-    return _first_line(rest) + rest
+    return _first_line(2 if "base" in document else 1, rest) + rest
 
 
-def _first_line(rest: bytes) -> bytes:
-    return f'{{"kind":"outgrow checkpoint","format":{FORMAT},"checksum":"{checksum(rest)}",\n'.encode()
+def _first_line(version: int, rest: bytes) -> bytes:
+    return f'{{"kind":"outgrow checkpoint","format":{version},"checksum":"{checksum(rest)}",\n'.encode()
 
 
 def check_format(text: bytes, path: Path) -> None:
@@ -131,7 +160,8 @@ def parse(text: bytes, path: Path) -> Manifest:
     """Checks all that can be checked without the other files."""
     check_format(text, path)
     start = text.find(b"\n") + 1
-    if text[:start] != _first_line(text[start:]):
+    signature = SIGNATURE.match(text)
+    if signature is None or not int(signature[1]) or text[:start] != _first_line(int(signature[1]), text[start:]):
         raise damaged(path, "it does not match its checksum")
     try:
         return _manifest(json.loads(text.decode()))
@@ -146,8 +176,29 @@ def _manifest(document: Any) -> Manifest:
             if len(files) != len(listed):
                 raise ValueError("it lists a file twice")
             names = list(files)
-            return Manifest(files, {name: _tensor(name, fields, names) for name, fields in tensors.items()}, state)
+            if document["format"] == 1 and "base" in document:
+                raise ValueError("format 1 cannot name a base")
+            records = {name: _tensor(name, fields, names) for name, fields in tensors.items()}
+            return Manifest(files, records, state, _base(document.get("base")) if document["format"] > 1 else None)
     raise ValueError("it lacks the files, the tensors or the state")
+
+
+def _base(fields: Any) -> BaseRecord:
+    match fields:
+        case {"path": str(path), "files": [_, *_] as files, "keys": list(keys), "nf4": list(quantized)} if (
+            "\0" not in path and all(isinstance(key, str) for key in (*keys, *quantized))
+        ):
+            return BaseRecord(path, tuple(map(_base_file, files)), tuple(keys), tuple(quantized))
+    raise ValueError("its base is malformed")
+
+
+def _base_file(fields: Any) -> BaseFile:
+    match fields:
+        case {"name": str(name), "bytes": nbytes, "checksum": str(digest)} if _are_sizes([nbytes]):
+            inside = not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
+            if inside and "\0" not in name and _CHECKSUM.fullmatch(digest):
+                return BaseFile(name, nbytes, digest)
+    raise ValueError("an entry for a file of its base is malformed")
 
 
 def _file(fields: Any) -> tuple[str, FileRecord]:

@@ -32,7 +32,7 @@ class WeightFile:
     """
 
     def __init__(self, path: Path, *, direct: bool = False) -> None:
-        self.path = path
+        self.path = Path(os.path.abspath(path))
         try:
             self._file = FileIO(os.fspath(path))
             self.close = weakref.finalize(self, self._file.close)
@@ -63,7 +63,15 @@ class WeightFile:
             digest.update(bytes_of(part))
         return digest.hexdigest()
 
-    def check_unchanged(self) -> None:
+    def is_at_its_path(self) -> bool:
+        """Whether opening the path again would give these very bytes."""
+        try:
+            same = os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+        except OSError:
+            return False
+        return same and self._stamp() == self._first_stamp
+
+    def _check_unchanged(self) -> None:
         if self._stamp() != self._first_stamp:
             raise InputError(
                 f"{self.path} was changed while the model was reading its weights from it. Restore the file and start "
@@ -107,7 +115,7 @@ class WeightFile:
         if missing:
             raise DiskError(f"{self.path} was cut while it was being read: {missing:,} bytes are missing. Restore it.")
         if self._paged is not None:
-            self.check_unchanged()  # after the read, since a writer moves the file's time before its bytes
+            self._check_unchanged()  # after the read, since a writer moves the file's time before its bytes
 
     def _read_cached(self, out: Tensor, offset: int) -> int:
         """Returns how many bytes the file lacked."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from outgrow.errors import InputError
 from outgrow.formats.checkpoint_reader import Checkpoint
 from outgrow.formats.huggingface import sort_unplaced, under_model_names
-from outgrow.formats.manifest import is_checkpoint
+from outgrow.formats.manifest import BaseRecord, is_checkpoint
 from outgrow.formats.nf4 import quantisable_weights, stores_transposed, to_nf4
 from outgrow.formats.quantised import QuantisedTensor, check_scheme, decoded_tensors, settings_beside
 from outgrow.formats.safetensors import main_dtype
@@ -88,8 +88,17 @@ class PretrainedWeights:
                     matched[key] = to_nf4(matched[key], transposed=transposed)
         return matched
 
-    def _matched(self, model: nn.Module) -> dict[str, LazyTensor]:
-        state = {key: t for key, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    def left_out_by(self, record: BaseRecord, model: nn.Module) -> dict[str, LazyTensor]:
+        """The source of each key of the model that a checkpoint leaves to these files."""
+        state = _tensors_of(model)
+        found, _ = self._paired(model, state)
+        by_tensor = {id(state[key]): stored for key, stored in found.items()}  # a file has tied weights once
+        sources = {key: by_tensor[id(state[key])] for key in record.keys if id(state.get(key)) in by_tensor}
+        for key in sources.keys() & set(record.quantized):
+            sources[key] = to_nf4(sources[key], transposed=stores_transposed(model, key))
+        return sources
+
+    def _paired(self, model: nn.Module, state: dict[str, Tensor]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
         # A model with quantised layers of its own has places for the codes and the scales.
         takes_codes = not state.keys().isdisjoint(self._stored.keys() - self.tensors.keys())
         found, unplaced = under_model_names(model, list(state), self._stored if takes_codes else self.tensors)
@@ -97,6 +106,11 @@ class PretrainedWeights:
             for key, stored in found.items():
                 if isinstance(stored, QuantisedTensor) and stores_transposed(model, key):
                     found[key] = stored.transpose(0, 1)
+        return found, unplaced
+
+    def _matched(self, model: nn.Module) -> dict[str, LazyTensor]:
+        state = _tensors_of(model)
+        found, unplaced = self._paired(model, state)
         ties = defaultdict(list)
         for key, tensor in state.items():
             ties[id(tensor)].append(key)
@@ -132,6 +146,25 @@ class PretrainedWeights:
         return InputError(f"{self._source} does not match the model: {cause}. Build the model that it was saved from.")
 
 
+class _CheckpointWeights(PretrainedWeights):
+    """A checkpoint's weights, completed from its base if it names one."""
+
+    def __init__(self, source: str, checkpoint: Checkpoint, resources: ExitStack) -> None:
+        super().__init__(source, checkpoint.model_sources(), resources)
+        self._record = checkpoint.base
+        self._base = self._record and resources.enter_context(open_base(self._record, checkpoint.folder))
+
+    def _paired(self, model: nn.Module, state: dict[str, Tensor]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+        found, unplaced = super()._paired(model, state)
+        if self._record and self._base:
+            found |= self._base.left_out_by(self._record, model)
+        return found, unplaced
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
 def open_weights(source: str | os.PathLike[str], *, in_place: bool = False) -> PretrainedWeights:
     """Opens a safetensors file, a folder (sharded or not), a checkpoint or a hub id, and checks every header.
 
@@ -139,11 +172,45 @@ def open_weights(source: str | os.PathLike[str], *, in_place: bool = False) -> P
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(f"weights= takes a safetensors file, a folder or a hub id, not {source!r:.60}.")
-    with ExitStack() as resources:
-        if is_checkpoint(source):
-            tensors = resources.enter_context(Checkpoint(source)).model_sources()
-            return PretrainedWeights(os.fspath(source), tensors, resources.pop_all())
-    return _open_files(os.fspath(source), weight_files(source), in_place=in_place)
+    if not is_checkpoint(source):
+        return _open_files(os.fspath(source), weight_files(source), in_place=in_place)
+    with ExitStack() as on_failure:
+        resources = on_failure.enter_context(ExitStack())
+        weights = _CheckpointWeights(os.fspath(source), resources.enter_context(Checkpoint(source)), resources)
+        on_failure.pop_all()
+    return weights
+
+
+def open_base(
+    record: BaseRecord, checkpoint: Path, elsewhere: str | os.PathLike[str] | None = None
+) -> PretrainedWeights:
+    """Opens the base that a checkpoint names, where it was or else `elsewhere`, and checks every byte of it."""
+    place = record.path if elsewhere is None else os.fspath(elsewhere)
+    paths = [Path(record.path, file.name) for file in record.files] if elsewhere is None else weight_files(elsewhere)
+    if gone := [path for path in paths if not path.is_file()]:
+        cause = f"there is no file {gone[0]}"
+    else:
+        with ExitStack() as on_failure:
+            weights = on_failure.enter_context(_open_files(place, paths, in_place=True))
+            if (difference := difference_from(record, weights.files)) is None:
+                on_failure.pop_all()
+                return weights
+        cause = difference
+    raise InputError(
+        f"{checkpoint} holds only what was trained, and needs the frozen weights that were in {record.path}: {cause}. "
+        "Put that model back, or name the place that it has moved to: as the command's model, or as weights= of "
+        "og.prepare() with weights_in_place=True."
+    )
+
+
+def difference_from(record: BaseRecord, files: Sequence[WeightFile]) -> str | None:
+    """Why the files are not a checkpoint's base, if they are not. Their names do not matter."""
+    if len(files) != len(record.files):
+        return f"the model has {len(files)} files of weights instead of {len(record.files)}"
+    for file, listed in zip(files, record.files, strict=True):
+        if file.nbytes != listed.nbytes or file.checksum != listed.checksum:
+            return f"{file.path} has other contents"
+    return None
 
 
 def _open_files(source: str, paths: Sequence[Path], *, in_place: bool) -> PretrainedWeights:
