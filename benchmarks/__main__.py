@@ -15,13 +15,14 @@ BENCHMARKS = {
         f"speed --record {SPEEDS} --model HuggingFaceTB/SmolLM2-360M --budgets --passes 2 --apart --rounds 1",
         f"plots {SPEEDS} build/speed.png",
     ],
+    "state_bits": ["state_bits", "state_bits --of masters"],
     "sharded": ["sharded --warmup 1 --rounds 3"],
     "conformance": ["conformance --samples 8"],
     "checkpoints": ["checkpoints --layers 12 --repeats 3"],
     "budgets": ["budgets --steps 3"],
-    **{name: [name] for name in ("finetune", "overhead", "matmul", "optimizers", "state_bits", "upcast", "flat")},
+    **{name: [name] for name in ("finetune", "overhead", "matmul", "optimizers", "upcast", "flat")},
     **{name: [name] for name in ("redistribute", "dispatch", "faults", "families", "fits")},
-    **{name: [name] for name in ("data_size", "chat_task")},
+    **{name: [name] for name in ("data_size", "chat_task", "streaming", "long_sequences")},
     **({"gpu": ["gpu"]} if torch.cuda.is_available() else {}),
 }
 

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -380,6 +381,9 @@ def _on_ranks():
         twins.check_gradients()
     with pytest.raises(og.OutgrowError, match=r"have \[2, 3\] batches"):
         twins.optimizer.accumulate(len, range(2 + og.rank()))
+    # One rank's rows would fit in one call of a layer, and the other's would not.
+    with mock.patch("outgrow.step.accumulate.rows_bytes", return_value=2000):
+        twins.optimizer.accumulate(lambda x: twins.model(x).sum(), data(0, 3, 1 + 7 * og.rank(), 16), [1, 1, 1])
     split = {"first.0": "column", "first.2": "row"}
     assert check(Twins(Stack, mesh=og.Mesh({"tp": 2}), tensor_parallel=split, host_cache=0), stack_loss) == IN_TURNS
 

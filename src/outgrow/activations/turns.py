@@ -16,8 +16,9 @@ from __future__ import annotations
 import bisect
 import contextlib
 import contextvars
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,8 @@ from outgrow.activations.spill import ActivationStore
 from outgrow.activations.streams import RandomStream
 from outgrow.memory import Store
 from outgrow.params import Slabs, whole_source
+from outgrow.params.experts import is_stack_of_experts
+from outgrow.params.lookahead import UpdateLookahead
 from outgrow.params.turns import GatheredWeights, ModuleTurn, RowFunction, row_batcher
 from outgrow.tensor import DTensor, piece
 
@@ -79,6 +82,10 @@ class BlockRoute:
         # Inside a stop nobody waits, or a block would add up in another order when it is not recomputed.
         inside = (p for module, stop in self.stops.items() if not stop.is_leaf for p in module.parameters())
         self.weights -= {stored_weight(parameter) for parameter in inside}
+        self._weights_at = {
+            stop: [weight for p in module.parameters() if (weight := stored_weight(p)) is not None]
+            for module, stop in self.stops.items()
+        }
 
     @property
     def splits_blocks(self) -> bool:
@@ -92,24 +99,29 @@ class BlockRoute:
         fits = nbytes <= self._cache_bytes
         if is_callable and (is_leaf or (fits and name and not holds_blocks)):
             if nbytes or module in self.blocks:
-                # A linear layer can do without the cache, and an embedding always does better without.
-                cached = not isinstance(module, nn.Embedding) and (fits or not isinstance(module, nn.Linear))
+                # Linear layers and experts can do without the cache, and an embedding always does better without.
+                streams = isinstance(module, nn.Linear) or is_stack_of_experts(module)
+                cached = not isinstance(module, nn.Embedding) and (fits or not streams)
                 self.stops.setdefault(module, Stop(name, len(self.stops), cached, is_leaf))
             return
         for child_name, child in module.named_children():
             self._add_stops(child, f"{name}.{child_name}".lstrip("."))
 
+    def lookahead(self, key: Hashable, turns: int) -> UpdateLookahead:
+        """For the turns at what `key` names. A weight that is not cached is updated between its own products."""
+        if not (isinstance(key, Stop) and key.cached):
+            return UpdateLookahead([], [], turns)
+        later = itertools.islice(self._weights_at, key.position + 1, None)
+        cached = itertools.takewhile(lambda stop: stop.cached, later)
+        return UpdateLookahead(self._weights_at[key], (w for stop in cached for w in self._weights_at[stop]), turns)
+
     @contextlib.contextmanager
     def marking_weights(self) -> Iterator[None]:
         """Tells each cached weight its stop, for a forward and backward pass. One that two stops share has none."""
         gathered = GatheredWeights()
-        weights = {
-            stop: {weight for p in module.parameters() if (weight := stored_weight(p)) is not None}
-            for module, stop in self.stops.items()
-        }
-        users = Counter(weight for own in weights.values() for weight in own)
+        users = Counter(weight for own in self._weights_at.values() for weight in set(own))
         try:
-            for stop, own in weights.items():
+            for stop, own in self._weights_at.items():
                 turn = ModuleTurn(gathered) if stop.cached else None
                 for weight in own:
                     weight.turn = turn if users[weight] == 1 else None
@@ -237,7 +249,7 @@ class Wave:
     """Micro-batches that go through the model together.
 
     `rows_bytes` bounds one call on the rows of several. `on_module(module, index)` sees every call of a module, and
-    `on_switch()` each suspension of the first micro-batch.
+    `on_switch()` each suspension of the first micro-batch. `gather` gives a value of each rank that must keep in step.
     """
 
     def __init__(
@@ -247,6 +259,7 @@ class Wave:
         rows_bytes: float,
         on_module: Callable[[nn.Module, int], None],
         on_switch: Callable[[], None],
+        gather: Callable[[Any], list[Any]],
     ) -> None:
         self.route = route
         self.store = store
@@ -257,6 +270,7 @@ class Wave:
         self.shortcuts: dict[Any, list[Any]] = {}  # from a result of shared rows to the micro-batch's own operands
         self._rows_bytes = rows_bytes
         self._on_switch = on_switch
+        self._gather = gather
         # Autograd numbers its nodes as they are made, which tells whose each is.
         self._first_nodes: list[int] = []
         self._makers: list[MicroBatch] = []
@@ -273,8 +287,10 @@ class Wave:
             key = min(waiting, key=lambda batch: batch.rank).waits_for
             group = [batch for batch in waiting if batch.waits_for == key]
             self._choose_partners([batch.rows for batch in group if batch.rows is not None])
+            lookahead = self.route.lookahead(key, len(group))
             for batch in group:
-                self._resume(batch)
+                with lookahead.turn():
+                    self._resume(batch)
 
     def abort(self) -> None:
         for batch in reversed(self.batches):
@@ -292,11 +308,18 @@ class Wave:
         if batch.index == 0:
             self._on_switch()
 
-    def _choose_partners(self, group: Iterable[_Rows]) -> None:
+    def _choose_partners(self, group: Sequence[_Rows]) -> None:
+        """Cuts `group` into calls. Ranks that gather a weight for each call must cut alike, whatever their lengths."""
+        if not group:
+            return
+        sizes = map(max, itertools.zip_longest(*self._gather([rows.nbytes for rows in group]), fillvalue=0))
         partners: list[_Rows] = []
-        for rows in group:
-            if sum(each.nbytes for each in partners) + rows.nbytes > self._rows_bytes:
+        total = 0
+        for rows, nbytes in zip(group, sizes, strict=False):
+            total += nbytes
+            if total > self._rows_bytes:
                 partners = []
+                total = nbytes
             partners.append(rows)
             rows.partners = partners
 

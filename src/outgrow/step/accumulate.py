@@ -172,7 +172,8 @@ class _AccumulateCall:
         snapshot = ModelSnapshot(self._model)
         random_states = self._streams.read()
         first_node = _torch.sequence_nr()
-        wave = Wave(route, owner.store, rows_bytes(owner.plan, limits), snapshot.note_call, snapshot.check_attributes)
+        most_bytes = rows_bytes(owner.plan, limits)
+        wave = Wave(route, owner.store, most_bytes, snapshot.note_call, snapshot.check_attributes, owner.gather)
         with route.marking_weights():
             try:
                 self._fill(wave, limits, numbers)
