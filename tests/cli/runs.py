@@ -43,10 +43,12 @@ def plain_loss(model, rows):
     return model(input_ids=ids, labels=labels, attention_mask=mask).loss
 
 
-def plain_run(folder, rows, batch_size, adapt=lambda model: model):
+def plain_run(folder, rows, batch_size, adapt=lambda model: model, weight_decay=20):
     model = adapt(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)).train()
     decayed, spared = ([p for p in model.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False))
-    optimizer = torch.optim.AdamW([{"params": decayed}, {"params": spared, "weight_decay": 0}], 1e-3, weight_decay=20)
+    optimizer = torch.optim.AdamW(
+        [{"params": decayed}, {"params": spared, "weight_decay": 0}], 1e-3, weight_decay=weight_decay
+    )
     history = []
     for start in range(0, len(rows), batch_size):
         loss = plain_loss(model, rows[start : start + batch_size])

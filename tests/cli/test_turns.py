@@ -29,6 +29,7 @@ def test_disk_traffic_does_not_grow_with_the_micro_batches(tmp_path, monkeypatch
         before = job.tracer.disk_read_bytes + job.tracer.disk_written_bytes
         result = real(job, *args)
         moved.append(job.tracer.disk_read_bytes + job.tracer.disk_written_bytes - before)
+        assert not job.optimizer._accumulator.failed_calls  # or a resumed run's first step would round otherwise
         return result
 
     with mock.patch.object(loop, "train", train), mock.patch.object(loop, "Comparison", lambda *_: None):

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from outgrow.cli.launch import first_on_machine, let_first_rank_speak, missing_library, show_warning
+from outgrow.cli.launch import first_on_machine, let_first_rank_speak, missing_library, show_warning, stream_downloads
 from outgrow.cli.text import say
 from outgrow.errors import InputError
 from outgrow.llm.wording import mendable
@@ -19,8 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     from outgrow.cli.commands import app
 
-    # The hub's parallel downloader takes memory by the gigabyte; its plain one streams.
-    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
+    stream_downloads()
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():

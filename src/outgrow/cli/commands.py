@@ -15,7 +15,7 @@ from outgrow.cli.flags import DATA, FINETUNE, HARDWARE, OTHER_NAMES, REPLIES, da
 from outgrow.cli.launch import import_libraries, launch
 from outgrow.cli.text import printable
 from outgrow.errors import InputError
-from outgrow.llm.options import ExportDtype, Precision, flag
+from outgrow.llm.options import ExportDtype, JobOptions, Precision, flag
 
 
 class _Command(typer.core.TyperCommand):
@@ -53,7 +53,9 @@ def _command(*examples: str, name: str | None = None) -> Callable[[Callable[...,
 
 app = typer.Typer(cls=_Commands, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face causal language model: hub id or folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A causal language model or LoRA adapter: hub id or folder.")
+]
 Data = Annotated[
     list[Path],
     typer.Argument(
@@ -101,6 +103,7 @@ def outgrow(
     "finetune Qwen/Qwen3-0.6B chats.jsonl --out run --memory 2GiB",
     "finetune Qwen/Qwen3-0.6B chats.jsonl --out run --lora 16 --eval 5% --warmup 10%",
     "finetune Qwen/Qwen3-0.6B chats.jsonl --out run --resume",
+    "finetune run preferences.jsonl --out preferred",
 )
 @taking(*FINETUNE)
 def finetune(
@@ -134,8 +137,9 @@ def plan(
     import_libraries()
     from outgrow.cli.plan import print_plan
     from outgrow.llm.forecast.hardware import Hardware
+    from outgrow.llm.models.lora import resolve_adapter
 
-    print_plan(options, Hardware(**{name: flags[name] for name in HARDWARE}), as_json=json)
+    print_plan(resolve_adapter(options), Hardware(**{name: flags[name] for name in HARDWARE}), as_json=json)
 
 
 @_command("data Qwen/Qwen3-0.6B chats.jsonl --limit 2", name="data")
@@ -155,9 +159,11 @@ def show_data(
 
     import_libraries()
     from outgrow.cli.preview import print_json, print_marked
+    from outgrow.llm.models.lora import resolve_adapter, tokenizer_source
     from outgrow.llm.models.pretrained import load_config, load_encoder
 
-    encoder = load_encoder(model, load_config(model), reading)
+    options = resolve_adapter(JobOptions(model=model, data=None, out=Path()))
+    encoder = load_encoder(tokenizer_source(options), load_config(options.model), reading)
     sequences = encoder.sequences(data, reading, lambda remark: print(printable(remark), file=sys.stderr))
     if json:
         print_json(sequences, limit)

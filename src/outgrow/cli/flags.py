@@ -115,7 +115,8 @@ FINETUNE = {
         "LoRA",
         lora=(int | None, "Train adapters of this rank, and freeze the rest.", "", "RANK"),
         lora_alpha=(float | None, "Adapters are scaled by alpha / rank.", "twice the rank"),
-        lora_targets=(str | None, "Layers to adapt, such as q_proj,v_proj.", "all linear layers", "NAMES"),
+        lora_targets=(str | None, "Such as q_proj,v_proj or all,experts,embed_tokens,lm_head.", "all", "NAMES"),
+        lora_dropout=(float | None, "Of the adapters' inputs.", "0, or the starting adapter's"),
         merge=(bool, "Save a whole model in place of the adapter."),
     ),
     **_panel(
@@ -124,7 +125,8 @@ FINETUNE = {
         save_every=(int | None, "Steps between checkpoints; 0 for only when stopped.", "every 30 minutes"),
         keep_checkpoints=(int, "Older checkpoints are removed."),
         resume=(bool, "Go on from the newest checkpoint in --out."),
-        tensorboard=(bool, "Write TensorBoard logs too."),
+        tensorboard=(bool, "Short for --report-to tensorboard."),
+        report_to=(str | None, "Also send the metrics to tensorboard, wandb or mlflow.", "", "NAMES"),
     ),
     **DATA,
     **_panel(

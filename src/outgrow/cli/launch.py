@@ -157,6 +157,11 @@ def missing_library() -> str | None:
     return None
 
 
+def stream_downloads() -> None:
+    """The hub's parallel downloader takes memory by the gigabyte; its plain one streams. Call this before it loads."""
+    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
+
+
 def import_libraries() -> None:
     """Imports PyTorch and transformers with the collector off, which would walk their objects again and again."""
     if "torch" in sys.modules or not gc.isenabled():

@@ -1,9 +1,11 @@
-"""A progress bar on a terminal, and one plain line a step anywhere else."""
+"""A progress bar on a terminal or in a notebook, and one plain line a step anywhere else."""
 
 import datetime
+import importlib
 import os
 import sys
 from contextlib import suppress
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -20,6 +22,7 @@ class Display:
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar: Progress | None = None
+        self._notebook_bar: Any = None
         self._started = Started(steps=0, done=0, memory_bytes=0)
         self._recent = RecentSteps()
 
@@ -37,7 +40,12 @@ class Display:
                 self._line(in_flags(event))
             case Started():
                 self._started = event
-                if sys.stdout.isatty() and self._console.is_interactive and event.done < event.steps:
+                if self._console.is_jupyter and event.done < event.steps:
+                    # A widget where the notebook has those, and else one line that rewrites itself.
+                    tqdm = importlib.import_module("tqdm.auto").tqdm
+                    layout = "{n_fmt}/{total_fmt} {bar} {desc}"
+                    self._notebook_bar = tqdm(total=event.steps, initial=event.done, bar_format=layout, file=sys.stdout)
+                elif sys.stdout.isatty() and self._console.is_interactive and event.done < event.steps:
                     columns = (MofNCompleteColumn(), BarColumn(None), TextColumn("{task.description}", markup=False))
                     self._bar = Progress(*columns, console=self._console, auto_refresh=False, expand=True)
                     self._bar.add_task("first step...", total=event.steps, completed=event.done)
@@ -46,6 +54,9 @@ class Display:
                 self._step(event)
 
     def close(self) -> None:
+        if self._notebook_bar is not None:
+            self._notebook_bar.close()
+            self._notebook_bar = None
         if self._bar:
             with suppress(OSError):
                 self._bar.stop()
@@ -61,6 +72,9 @@ class Display:
         status = f"loss {step.loss:.4f}  {others}{speed:,.0f} tokens/s  memory {memory}  {left} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step.step, description=status, refresh=True)
+        elif self._notebook_bar is not None:
+            self._notebook_bar.set_description_str(status, refresh=False)
+            self._notebook_bar.update()
         else:
             self._line(f"step {step.step}/{steps}  {status}")
         if step.step == steps:
@@ -69,5 +83,7 @@ class Display:
     def _line(self, text: str) -> None:
         if self._bar:
             self._console.print(printable(text))
+        elif self._notebook_bar is not None:
+            self._notebook_bar.write(printable(text))
         else:
             print(printable(text), flush=True)

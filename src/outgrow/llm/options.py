@@ -15,6 +15,7 @@ METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS_FOLDER = "checkpoints"
 CHECKPOINT_SECONDS = 1800.0
 DEFAULT_BETA = 0.1
+TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 TaskName = Literal["sft", "dpo"]
 Format = Literal["text", "json", "csv", "parquet"]
@@ -58,6 +59,8 @@ class JobOptions:
     """The flags of `outgrow finetune`, by name. docs/command-line.md says what each means."""
 
     model: str
+    adapter: str | None = None
+    """The adapter that the user named as MODEL. `lora.resolve_adapter` sets it, and puts its base in `model`."""
     data: Path | tuple[Path, ...] | None
     """One source or several. None only for a plan."""
     out: Path
@@ -100,6 +103,7 @@ class JobOptions:
     lora: int | None = None
     lora_alpha: float | None = None
     lora_targets: str | None = None
+    lora_dropout: float | None = None
     merge: bool = False
 
     export_dtype: ExportDtype | None = None
@@ -107,6 +111,7 @@ class JobOptions:
     keep_checkpoints: int = 2
     resume: bool = False
     tensorboard: bool = False
+    report_to: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("micro_batch_size", "steps", "eval_every", "keep_checkpoints"):
@@ -121,9 +126,12 @@ class JobOptions:
             _check_range(self, name, 0)
             if getattr(self, name) == 0:
                 raise InputError(f"{flag(name)} is 0. Pass a number above 0.")
-        for name in ("lora_alpha", "lora_targets", "merge"):
-            if self.lora is None and getattr(self, name):
-                raise InputError(f"{flag(name)} is for adapters, and this run has none. Pass --lora RANK too.")
+        if self.lora_dropout is not None and not 0 <= self.lora_dropout < 1:
+            raise InputError(f"--lora-dropout is {self.lora_dropout:g}. Pass a number that is at least 0 and below 1.")
+        if os.path.isfile(os.path.join(self.model, "config.json")):  # Any other MODEL may be an adapter.
+            self.check_lora_flags()
+        if unknown := [name for name in self.trackers if name not in TRACKERS]:
+            raise InputError(f"--report-to {unknown[0]!r} is unknown. Pass any of {', '.join(TRACKERS)}.")
         if self.tp > 1 and self.state_bits == 8:
             raise InputError("--tp would cut through the blocks of --state-bits 8. Pass one of them.")
         if self.steps is not None and self.epochs is not None:
@@ -147,6 +155,17 @@ class JobOptions:
     def sources(self) -> tuple[Path, ...]:
         """The files, folders and hub data sets to train on."""
         return (self.data,) if isinstance(self.data, Path) else self.data or ()
+
+    @property
+    def trackers(self) -> list[str]:
+        names = (self.report_to or "").lower().replace(",", " ").split() + ["tensorboard"] * self.tensorboard
+        return [name for name in dict.fromkeys(names) if name != "none"]
+
+    def check_lora_flags(self) -> None:
+        """Call it once MODEL is known to be no adapter."""
+        for name in ("lora_alpha", "lora_targets", "lora_dropout", "merge"):
+            if self.lora is None and getattr(self, name):
+                raise InputError(f"{flag(name)} is for adapters, and this run has none. Pass --lora RANK too.")
 
     def check_ranks(self, count: int) -> None:
         if count % self.tp:

@@ -1,19 +1,17 @@
-"""The report's page, the metrics behind it, and TensorBoard's log."""
+"""The report's page, and the metrics behind it."""
 
 import dataclasses
 import itertools
 import math
-import sys
 from html.parser import HTMLParser
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outgrow.errors import InputError
 from outgrow.llm.events import RecentSteps, SampleReply, StepMetrics
 from outgrow.llm.report.charts import MOST_POINTS, History, Series, chart, ticks
-from outgrow.llm.report.log import MetricsLog, Tracker
+from outgrow.llm.report.log import MetricsLog
 from outgrow.llm.report.page import Report
 
 HOSTILE = '</title></style><script>alert(1)</script><img src=x onerror="y"> {{ 7 * 7 }} &amp; \' \U0001f600'
@@ -42,9 +40,9 @@ def step(number, **changes):
     return StepMetrics(step=number, peak_memory_bytes=300 << 20, **fields | times | changes)
 
 
-def log(folder, remarks, first=0, tracker=None, **changes):
+def log(folder, remarks, first=0, **changes):
     fields = {"title": "run", "steps": 4, "memory_bytes": 1 << 30, "device_memory_bytes": None, "settings": {}}
-    return MetricsLog(Report(folder=folder, **fields | changes), tracker, remarks.append, first)
+    return MetricsLog(Report(folder=folder, **fields | changes), [], remarks.append, first)
 
 
 def test_the_page_shows_the_run_and_reloads_until_it_ends(tmp_path, remarks):
@@ -150,17 +148,3 @@ def test_ticks_enclose_any_range(ends):
     levels = ticks(low, high)
     assert 2 <= len(levels) <= 6 and levels == sorted(set(levels))
     assert levels[0] <= low * (1 + 1e-9) and high * (1 - 1e-9) <= levels[-1]
-
-
-def test_tensorboard_reads_a_resumed_run_once(tmp_path, remarks, monkeypatch):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    for first, steps in ((0, [step(1, initial_eval_loss=4.0), step(2, loss=99.0)]), (2, [step(2), step(3)])):
-        kept = log(tmp_path, remarks, first, Tracker(tmp_path / "logs"))
-        for each in steps:
-            kept.add(each)
-    logs = reader.EventAccumulator(str(tmp_path / "logs")).Reload()
-    assert [(event.step, event.value) for event in logs.Scalars("training/loss")] == [(1, 3), (2, 1.5), (3, 1)]
-    assert [(event.step, event.value) for event in logs.Scalars("training/eval_loss")] == [(0, 4)] and not remarks
-    monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(InputError, match="needs the tensorboard package"):
-        Tracker(tmp_path)

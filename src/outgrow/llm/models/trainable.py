@@ -10,7 +10,7 @@ import outgrow as og
 from outgrow import devices
 from outgrow.errors import InputError
 from outgrow.integrations.causal_loss import CausalLoss
-from outgrow.llm.models.lora import with_new_adapter
+from outgrow.llm.models.lora import with_new_adapter, with_starting_adapter
 from outgrow.llm.models.pretrained import empty_model
 from outgrow.llm.options import JobOptions
 
@@ -30,7 +30,11 @@ def empty_trainable_model(options: JobOptions, config: Any, free_bytes: float = 
     body = empty_model(options.model, config)
     if options.tp > 1 and not config.get_text_config().base_model_tp_plan:
         raise InputError(f"--tp needs the model's own plan, and {type(body).__name__} has none. Use --nproc alone.")
-    model = with_new_adapter(body, options, free_bytes) if options.lora else body
+    model = body
+    if options.adapter:
+        model = with_starting_adapter(body, options)
+    elif options.lora:
+        model = with_new_adapter(body, options, free_bytes)
     groups = _parameter_groups(model, options.weight_decay)
     return TrainableModel(
         model=model,

@@ -1,9 +1,11 @@
 """A run from start to end: the inputs, the first step or a checkpoint, the loop, the export."""
 
 import functools
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import outgrow as og
@@ -13,7 +15,7 @@ from outgrow.errors import BudgetError, InputError, OutgrowError
 from outgrow.llm.events import Watcher
 from outgrow.llm.forecast import agreement, needs
 from outgrow.llm.options import JobOptions
-from outgrow.llm.report.log import Tracker
+from outgrow.llm.report.trackers import trackers_for
 from outgrow.llm.run.checkpoints import Checkpoints
 from outgrow.llm.run.folder import RunRecord, claimed, earlier_record, identify, is_complete
 from outgrow.llm.run.job import check_same_flags, prepare_job, read_inputs
@@ -42,7 +44,7 @@ def finetune(
         watch = watch if group.index == 0 else lambda event: None
         ending = _train(options, group, memory, watch, stop_signals() if signals is None else signals)
         if ending is not None:
-            _end(options, ending, watch)
+            _end(ending, watch)
 
 
 def _train(
@@ -56,7 +58,7 @@ def _train(
         watch(text)
 
     with group.together():
-        tracker = Tracker(options.out / "tensorboard") if options.tensorboard and group.index == 0 else None
+        trackers = trackers_for(options) if group.index == 0 else []
     checkpoints = Checkpoints(options, group, watch)
     saved = checkpoints.peek()
     earlier = earlier_record(options, group, saved.identity if saved else None)
@@ -72,11 +74,12 @@ def _train(
         reference = reference_for(job, identity, saved, watch)
         resumed = checkpoints.resume(job, identity, remark)
         loop = Loop(job, reference, checkpoints, identity, watch)
-        return loop.run(resumed, remarks, tracker, signals)
+        return loop.run(resumed, remarks, trackers, signals)
 
 
-def _end(options: JobOptions, ending: Ending, watch: Watcher) -> None:
+def _end(ending: Ending, watch: Watcher) -> None:
     """The first rank, by itself, completes the report and marks the run as finished."""
+    options = ending.options
     if warning := ending.log.report.history.warning():
         watch(warning)
     try:
@@ -87,9 +90,29 @@ def _end(options: JobOptions, ending: Ending, watch: Watcher) -> None:
     finally:
         ending.log.report.samples = ending.comparison.samples if ending.comparison else []
         ending.log.show("finished", warning)
+        ending.log.write_card(options)
         RunRecord(identity=ending.identity, finished=True).write(options.out)
     peak = format_size(ending.others_bytes + system.peak_resident_bytes())
     watch(f"Saved the model to {options.out}. Peak memory: {peak} of {format_size(ending.log.report.memory_bytes)}.")
+    if ending.has_tokenizer:
+        for line in _next_commands(options):
+            watch(line)
+
+
+def _next_commands(options: JobOptions) -> Iterator[str]:
+    out = _word(options.out)
+    held_out = _word(options.eval) if isinstance(options.eval, Path) else "HELD_OUT_DATA"
+    start = shlex.quote(options.adapter or options.model)
+    memory = f" --memory {shlex.quote(options.memory)}" if options.memory else ""
+    yield "To talk to it, to score it beside the model that it began as, or to serve it:"
+    yield f"  outgrow chat {out}{memory}"
+    yield f"  outgrow eval {out} {held_out} --baseline {start}{memory}"
+    yield f"  outgrow export {out} {_word(options.out / 'model.gguf')}"
+
+
+def _word(path: Path) -> str:
+    """`path` as one argument for a shell, which no command takes for a flag."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def _explain(error: Exception, *, launcher_bytes: int, local_ranks: int) -> Exception:

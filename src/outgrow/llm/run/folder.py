@@ -18,6 +18,7 @@ from outgrow.errors import InputError
 from outgrow.formats import open_weights
 from outgrow.formats.files import has_appeared, make_folder
 from outgrow.formats.staging import staged
+from outgrow.llm.models.lora import adapter_file
 from outgrow.llm.options import CHECKPOINTS_FOLDER, METRICS_FILE, RECORD_FILE, JobOptions, flag, is_hub_data
 from outgrow.llm.run.job import Inputs
 from outgrow.llm.stopping import StopRequest, stop_signals
@@ -27,9 +28,9 @@ _TRAINING_DATA = "the training data"
 _HELD_OUT_DATA = "the held-out data"
 _RANKS = "the number of ranks"
 _ADAPTERS = ("--lora", "--lora-alpha", "--lora-targets")
-_NAMES = {"model": "MODEL", "data": "DATA"}
+_NAMES = {"model": "MODEL", "adapter": "ADAPTER", "data": "DATA"}
 _MACHINE_FLAGS = "--memory --disk --device --device-memory --activations --zero --tp --timeout --micro-batch-size"
-_KEEPING_FLAGS = "--disk-writes --save-every --keep-checkpoints --tensorboard --eval --eval-every"
+_KEEPING_FLAGS = "--disk-writes --save-every --keep-checkpoints --tensorboard --report-to --eval --eval-every"
 # These say where and how the same model is computed. Any other setting decides the result.
 _INCIDENTAL = {"DATA", _RANKS, _HELD_OUT_DATA, *_MACHINE_FLAGS.split(), *_KEEPING_FLAGS.split()}
 # Defaults that a record leaves out, as those from before these flags do.
@@ -87,8 +88,9 @@ def identify(inputs: Inputs) -> Identity:
         for name, value in given.items()
         if value not in (None, _UNRECORDED.get(name)) and name not in ("reading", "out", "resume", "nproc")
     }
-    if os.path.isdir(options.model):
-        settings["MODEL"] = os.path.abspath(options.model)
+    for name in ("MODEL", "ADAPTER"):
+        if os.path.isdir(settings.get(name, "")):
+            settings[name] = os.path.abspath(settings[name])
     settings |= {_RANKS: str(group.size), _TRAINING_DATA: corpus.training.summary}
     if corpus.held_out:
         settings[_HELD_OUT_DATA] = corpus.held_out.summary
@@ -97,6 +99,9 @@ def identify(inputs: Inputs) -> Identity:
     if options.lora:  # It goes on training beside the checkpoint's base, and its export is for MODEL.
         with group.together(), open_weights(inputs.weights) as base:
             checksum = zlib.crc32(b"".join(base.sample()), checksum)
+    if options.adapter:  # It is DPO's reference, and where a run without a checkpoint starts again.
+        with group.together(), open_weights(adapter_file(options.adapter)) as adapter:
+            checksum = zlib.crc32(b"".join(adapter.sample()), checksum)
     return Identity(**group.gather({"settings": settings, "parameters": f"{checksum:08x}"})[0])
 
 
@@ -126,7 +131,8 @@ def is_complete(out: Path, identity: Identity, earlier: RunRecord, group: Group,
         if "--task" in changes and "dpo" in (identity.settings.get("--task"), earlier.identity.settings.get("--task")):
             causes.append(changes["--task"])
         if not causes and identity.parameters != earlier.identity.parameters:
-            causes = [f"its model, {earlier.identity.settings.get('MODEL')}, has other parameters"]
+            model = earlier.identity.settings.get("ADAPTER", earlier.identity.settings.get("MODEL"))
+            causes = [f"its model, {model}, has other parameters"]
         if not causes and "MODEL" in changes and _TRAINING_DATA in changes:
             causes = [changes["MODEL"], changes[_TRAINING_DATA]]
         if causes:

@@ -14,6 +14,7 @@ from outgrow.comm import Group
 from outgrow.errors import DiskError, InputError
 from outgrow.formats import open_weights
 from outgrow.formats.staging import staged
+from outgrow.formats.weights import PretrainedWeights
 from outgrow.kernels.library import isa
 from outgrow.llm.data.batches import MicroBatching
 from outgrow.llm.data.corpus import Corpus, load_corpus
@@ -22,8 +23,10 @@ from outgrow.llm.export.merging import export_merged
 from outgrow.llm.forecast import agreement, needs
 from outgrow.llm.forecast.choice import JobPlan
 from outgrow.llm.forecast.workload import Lengths
+from outgrow.llm.models.end_token import count_twins
 from outgrow.llm.models.generation import end_ids
 from outgrow.llm.models.hub import weights_folder
+from outgrow.llm.models.lora import keeping_trained_layers, resolve_adapter, tokenizer_source
 from outgrow.llm.models.pretrained import load_config, load_encoder
 from outgrow.llm.models.trainable import TrainableModel, empty_trainable_model, use_device
 from outgrow.llm.options import DEFAULT_BETA, JobOptions, Precision, TaskName, flag
@@ -31,7 +34,7 @@ from outgrow.llm.tasks import TASKS, Task
 from outgrow.memory import format_size, spill_folder
 
 # Where things are and how much there is may differ between machines.
-_OWN_OPTIONS = ("model", "data", "eval", "out", "reading", "timeout")
+_OWN_OPTIONS = ("model", "adapter", "data", "eval", "out", "reading", "timeout")
 _MACHINE_OPTIONS = ("memory", "disk", "disk_writes", "device", "device_memory")
 _SAME_EVERYWHERE = "Give every machine the same flags, data and model."
 
@@ -99,8 +102,9 @@ def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify:
             options.check_ranks(group.size)
             disk = spill_folder(options.disk)
             device = use_device(options.device, group.local_size)
+            options = resolve_adapter(options)
             config = load_config(options.model)
-            encoder = load_encoder(options.model, config, options.reading)
+            encoder = load_encoder(tokenizer_source(options), config, options.reading)
             corpus = resources.enter_context(closing(load_corpus(options, encoder, disk, notify, memory.rank_bytes)))
             options = _with_task_defaults(options, corpus.task)
             trainable = empty_trainable_model(options, config, system.available_bytes() // group.local_size)
@@ -129,6 +133,8 @@ def prepare_job(
     with group.together(), open_weights(inputs.weights) as weights:
         weights.bind(trainable.model)
         export_dtype = needs.export_dtype(options, weights.dtype)
+        if group.index == 0:
+            _check_end_of_reply(inputs, weights, notify)
     output = needs.output_of(options, trainable.model, chosen.plan, export_dtype)
     spill_bytes = agreement.check_disks(chosen, group, spill_folder(options.disk), output, len(inputs.corpus.training))
     for remark in (*needs.memory_remarks(options), *_describe(inputs, chosen, memory, spill_bytes)):
@@ -137,7 +143,7 @@ def prepare_job(
     with group.together():
         files = _start_output(options, inputs.tokenizer, trainable.model) if group.index == 0 else {}
     torch.manual_seed(options.seed)
-    with group.together():
+    with group.together(), keeping_trained_layers(trainable.model):
         model, optimizer = og.prepare(trainable.model, trainable.optimizer, plan=chosen.plan)
     assert chosen.plan.options.mesh is not None
     exact = options.micro_batch_size is not None
@@ -185,6 +191,22 @@ def _stop_generating_at(end_id: int | None, model: Any) -> None:
         model.generation_config.eos_token_id = [*end_ids(model), end_id]
 
 
+def _check_end_of_reply(inputs: Inputs, weights: PretrainedWeights, notify: Notify) -> None:
+    end_id = inputs.corpus.reply_end_id
+    if end_id is None or not (twins := count_twins(inputs.trainable.model, weights, end_id)):
+        return
+    token = inputs.tokenizer.convert_ids_to_tokens(end_id)
+    ways = "Pass --lora-targets all,embed_tokens,lm_head"
+    if inputs.options.adapter:
+        ways = "Train a new adapter with --lora-targets all,embed_tokens,lm_head"
+    if end_id != inputs.tokenizer.eos_token_id:
+        ways += ", or --chat-template plain to end replies with the model's own end token"
+    notify(
+        f"Replies end with {token}, which is untrained in the base model: its frozen output layer cannot tell it from "
+        f"{twins:,} other token{'s' * (twins > 1)}, so the adapter cannot learn to stop. {ways}."
+    )
+
+
 def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes: int) -> Iterator[str]:
     """What the user should know of the plan."""
     options, group = inputs.options, inputs.group
@@ -196,6 +218,10 @@ def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes
     pairs = " x 2" * inputs.corpus.training.holds_pairs
     batches = f"micro-batches of {chosen.passes.rows}{pairs} x {inputs.corpus.longest} tokens"
     yield f"Training {what} in {plan.precision} on {inputs.device}, with {isa()} kernels and {batches}."
+    if options.adapter:
+        yield f"The run starts from the adapter {options.adapter}, on the base model {options.model}."
+    if options.lora_dropout and not inputs.task.uses_dropout:
+        yield "DPO trains without dropout, so --lora-dropout has no effect on this run."
     if chosen.activations == "recompute":
         yield "Activations are computed again in the backward pass."
     if group.size > 1:
@@ -207,7 +233,10 @@ def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes
         budget = format_size(memory.machine_bytes)
         yield f"What does not fit in {budget} goes to {plan.disk}: up to {format_size(spill_bytes)}."
     if not inputs.trainable.loss.chunked:
-        yield "This model does more to its logits than scale or cap them, so they are held whole."
+        cause = "This model does more to its logits than scale or cap them"
+        if hasattr(inputs.trainable.model.get_output_embeddings(), "lora_A"):
+            cause = "An adapter adds to the logits"
+        yield f"{cause}, so they are held whole."
 
 
 def _start_output(options: JobOptions, tokenizer: Any, model: Any) -> dict[str, bytes]:

@@ -10,8 +10,10 @@ import outgrow as og
 from outgrow import system
 from outgrow.errors import OutgrowError
 from outgrow.llm.events import Started, StepMetrics, Watcher
-from outgrow.llm.report.log import MetricsLog, Tracker
+from outgrow.llm.options import JobOptions
+from outgrow.llm.report.log import MetricsLog
 from outgrow.llm.report.page import Report
+from outgrow.llm.report.trackers import Tracker
 from outgrow.llm.run.checkpoints import Checkpoints, Position, Progress, Reference
 from outgrow.llm.run.folder import Identity, RunRecord
 from outgrow.llm.run.job import PreparedJob
@@ -26,8 +28,11 @@ from outgrow.llm.wording import label
 class Ending:
     """What is left for the first rank to do, once the model is exported and has left the memory."""
 
+    options: JobOptions
+    """With all that the run has filled in."""
     log: MetricsLog
     identity: Identity
+    has_tokenizer: bool
     comparison: Comparison | None
     others_bytes: int
     """The peaks of the job's other processes on this machine."""
@@ -55,7 +60,7 @@ class Loop:
         self._unsaveable_step: int | None = None
 
     def run(
-        self, resumed: Progress | None, remarks: list[str], tracker: Tracker | None, signals: Sequence[int]
+        self, resumed: Progress | None, remarks: list[str], trackers: Sequence[Tracker], signals: Sequence[int]
     ) -> Ending | None:
         """Trains to the last step and exports. Only the first rank gets an `Ending`."""
         job, options = self._job, self._job.options
@@ -69,7 +74,7 @@ class Loop:
         with self._group.together():
             if self._group.index == 0:
                 RunRecord(identity=self._identity).write(options.out)
-                self._log = MetricsLog(self._report(remarks), tracker, self._watch, first_step=done)
+                self._log = MetricsLog(self._report(remarks), trackers, self._watch, first_step=done)
         try:
             initial = None if resumed else self._evaluate().get("eval_loss")
             if initial is not None:
@@ -197,7 +202,14 @@ class Loop:
         if self._log is None:
             return None
         others_bytes = self._job.memory.launcher_bytes + sum(peaks)
-        return Ending(log=self._log, identity=self._identity, comparison=comparison, others_bytes=others_bytes)
+        return Ending(
+            options=self._job.options,
+            log=self._log,
+            identity=self._identity,
+            has_tokenizer=self._job.tokenizer is not None,
+            comparison=comparison,
+            others_bytes=others_bytes,
+        )
 
     def _stopping(self) -> bool:
         return any(self._group.gather(self._stop.made))
@@ -219,7 +231,7 @@ class Loop:
 
     def _report(self, remarks: list[str]) -> Report:
         options = self._job.options
-        model = os.path.basename(os.path.abspath(options.model))
+        model = os.path.basename(os.path.abspath(options.adapter or options.model))
         data = [os.path.basename(os.path.abspath(source)) for source in options.sources]
         return Report(
             folder=options.out,

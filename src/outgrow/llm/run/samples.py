@@ -14,7 +14,8 @@ from outgrow.comm import Group
 from outgrow.llm.data.examples import IGNORED, Tokens
 from outgrow.llm.events import SampleReply
 from outgrow.llm.models.generation import greedy, working_bytes
-from outgrow.llm.models.hub import weights_folder
+from outgrow.llm.models.hub import model_folder, weights_folder
+from outgrow.llm.models.lora import adapter_config, adapter_file, keeping_trained_layers, with_saved_adapter
 from outgrow.llm.models.pretrained import empty_model, load_config
 from outgrow.llm.run.job import PreparedJob
 
@@ -38,6 +39,7 @@ class Comparison:
         """Asks the trained model. Every rank calls this."""
         plan = job.optimizer.plan
         self._source = job.options.model
+        self._adapter = job.options.adapter
         self._tokenizer = job.tokenizer
         self._spare_bytes = job.spare_bytes
         self._chosen = _choose(job, steps)
@@ -56,7 +58,7 @@ class Comparison:
             self.samples.append(SampleReply(prompt=self._shown(prompt), expected=self._text(reply), after=after))
             if job.group.gather(time.monotonic() > deadline)[0]:
                 break
-        if job.options.lora:
+        if job.options.lora and not self._adapter:
             with job.model.disable_adapter():
                 self._add_before(job.model, job.group)
 
@@ -67,7 +69,10 @@ class Comparison:
         gc.collect()
         model = empty_model(self._source, load_config(self._source))
         alone = og.Mesh({"dp": 1}, ranks=[og.rank()])
-        og.prepare(model, None, weights=weights_folder(self._source), mesh=alone, **self._settings)
+        if self._adapter:
+            model = with_saved_adapter(model, adapter_config(model_folder(self._adapter)), adapter_file(self._adapter))
+        with keeping_trained_layers(model):
+            og.prepare(model, None, weights=weights_folder(self._source), mesh=alone, **self._settings)
         self._add_before(model, Group.alone())
 
     def _add_before(self, model: Any, group: Group) -> None:
