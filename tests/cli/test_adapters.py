@@ -31,7 +31,8 @@ def save_adapter(folder, family="qwen2", **settings):
 
 def assert_trained_as(out, model, history):
     assert_close([(step["loss"], step["grad_norm"]) for step in metrics(out)], history, rtol=1e-4, atol=0)
-    assert_close(weights(out), peft.get_peft_model_state_dict(model, save_embedding_layers=False), rtol=1e-3, atol=1e-4)
+    saved = {name: tensor for name, tensor in weights(out).items() if not name.endswith("base_layer.weight")}
+    assert_close(saved, peft.get_peft_model_state_dict(model, save_embedding_layers=False), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 import typer.core
@@ -225,21 +225,25 @@ def evaluate(
     )
 
 
-@_command("export run tuned", "export run/checkpoints/step-000120 tuned --merge")
+@_command("export run tuned --merge", "export run/checkpoints/step-000120 tuned", "export run tuned.gguf --quant q4_0")
 def export(
-    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run for its newest.")],
-    out: Annotated[Path, typer.Argument(metavar="DIR", help="Receives the model.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A checkpoint, a run, an adapter or a model.")],
+    out: Annotated[Path, typer.Argument(metavar="DEST", help="A folder, or NAME.gguf for llama.cpp and Ollama.")],
     export_dtype: Annotated[
         ExportDtype | None, typer.Option(help="Of the saved weights.", show_default="the run's")
     ] = None,
     merge: Annotated[
         bool | None, typer.Option(help="Fold a LoRA adapter into its base model.", show_default="as the run would")
     ] = None,
+    quant: Annotated[
+        Literal["f16", "bf16", "q8_0", "q4_0"] | None,
+        typer.Option(help="Of a GGUF file's weights.", show_default="q8_0"),
+    ] = None,
 ) -> None:
-    """Turn a checkpoint into a model folder, in one process."""
-    from outgrow.cli.export import export_checkpoint
+    """Write a model, an adapter or a GGUF file for serving, in one process."""
+    from outgrow.cli.export import export_source
 
-    export_checkpoint(checkpoint, out, export_dtype, merge)
+    export_source(source, out, export_dtype, merge, quant)
 
 
 @_command("doctor", "doctor --disk /mnt/scratch")

@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import tempfile
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from outgrow.cli.launch import launch, missing_library, stream_downloads
-from outgrow.errors import InputError
+from outgrow.errors import InputError, OutgrowError
 from outgrow.llm.options import METRICS_FILE
 
 
@@ -51,8 +50,8 @@ def finetune(model: str | os.PathLike[str], data: Any, out: str | os.PathLike[st
         try:
             launch(options)
         except BaseException as error:
-            # A notebook keeps the last error, whose frames would keep the model, and so its budget.
-            _clear_frames(error)
+            if isinstance(error, KeyboardInterrupt | OutgrowError):
+                _drop_tracebacks(error)
             raise
         finally:
             gc.collect()
@@ -61,10 +60,12 @@ def finetune(model: str | os.PathLike[str], data: Any, out: str | os.PathLike[st
     return FinetuneResult(options.out, [json.loads(line) for line in lines])
 
 
-def _clear_frames(error: BaseException | None) -> None:
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """A notebook keeps the last error. Its frames would keep the model, and the next run could not have its budget."""
+    if error is not None:
+        error.__traceback__ = None
+        for earlier in {error.__cause__, error.__context__}:
+            _drop_tracebacks(earlier)
 
 
 @contextmanager

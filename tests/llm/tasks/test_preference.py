@@ -37,7 +37,7 @@ ROWS = [
 def trainer_for(model, folder):
     settings = {"beta": 0.3, "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
     data = datasets.Dataset.from_list(ROWS)
-    config = trl.DPOConfig(str(folder / "trl"), router_aux_loss_coef=0.0, **settings)
+    config = trl.DPOConfig(str(folder / "trl"), **settings)
     return trl.DPOTrainer(model, args=config, train_dataset=data, processing_class=tiny.tokenizer())
 
 
@@ -77,7 +77,7 @@ def full(place):
     return trl_run(place)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "phi"])
+@pytest.mark.parametrize("family", ["mixtral", "gemma2", "phi"])
 def test_loss_and_gradients_are_trls(tmp_path, family):
     tiny.save(tmp_path / "model", family)
     theirs, ours = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model") for _ in range(2))

@@ -16,17 +16,15 @@ from transformers.pytorch_utils import Conv1D
 from outgrow.errors import InputError
 from outgrow.formats import open_weights
 from outgrow.formats.sources import ADAPTER_CONFIG_FILE, ADAPTER_FILE, split_revision
-from outgrow.formats.tensors import LazyTensor, cut, read_box
+from outgrow.formats.tensors import LazyTensor, read_box
 from outgrow.integrations.adapters import keeping_new_values
-from outgrow.layout import Box
 from outgrow.llm.models.hub import TOKENIZER_FILES, model_file, model_folder, weights_folder
-from outgrow.llm.models.pretrained import has_file, load_config, load_generation_config
+from outgrow.llm.models.pretrained import adapter_targets, has_file, load_config, load_generation_config, same_values
 from outgrow.llm.options import JobOptions, flag
 from outgrow.memory import format_size
 
 # Any other initialisation rewrites the base's weights as the adapter loads.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "orthogonal", "eva")
-_PIECE_NUMEL = 1 << 20
 
 Targets = dict[str, nn.Module | nn.Parameter]
 """What to adapt, by name: layers, and stacks of experts' weights."""
@@ -55,7 +53,7 @@ def with_new_adapter(model: Any, options: JobOptions, free_bytes: float) -> Any:
         r=options.lora,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         lora_dropout=options.lora_dropout or 0.0,
-        target_modules=list(layers),
+        target_modules=adapter_targets(model, layers),
         target_parameters=list(stacks) or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
@@ -184,7 +182,7 @@ def with_saved_adapter(model: Any, config: Any, file: Path) -> Any:
 def keeping_trained_layers(model: nn.Module) -> Iterator[None]:
     """Around `og.prepare(weights=)`, which gives the base's values to biases and whole layers that an adapter holds."""
     trained = {
-        name: parameter.detach()
+        name: parameter.detach().clone()
         for name, parameter in model.named_parameters()
         if parameter.requires_grad and not parameter.is_meta and "lora_" not in name
     }
@@ -195,11 +193,7 @@ def keeping_trained_layers(model: nn.Module) -> Iterator[None]:
 
 def _same_values(first: LazyTensor, second: LazyTensor) -> bool:
     """Whether they are equal in the narrower of their dtypes."""
-    dtype = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
-    boxes = cut(Box.whole(first.shape), _PIECE_NUMEL)
-    return first.shape == second.shape and all(
-        read_box(first, box, dtype).equal(read_box(second, box, dtype)) for box in boxes
-    )
+    return same_values(*sorted((first, second), key=lambda tensor: -tensor.dtype.itemsize))
 
 
 def _targets(model: Any, names: str | None) -> Targets:

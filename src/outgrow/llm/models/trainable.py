@@ -1,6 +1,7 @@
 """The model as it will train, still without weights, and the options that it will be prepared with."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 import outgrow as og
 from outgrow import devices
 from outgrow.errors import InputError
+from outgrow.formats.huggingface import merged_folder
 from outgrow.integrations.causal_loss import CausalLoss
-from outgrow.llm.models.lora import with_new_adapter, with_starting_adapter
-from outgrow.llm.models.pretrained import empty_model
+from outgrow.llm.models.lora import adapter_file, with_new_adapter, with_starting_adapter
+from outgrow.llm.models.pretrained import empty_model, saved_names
 from outgrow.llm.options import JobOptions
 
 
@@ -26,8 +28,13 @@ class TrainableModel:
     """For `og.prepare`: those that follow from the flags alone."""
 
 
-def empty_trainable_model(options: JobOptions, config: Any, free_bytes: float = math.inf) -> TrainableModel:
-    body = empty_model(options.model, config)
+def empty_trainable_model(
+    options: JobOptions, config: Any, free_bytes: float = math.inf, names: Collection[str] = ()
+) -> TrainableModel:
+    """`names` are those of the tensors in a checkpoint that the model must fit."""
+    if options.adapter and not names:
+        names = saved_names(adapter_file(options.adapter))
+    body = empty_model(options.model, config, names)
     if options.tp > 1 and not config.get_text_config().base_model_tp_plan:
         raise InputError(f"--tp needs the model's own plan, and {type(body).__name__} has none. Use --nproc alone.")
     model = body
@@ -35,6 +42,8 @@ def empty_trainable_model(options: JobOptions, config: Any, free_bytes: float = 
         model = with_starting_adapter(body, options)
     elif options.lora:
         model = with_new_adapter(body, options, free_bytes)
+    if options.merge and merged_folder(model, model.state_dict(keep_vars=True)) is None:
+        raise InputError("This kind of adapter cannot be merged into its base model's weights. Leave out --merge.")
     groups = _parameter_groups(model, options.weight_decay)
     return TrainableModel(
         model=model,

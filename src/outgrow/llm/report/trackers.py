@@ -9,7 +9,7 @@ import importlib.util
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -120,6 +120,7 @@ class MLflow:
 
 
 def trackers_for(options: JobOptions) -> list[Tracker]:
+    kinds: dict[str, Callable[[Path], Tracker]]
     kinds = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
     return [kinds[name](options.out) for name in options.trackers]
 

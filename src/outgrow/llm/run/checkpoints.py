@@ -18,6 +18,7 @@ from outgrow.formats import DamagedCheckpointError, is_checkpoint, read_extra, r
 from outgrow.llm.data.batches import BatchOrder
 from outgrow.llm.data.files import Notify
 from outgrow.llm.events import StepMetrics
+from outgrow.llm.models.pretrained import saved_names
 from outgrow.llm.options import CHECKPOINT_SECONDS, CHECKPOINTS_FOLDER, JobOptions
 from outgrow.llm.run.folder import Identity, seen_by_all
 from outgrow.llm.run.job import Choices, PreparedJob
@@ -75,6 +76,8 @@ class Checkpoints:
         self._group = group
         self._notify = notify
         self._folder = options.out / CHECKPOINTS_FOLDER
+        self.tensor_names: list[str] = []
+        """Of the model in the checkpoint that `peek` has found."""
         self._damaged: dict[Path, str] = {}
         self._due = time.monotonic() + CHECKPOINT_SECONDS
         with group.together():
@@ -97,6 +100,7 @@ class Checkpoints:
                     if not is_checkpoint(self._paths[-1]):
                         raise DamagedCheckpointError(f"{self._paths[-1]} holds none of its files.")
                     progress = _progress(read_extra(self._paths[-1]), self._paths[-1])
+                    self.tensor_names = saved_names(self._paths[-1])
                 except DamagedCheckpointError as error:
                     cause = str(error)
             if not (causes := list(filter(None, self._group.gather(cause)))):

@@ -65,7 +65,7 @@ def _train(
     if earlier and options.reading.task is None:  # A resumed run keeps the task that it was given.
         task: Any = earlier.identity.settings.get("--task")
         options = replace(options, reading=replace(options.reading, task=task))
-    with og.MemoryTracer() as tracer, read_inputs(options, group, memory, remark) as inputs:
+    with og.MemoryTracer() as tracer, read_inputs(options, group, memory, remark, checkpoints.tensor_names) as inputs:
         identity = identify(inputs)
         if earlier and is_complete(options.out, identity, earlier, group, resumable=saved is not None):
             watch(f"The run in {options.out} has finished already. Pass more --steps or --epochs to go on with it.")

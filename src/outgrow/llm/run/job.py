@@ -1,6 +1,6 @@
 """Everything before the first step. Whatever can be refused is refused here, before a weight is read."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -19,13 +19,13 @@ from outgrow.kernels.library import isa
 from outgrow.llm.data.batches import MicroBatching
 from outgrow.llm.data.corpus import Corpus, load_corpus
 from outgrow.llm.data.files import Notify
-from outgrow.llm.export.merging import export_merged
+from outgrow.llm.export.tuned import GENERATION_FILE, export_tuned, with_source_files
 from outgrow.llm.forecast import agreement, needs
 from outgrow.llm.forecast.choice import JobPlan
 from outgrow.llm.forecast.workload import Lengths
 from outgrow.llm.models.end_token import count_twins
 from outgrow.llm.models.generation import end_ids
-from outgrow.llm.models.hub import weights_folder
+from outgrow.llm.models.hub import has_weights, weights_folder
 from outgrow.llm.models.lora import keeping_trained_layers, resolve_adapter, tokenizer_source
 from outgrow.llm.models.pretrained import load_config, load_encoder
 from outgrow.llm.models.trainable import TrainableModel, empty_trainable_model, use_device
@@ -83,10 +83,10 @@ class PreparedJob(Inputs):
 
     def export(self) -> None:
         """Writes the result to --out. Every rank calls this. The model stays as it is."""
-        if self.options.merge:
-            export_merged(self.model, self.options.model, self.options.out, self.export_dtype)
-        else:
-            og.export(self.model, self.options.out, self.export_dtype)
+        options = self.options
+        export_tuned(
+            self.model, options.model, options.out, self.export_dtype, merge=options.merge, files=self.tokenizer_files
+        )
 
 
 def check_same_flags(options: JobOptions, group: Group) -> None:
@@ -95,8 +95,13 @@ def check_same_flags(options: JobOptions, group: Group) -> None:
 
 
 @contextmanager
-def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify: Notify) -> Iterator[Inputs]:
-    """Tokenises the data, which stays on disk until the end of the block, and builds the empty model."""
+def read_inputs(
+    options: JobOptions, group: Group, memory: needs.Memory, notify: Notify, names: Collection[str]
+) -> Iterator[Inputs]:
+    """Tokenises the data, which stays on disk until the end of the block, and builds the empty model.
+
+    `names` are those of the tensors in the checkpoint to resume, if there is one.
+    """
     with ExitStack() as resources:
         with group.together():
             options.check_ranks(group.size)
@@ -107,9 +112,13 @@ def read_inputs(options: JobOptions, group: Group, memory: needs.Memory, notify:
             encoder = load_encoder(tokenizer_source(options), config, options.reading)
             corpus = resources.enter_context(closing(load_corpus(options, encoder, disk, notify, memory.rank_bytes)))
             options = _with_task_defaults(options, corpus.task)
-            trainable = empty_trainable_model(options, config, system.available_bytes() // group.local_size)
-            _stop_generating_at(corpus.reply_end_id, trainable.model)
+            free_bytes = system.available_bytes() // group.local_size
+            had_weights = has_weights(options.model)
+            trainable = empty_trainable_model(options, config, free_bytes, names)  # What it refuses costs no download.
             weights = weights_folder(options.model)
+            if not had_weights:  # They may disagree with the config.
+                trainable = empty_trainable_model(options, config, free_bytes, names)
+            _stop_generating_at(corpus.reply_end_id, trainable.model)
         data = {"the training data": corpus.training.summary, "the held-out data": corpus.held_out.summary}
         group.check_same(data, _SAME_EVERYWHERE)
         yield Inputs(
@@ -233,10 +242,7 @@ def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes
         budget = format_size(memory.machine_bytes)
         yield f"What does not fit in {budget} goes to {plan.disk}: up to {format_size(spill_bytes)}."
     if not inputs.trainable.loss.chunked:
-        cause = "This model does more to its logits than scale or cap them"
-        if hasattr(inputs.trainable.model.get_output_embeddings(), "lora_A"):
-            cause = "An adapter adds to the logits"
-        yield f"{cause}, so they are held whole."
+        yield "This model does more to its logits than scale or cap them, so they are held whole."
 
 
 def _start_output(options: JobOptions, tokenizer: Any, model: Any) -> dict[str, bytes]:
@@ -246,7 +252,14 @@ def _start_output(options: JobOptions, tokenizer: Any, model: Any) -> dict[str, 
             if tokenizer is not None:
                 tokenizer.save_pretrained(stage)
             if options.lora:  # An adapter's export has none of its own.
-                model.generation_config.to_json_file(stage / "generation_config.json")
+                model.generation_config.to_json_file(stage / GENERATION_FILE)
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise DiskError(f"Cannot write the tokenizer to {options.out}: {error}. Choose another --out.") from error
-        return {path.relative_to(stage).as_posix(): path.read_bytes() for path in stage.rglob("*") if path.is_file()}
+        own = {path.relative_to(stage).as_posix(): path.read_bytes() for path in stage.rglob("*") if path.is_file()}
+        files = with_source_files(own, options.model)
+        if GENERATION_FILE not in own:  # The export writes the model's, which may have gained an end token.
+            files.pop(GENERATION_FILE, None)
+        for name in files.keys() - own.keys():
+            (stage / name).parent.mkdir(exist_ok=True)
+            (stage / name).write_bytes(files[name])
+        return files

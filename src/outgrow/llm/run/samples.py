@@ -16,7 +16,7 @@ from outgrow.llm.events import SampleReply
 from outgrow.llm.models.generation import greedy, working_bytes
 from outgrow.llm.models.hub import model_folder, weights_folder
 from outgrow.llm.models.lora import adapter_config, adapter_file, keeping_trained_layers, with_saved_adapter
-from outgrow.llm.models.pretrained import empty_model, load_config
+from outgrow.llm.models.pretrained import empty_model, load_config, saved_names
 from outgrow.llm.run.job import PreparedJob
 
 _MOST_SAMPLES = 3
@@ -67,7 +67,8 @@ class Comparison:
         if self.samples[0].before is not None:
             return
         gc.collect()
-        model = empty_model(self._source, load_config(self._source))
+        names = saved_names(adapter_file(self._adapter)) if self._adapter else ()
+        model = empty_model(self._source, load_config(self._source), names)
         alone = og.Mesh({"dp": 1}, ranks=[og.rank()])
         if self._adapter:
             model = with_saved_adapter(model, adapter_config(model_folder(self._adapter)), adapter_file(self._adapter))

@@ -31,13 +31,15 @@ class DirectPreference:
 
     def reference(self, model: CausalLoss, rows: Sequence[TokenPair]) -> Tensor:
         """The log-probabilities of each pair's chosen and rejected reply."""
-        sequences = [sequence for row in rows for sequence in self.sequences(row)]
-        log_probs = model.log_probs([each.input_ids for each in sequences], [each.labels for each in sequences])
-        return log_probs.view(len(rows), 2)
+        return model.log_probs(*self._inputs(rows)).view(len(rows), 2)
 
     def loss(self, model: CausalLoss, rows: Sequence[TokenPair], reference: Tensor) -> tuple[Tensor, dict[str, float]]:
-        log_probs = self.reference(model, rows)
-        rewards = self._beta * (log_probs - reference.to(log_probs.device))
+        log_probs, router_loss = model.log_probs_and_router_loss(*self._inputs(rows))
+        rewards = self._beta * (log_probs.view(len(rows), 2) - reference.to(log_probs.device))
         margins = rewards[:, 0] - rewards[:, 1]
         metrics = {"reward_accuracy": (margins > 0).float().mean().item(), "reward_margin": margins.mean().item()}
-        return -F.logsigmoid(margins).mean(), metrics
+        return router_loss - F.logsigmoid(margins).mean(), metrics
+
+    def _inputs(self, rows: Sequence[TokenPair]) -> tuple[list[list[int]], list[list[int]]]:
+        sequences = [sequence for row in rows for sequence in self.sequences(row)]
+        return [each.input_ids for each in sequences], [each.labels for each in sequences]
