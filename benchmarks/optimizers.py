@@ -117,7 +117,8 @@ def main() -> int:
     tensors = {name: parameters(2000, 1000) for name in ("outgrow", *builders)}
     steps = {name: build(tensors[name]).step for name, build in {"outgrow": og.optim.AdamW, **builders}.items()}
     small = measure("2,000 tensors of 1,000", steps, 3 * args.repeats)
-    measure("the same, a changing set", {name: in_turns(tensors[name], steps[name]) for name in steps}, args.repeats)
+    turns = {name: in_turns(tensors[name], steps[name]) for name in steps}
+    changing = measure("the same, a changing set", turns, args.repeats)
 
     print(f"{args.values:,} values in {TENSORS} tensors, {args.repeats} rounds")
     print(table(("Case", "Step", "ms: median (quartiles)"), rows))
@@ -128,6 +129,7 @@ def main() -> int:
             Target("fp32 AdamW, bytes per second", f"the fastest stream ({fastest})", share, 0.9),
             Target("bf16, clipped", "cast, clip, fused AdamW, cast", clipped["fused AdamW"] / clipped["outgrow"], 1.8),
             Target("2,000 tensors of 1,000", "fused AdamW", small["fused AdamW"] / small["outgrow"], 2),
+            Target("the same, a changing set", "fused AdamW", changing["fused AdamW"] / changing["outgrow"], 1),
         ]
     )
 

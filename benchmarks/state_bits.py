@@ -1,4 +1,8 @@
-"""Held-out loss after fine-tuning with 8-bit moments, against 32-bit ones: python -m benchmarks.state_bits"""
+"""Held-out loss after fine-tuning in fewer bits: python -m benchmarks.state_bits
+
+`--of state` compares 8-bit moments with 32-bit ones, in fp32. `--of masters` compares 16-bit masters, alone and with
+8-bit moments, with 32-bit ones, in bf16.
+"""
 
 import argparse
 import random
@@ -13,6 +17,15 @@ import outgrow as og
 from benchmarks.common import Target, report, table
 
 HELD_OUT_ROWS = 32
+# Each run's bits of state, and its options for og.prepare, if it is prepared. The first is the baseline.
+RUNS = {
+    "state": {"32-bit state": (32, None), "8-bit state": (8, None)},
+    "masters": {
+        "32-bit masters": (32, {"precision": "bf16"}),
+        "16-bit masters": (32, {"precision": "bf16", "master_bits": 16}),
+        "16-bit masters, 8-bit state": (8, {"precision": "bf16", "master_bits": 16}),
+    },
+}
 
 
 def rows_of_text(model_name: str, seq_len: int) -> tuple[Tensor, Tensor]:
@@ -31,6 +44,7 @@ def held_out_loss(model: torch.nn.Module, rows: Tensor) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--of", choices=RUNS, default="state")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seq-len", type=int, default=128)
@@ -39,24 +53,27 @@ def main() -> int:
     train, held_out = rows_of_text(args.model, args.seq_len)
 
     losses, state_mib = {}, {}
-    for bits in (32, 8):
+    for name, (bits, options) in RUNS[args.of].items():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
         if not losses:
             print(f"held-out loss before training: {held_out_loss(model, held_out):.4f}", flush=True)
         optimizer = og.optim.AdamW(model.parameters(), lr=args.lr, max_grad_norm=1.0, state_bits=bits)
+        if options is not None:
+            model, optimizer = og.prepare(model, optimizer, **options)
         for step in range(args.steps):
             batch = train[step % len(train)][None]
             model(batch, labels=batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        losses[bits] = held_out_loss(model, held_out)
-        state_mib[bits] = sum(t.nbytes for state in optimizer.state.values() for t in state.values()) / 2**20
-        print(f"{bits}-bit state done: {losses[bits]:.4f}", flush=True)
+        losses[name] = held_out_loss(model, held_out)
+        state_mib[name] = sum(t.nbytes for state in optimizer.state.values() for t in state.values()) / 2**20
+        print(f"{name} done: {losses[name]:.4f}", flush=True)
 
-    rows = [(bits, f"{losses[bits]:.4f}", f"{state_mib[bits]:.0f}") for bits in losses]
-    print(table(("State bits", "Held-out loss", "State, MiB"), rows))
-    case = f"8-bit state, {args.steps} steps of {args.seq_len} tokens: held-out loss"
-    return report([Target(case, "32-bit state", losses[8] / losses[32], 1.01, at_most=True)])
+    rows = [(name, f"{losses[name]:.4f}", f"{state_mib[name]:.0f}") for name in losses]
+    print(table(("Run", "Held-out loss", "State, MiB"), rows))
+    baseline, *others = losses
+    case = f"{args.steps} steps of {args.seq_len} tokens: held-out loss"
+    return report([Target(f"{name}, {case}", baseline, losses[name] / losses[baseline], 1.01, True) for name in others])
 
 
 if __name__ == "__main__":

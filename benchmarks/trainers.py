@@ -6,6 +6,7 @@ Between its steps a process is stopped, so that nothing of it runs while another
 import argparse
 import atexit
 import collections
+import functools
 import json
 import os
 import signal
@@ -135,18 +136,52 @@ class _Profile:
         signal.setitimer(signal.ITIMER_REAL, 0.002)
 
 
+class _Counts:
+    """The spill files' traffic, and the work of the matrix products with stored weights."""
+
+    def __init__(self):
+        from outgrow.memory.ledger import traffic
+        from outgrow.params.layers import add_product
+
+        def counted(out, a, b, *args, **kwargs):
+            self._flops += 2 * out.numel() * a.shape[-1]
+            add_product(out, a, b, *args, **kwargs)
+
+        for name, module in list(sys.modules.items()):
+            if name.startswith("outgrow.") and vars(module).get("add_product") is add_product:
+                module.add_product = counted
+        self._traffic = traffic
+        self._flops = 0
+        self._before = self._totals()
+
+    def _totals(self):
+        return {
+            "read_bytes": self._traffic.read_bytes,
+            "written_bytes": self._traffic.written_bytes,
+            "flops": self._flops,
+        }
+
+    def take(self):
+        """The counts since the last call."""
+        before = self._before
+        self._before = self._totals()
+        return {name: total - before[name] for name, total in self._before.items()}
+
+
 def _command(args, flags):
     from outgrow import cli, system
     from outgrow.cli import progress
     from outgrow.llm.events import StepMetrics
 
     profile = _Profile() if args.profile else None
+    counts = functools.cache(_Counts)  # from the end of the first step, when all is imported
 
     def watch(display, event):
         if isinstance(event, StepMetrics):
             signal.setitimer(signal.ITIMER_REAL, 0)
             parts = dict(profile.seconds) if profile else {}
-            _report_and_stop(loss=event.loss, grad_norm=event.grad_norm, seconds=event.seconds, parts=parts)
+            figures = {name: getattr(event, name) for name in ("loss", "grad_norm", "seconds", "disk_seconds")}
+            _report_and_stop(**figures, **(counts().take() if args.count else {}), parts=parts)
             if profile:
                 profile.__init__()
 
@@ -162,7 +197,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", type=Path)
     parser.add_argument("batch_size", type=int)
     parser.add_argument("--passes", type=int, default=1)
-    for flag in ("--autocast", "--compile", "--profile"):
+    for flag in ("--autocast", "--compile", "--profile", "--count"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--command", nargs=argparse.REMAINDER)
     args = parser.parse_args()

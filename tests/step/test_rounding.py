@@ -221,3 +221,21 @@ def _on_ranks(want, folder):
 
 def test_every_zero_stage_gives_the_bits_of_one_rank(tmp_path):
     run(2, _on_ranks, [_through_backward(*prepared(make), 1) for make in (adamw, rmsprop)], tmp_path)
+
+
+def _tensor_parallel():
+    for make in (adamw, rmsprop):
+        split = {"mesh": og.Mesh({"tp": 2}), "tensor_parallel": {"3": "row"}}
+        results = []
+        for options in ({"master_bits": 32}, split):
+            model, optimizer = prepared(make, **options)
+            model.load_state_dict({name: value.bfloat16().float() for name, value in og.state_dict(model).items()})
+            optimizer.backward(model(data(0, 5, 16)).sum())
+            optimizer.step()
+            results.append(og.state_dict(model))
+        assert_close(results[1]["3.weight"], results[0]["3.weight"], rtol=2**-7, atol=1e-6)
+    forget_models()
+
+
+def test_a_tensor_parallel_weight_is_the_rounded_master():
+    run(2, _tensor_parallel)

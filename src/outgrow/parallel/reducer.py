@@ -302,9 +302,11 @@ class Reducer:
         grad = member.param.grad
         if grad is not None and isinstance(source := whole_source(local_part(grad)), DistributedGrad):
             return source
-        weight = member.slabs.stored if isinstance(member.slabs, Encoded) else member.slabs
+        weight = member.slabs
+        if isinstance(weight, Encoded):  # it has been unfrozen, and its stored form may be partitioned otherwise
+            weight.decode_for_good()
         partition = weight.partition if isinstance(weight, Sharded | Replicated) else None
-        gradient = DistributedGrad(member.slabs, partition, member.name)
+        gradient = DistributedGrad(weight, partition, member.name)
         if grad is not None:
             gradient.used = used
             gradient.local = stored_gradient(member.slabs, local_part(grad).detach())
