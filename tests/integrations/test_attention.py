@@ -21,6 +21,10 @@ FAMILIES = {
     "mistral": {"sliding_window": 11},
     "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 2},
     "gemma3_text": MIXED,
+    "gemma4_text": MIXED
+    | {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"initializer_range": 0.05}  # its scores are not scaled down
+    | {"global_head_dim": 8, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": tiny.VOCAB},
     "gpt_oss": MIXED | {"num_local_experts": 3, "num_experts_per_tok": 2},
     "qwen2": MIXED | {"use_sliding_window": True},
     "qwen3": {},
@@ -67,7 +71,7 @@ def batch(padding=None):
 def loss_and_gradients(model, inputs):
     torch.manual_seed(1)
     loss = model(**inputs).loss
-    return loss, torch.autograd.grad(loss, list(model.parameters()))
+    return loss, torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
 
 
 def check(model, plain, inputs):

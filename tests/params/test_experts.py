@@ -69,6 +69,14 @@ def test_adapters_on_experts_never_make_a_whole_stack(family, activations):
         assert_close(*twins.both(lambda model: loss_of(model, 0)))
 
 
+@pytest.mark.parametrize(("activations", "streams"), [("auto", False), ("recompute", True)])
+def test_stacks_in_memory_stream_only_to_save_activations(activations, streams):
+    twins = Twins(lambda: build("gpt_oss"), activations=activations)
+    twins.train(loss_of, steps=1)
+    out = twins.model.model.layers[0].mlp.experts(torch.ones(1, 16), torch.tensor([[0, 1]]), torch.ones(1, 2))
+    assert (out.grad_fn.name() == "_ExpertsBackward") == streams
+
+
 def test_bf16_is_as_near_to_fp32_as_plain_pytorchs_bf16():
     def first_layers_gradient(model, optimizer=None):
         x = torch.randn(9, 16, generator=torch.Generator().manual_seed(0)).to(model.down_proj.dtype)

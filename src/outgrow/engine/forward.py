@@ -234,8 +234,10 @@ class _Forward(StandIn):
             _in_tile.reset(token)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.has_experts and (result := stream_experts(self.module, args, kwargs)) is not NotImplemented:
-            return result
+        if self.has_experts:
+            result = stream_experts(self.module, args, kwargs, short_of_memory=self.context.tiles)
+            if result is not NotImplemented:
+                return result
         if self.context._promotes and in_backward():  # the second run of a user's checkpoint
             with PromoteDtypes():
                 return self.__wrapped__(*args, **kwargs)

@@ -24,6 +24,7 @@ from outgrow.fused.attention import CausalMask, tiled_attention
 from outgrow.integrations import internals
 from outgrow.params import HALF
 
+aten = torch.ops.aten
 _EAGER = "eager_attention_forward"
 # A CPU's flash attention takes fp32 copies of 16-bit operands. From this many elements of queries on, it gets tiles.
 _LARGEST_UPCAST_NUMEL = 16 << 20
@@ -88,7 +89,12 @@ class _LazyMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:  # as a block's arguments are recorded for its second run
+        # A block's arguments are detached for its second run, and Gemma 4 takes all rows of its masks by a slice.
+        takes_all = (
+            func is aten.slice.Tensor
+            and func(torch.empty(args[0].shape, device="meta"), *args[1:]).shape == args[0].shape
+        )
+        if takes_all or func in (aten.detach.default, aten.alias.default):
             return cls(args[0].source, args[0].shape, args[0].dtype, args[0].device)
         args, kwargs = _torch.pytree.tree_map_only(cls, lambda mask: mask.source.dense(), (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor, nn
 
 from outgrow import _torch
-from outgrow.kernels.launch import dry_run
 from outgrow.memory import Store
 from outgrow.params.gradient import Gradient, LazyGrad, gradient_dtype
 from outgrow.params.handle import Handle, whole_source
@@ -31,6 +30,7 @@ from outgrow.params.slabs import Plain, Slabs
 from outgrow.params.turns import batcher_for
 
 _MOST_ROWS = 4096  # of one expert, at once
+_LONG_NUMEL = 64 << 20  # of the rows that all experts together take
 # transformers' implementations that all compute what its flags describe.
 _STANDARD = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
@@ -78,7 +78,7 @@ class _Settings:
     saves_products: bool
 
 
-def stream_experts(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def stream_experts(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, short_of_memory: bool) -> Any:
     """`module(*args, **kwargs)` for a stack of experts, or NotImplemented where its own code should run."""
     experts, wrappers = _unwrapped(module)
     if kwargs:  # families name the three arguments differently
@@ -94,8 +94,10 @@ def stream_experts(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     stacks = [getattr(experts, name) for name in _stack_names(experts)]
     source = whole_source(stacks[0])
     usable = (whole_source(stack) or (type(stack) is nn.Parameter and stack.is_contiguous()) for stack in stacks)
-    # On weights that are in memory whole, transformers' grouped products are as good, unless peft would copy them.
-    if not all(usable) or not (source or dry_run.get() or (adapters and hidden.is_cpu)):
+    # On weights that are in memory whole, transformers' own code takes more memory and less time, on a GPU much less.
+    is_long = args[1].numel() * hidden.shape[1] >= _LONG_NUMEL
+    saves_memory = (short_of_memory or adapters) and (hidden.is_cpu or is_long)
+    if not all(usable) or not (source or saves_memory):
         return NotImplemented
     dtype = stacks[0].dtype
     if torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64:
