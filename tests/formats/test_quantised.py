@@ -18,7 +18,7 @@ from outgrow.formats.tensors import flattened, in_memory, read_box, unflattened
 from tests.formats.test_weights import boxes
 from tests.support.quantised import through_nf4
 
-SHAPES = st.lists(st.integers(1, 70), min_size=2, max_size=3).map(tuple)
+SHAPES = st.lists(st.integers(1, 70) | st.sampled_from([16, 48, 64]), min_size=2, max_size=3).map(tuple)
 
 
 def nf4_parts(weight, **options):

@@ -11,7 +11,7 @@ from torch import nn
 
 from outgrow import system
 from outgrow.errors import InputError
-from outgrow.formats.nf4 import stores_transposed, to_nf4
+from outgrow.formats.nf4 import quantising_bytes, stores_transposed, to_nf4
 from outgrow.formats.quantised import QuantisedTensor
 from outgrow.formats.tensors import LazyTensor
 from outgrow.layout import Box
@@ -80,6 +80,7 @@ def convert_model(
         grad = parameter.grad
         source = sources.get(placement.name)
         if entry.quantized:
+            store.make_room(quantising_bytes(parameter.numel()), f"Quantising {placement.name}")
             # An ordinary tensor takes its new values in its own memory, where the old ones are still being read.
             given = parameter.detach().clone() if placement.geometry is None else parameter
             values = source or loader.source_of(given)

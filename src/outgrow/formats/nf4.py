@@ -80,6 +80,11 @@ def to_nf4(source: LazyTensor, *, transposed: bool = False) -> LazyTensor:
     return quantised_tensor(Scheme.NF4, source.shape, dtype, codes, scales, NF4_BLOCK)
 
 
+def quantising_bytes(numel: int) -> int:
+    """The memory that quantising a weight takes beside its result: all of its scales, and a few chunks of values."""
+    return 6 * numel // NF4_BLOCK + 6 * 4 * min(numel, _CHUNK_BLOCKS * NF4_BLOCK)
+
+
 # Weights are read one after the other, and the scales of all of them would take a share of the budget.
 _latest_scales: weakref.WeakKeyDictionary[_Quantiser, LazyTensor] = weakref.WeakKeyDictionary()
 

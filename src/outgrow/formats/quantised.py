@@ -8,6 +8,7 @@ in them, and it keeps them through the stacking and joining by which transformer
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from outgrow.errors import InputError
 from outgrow.formats.sources import CONFIG_FILE
-from outgrow.formats.tensors import LazyTensor, flattened, read_box, unflattened
+from outgrow.formats.tensors import SCRATCH_BYTES, LazyTensor, cut, flattened, read_box, unflattened
 from outgrow.formats.weight_file import WeightFile
 from outgrow.kernels.codecs import VECTOR, Scheme, decode
 from outgrow.layout import Box
@@ -108,31 +109,45 @@ def quantised_tensor(
     scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype, codes: LazyTensor, scales: LazyTensor, block: int
 ) -> QuantisedTensor:
     """From the flat bytes of its codes, and a flat scale for each `block` values. The last block may be short."""
-    block_bytes = block // scheme.values_per_byte
-
-    def fill(box: Box, out: Tensor) -> None:
-        blocks = covering_blocks(box, block)
-        first_byte = blocks.start[0] * block_bytes
-        some_codes = torch.empty(blocks.numel * block_bytes, dtype=torch.uint8, device="cpu")
-        present = some_codes[: codes.shape[0] - first_byte]
-        codes.read(Box((first_byte,), (len(present),)), present)
-        values = torch.empty((blocks.numel, block), dtype=out.dtype, device="cpu")
-        decode(scheme, some_codes.view(-1, block_bytes), read_box(scales, blocks)[:, None], values)
-        out.copy_(values.view(-1).narrow(0, box.start[0] % block, box.numel))
-
-    values = unflattened(LazyTensor((math.prod(shape),), dtype, fill), shape)
-    packing = None
     *rows, width = shape
-    if shared := packed_block(block, width):
-        row_codes = unflattened(codes, (*rows, width // scheme.values_per_byte))
-        packing = Packing(row_codes, unflattened(_repeated(scales, block // shared), (*rows, width // shared)), shared)
-    return QuantisedTensor(shape, dtype, values.fill, scheme, packing)
+    if (shared := packed_block(block, width)) is None:
+        flat = LazyTensor((math.prod(shape),), dtype, functools.partial(_decode_flat, scheme, codes, scales, block))
+        return QuantisedTensor(shape, dtype, unflattened(flat, shape).fill, scheme, None)
+    row_codes = unflattened(codes, (*rows, width // scheme.values_per_byte))
+    row_scales = unflattened(_repeated(scales, block // shared), (*rows, width // shared))
+    packing = Packing(row_codes, row_scales, shared)
+    return QuantisedTensor(shape, dtype, functools.partial(_decode_rows, scheme, packing), scheme, packing)
+
+
+def _decode_rows(scheme: Scheme, packing: Packing, box: Box, out: Tensor) -> None:
+    block_bytes = packing.block // scheme.values_per_byte
+    for part in cut(box, SCRATCH_BYTES // 4):
+        blocks = covering_blocks(part, packing.block)
+        count = blocks.shape[-1]
+        in_bytes = Box((*part.start[:-1], blocks.start[-1] * block_bytes), (*part.shape[:-1], count * block_bytes))
+        codes = read_box(packing.codes, in_bytes).flatten(0, -2)
+        values = torch.empty((*part.shape[:-1], count * packing.block), dtype=out.dtype, device="cpu")
+        decode(scheme, codes, read_box(packing.scales, blocks).flatten(0, -2), values.flatten(0, -2))
+        out[part.slices(box)].copy_(values.narrow(-1, part.start[-1] % packing.block, part.shape[-1]))
+
+
+def _decode_flat(scheme: Scheme, codes: LazyTensor, scales: LazyTensor, block: int, box: Box, out: Tensor) -> None:
+    block_bytes = block // scheme.values_per_byte
+    blocks = covering_blocks(box, block)
+    first_byte = blocks.start[0] * block_bytes
+    some_codes = torch.empty(blocks.numel * block_bytes, dtype=torch.uint8, device="cpu")
+    present = some_codes[: codes.shape[0] - first_byte]
+    codes.read(Box((first_byte,), (len(present),)), present)
+    values = torch.empty((blocks.numel, block), dtype=out.dtype, device="cpu")
+    decode(scheme, some_codes.view(-1, block_bytes), read_box(scales, blocks)[:, None], values)
+    out.copy_(values.view(-1).narrow(0, box.start[0] % block, box.numel))
 
 
 def covering_blocks(box: Box, block: int) -> Box:
-    """The blocks that hold a flat box."""
-    first = box.start[0] // block
-    return Box((first,), (math.ceil((box.start[0] + box.numel) / block) - first,))
+    """The box with its last dim counted in the blocks that it reaches."""
+    first = box.start[-1] // block
+    end = math.ceil((box.start[-1] + box.shape[-1]) / block)
+    return Box((*box.start[:-1], first), (*box.shape[:-1], end - first))
 
 
 def _repeated(source: LazyTensor, times: int, dim: int = 0, length: int | None = None) -> LazyTensor:
