@@ -50,8 +50,9 @@ class PretrainedWeights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The floating dtype that holds the most values."""
-        return main_dtype((tensor.dtype, tensor.shape) for tensor in self.tensors.values())
+        """The floating dtype that holds the most values; of a quantised source, the 16 bits that it decodes to."""
+        quantised = [tensor for tensor in self.tensors.values() if isinstance(tensor, QuantisedTensor)]
+        return main_dtype((tensor.dtype, tensor.shape) for tensor in quantised or self.tensors.values())
 
     @property
     def scheme(self) -> str | None:
