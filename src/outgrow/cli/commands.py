@@ -64,7 +64,7 @@ Data = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 Compute = Annotated[Precision, typer.Option(help="Of compute. 16-bit weights take 16 bits anyway.")]
-_MACHINE = ("memory", "disk", "device", "device_memory")
+_MACHINE = ("memory", "disk", "device", "device_memory", "quantize")
 
 
 def _use_config(context: typer.Context, path: Path | None) -> None:

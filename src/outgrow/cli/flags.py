@@ -19,6 +19,7 @@ from outgrow.llm.options import (
     Format,
     JobOptions,
     Precision,
+    Quantize,
     Schedule,
     TaskName,
     Zero,
@@ -117,6 +118,7 @@ FINETUNE = {
         lora_alpha=(float | None, "Adapters are scaled by alpha / rank.", "twice the rank"),
         lora_targets=(str | None, "Such as q_proj,v_proj or all,experts,embed_tokens,lm_head.", "all", "NAMES"),
         lora_dropout=(float | None, "Of the adapters' inputs.", "0, or the starting adapter's"),
+        quantize=(Quantize | None, "Hold the frozen linear layers in 4 bits, as QLoRA does."),
         merge=(bool, "Save a whole model in place of the adapter."),
     ),
     **_panel(

@@ -21,7 +21,7 @@ TaskName = Literal["sft", "dpo"]
 Format = Literal["text", "json", "csv", "parquet"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Activations = Literal["auto", "keep", "spill", "recompute"]
-Quantize = Literal["nf4", "int8"]
+Quantize = Literal["nf4"]
 Schedule = Literal["constant", "linear", "cosine"]
 Zero = Literal["auto", "0", "1", "2", "3"]
 ExportDtype = Literal["fp32", "bf16", "fp16"]
@@ -163,7 +163,7 @@ class JobOptions:
 
     def check_lora_flags(self) -> None:
         """Call it once MODEL is known to be no adapter."""
-        for name in ("lora_alpha", "lora_targets", "lora_dropout", "merge"):
+        for name in ("lora_alpha", "lora_targets", "lora_dropout", "quantize", "merge"):
             if self.lora is None and getattr(self, name):
                 raise InputError(f"{flag(name)} is for adapters, and this run has none. Pass --lora RANK too.")
 

@@ -52,6 +52,8 @@ def empty_trainable_model(
         settings={
             "precision": options.precision,
             "master_bits": options.master_bits,
+            "quantize": options.quantize,
+            "weights_in_place": True,
             "activations": options.activations,
             "max_grad_norm": options.max_grad_norm or None,
             "zero": options.zero if options.zero == "auto" else int(options.zero),

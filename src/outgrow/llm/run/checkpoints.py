@@ -134,11 +134,16 @@ class Checkpoints:
             notify(f"{self._options.out} holds no checkpoint yet, so the run starts at its first step.")
         return None
 
-    def is_due(self, step: int, steps: int) -> bool:
-        """Whether to save after `step`. A run that has saved saves its last step too, and so can be made longer."""
+    def is_due(self, job: PreparedJob, step: int, steps: int) -> bool:
+        """Whether to save after `step`.
+
+        A run that has saved saves its last step too, and so can be made longer. So does any run of adapters, whose
+        checkpoints are small.
+        """
         if (every := self._options.save_every) is not None:
             return every > 0 and (step % every == 0 or step == steps)
-        return bool(self._group.gather(time.monotonic() >= self._due or (step == steps and bool(self._paths)))[0])
+        keeps_last = bool(self._paths or job.options.lora)
+        return bool(self._group.gather(time.monotonic() >= self._due or (step == steps and keeps_last))[0])
 
     def save(self, job: PreparedJob, step: StepMetrics, taken: int, identity: Identity, reference: Reference) -> Path:
         """Saves the run as it is after `step` and `taken` rows."""
@@ -159,12 +164,12 @@ class Checkpoints:
         export = {
             "files": job.tokenizer_files,
             "dtype": _DTYPE_NAMES.get(job.export_dtype),
-            "merge": self._options.merge,
+            "merge": job.options.merge,
         }
         extra = {_KEY: dataclasses.asdict(progress), "outgrow.export": export}
         try:
             with self._group.together():
-                og.save(path, job.model, job.optimizer, extra)
+                og.save(path, job.model, job.optimizer, extra, standalone=False)
         finally:
             now = time.monotonic()
             self._due = now + max(CHECKPOINT_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)

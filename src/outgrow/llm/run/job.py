@@ -142,6 +142,8 @@ def prepare_job(
     with group.together(), open_weights(inputs.weights) as weights:
         weights.bind(trainable.model)
         export_dtype = needs.export_dtype(options, weights.dtype)
+        if weights.scheme and not options.lora:
+            notify(f"{options.model} is stored in {weights.scheme}. Full tuning starts from its decoded values.")
         if group.index == 0:
             _check_end_of_reply(inputs, weights, notify)
     output = needs.output_of(options, trainable.model, chosen.plan, export_dtype)

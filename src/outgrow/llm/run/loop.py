@@ -105,7 +105,7 @@ class Loop:
 
     def _close(self, step: StepMetrics) -> None:
         """What follows a step. It saves before it evaluates, so a resumed run comes in here."""
-        if self._saved_step != step.step and self._checkpoints.is_due(step.step, self._steps):
+        if self._saved_step != step.step and self._checkpoints.is_due(self._job, step.step, self._steps):
             step = self._save(step, must=self._job.options.save_every is not None)
         step = self._evaluated(step)
         if (stopping := self._stopping()) and self._saved_step != step.step:

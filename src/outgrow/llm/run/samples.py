@@ -49,6 +49,8 @@ class Comparison:
             "memory": plan.memory_bytes,
             "device_memory": plan.device_memory_bytes,
             "disk": plan.disk,
+            "quantize": job.options.quantize,
+            "weights_in_place": True,
         }
         self._seconds = max(_LEAST_SECONDS, _SHARE_OF_TIME * trained_seconds)
         self.samples: list[SampleReply] = []
