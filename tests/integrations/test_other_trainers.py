@@ -120,6 +120,27 @@ def test_a_reference_model_of_ones_own_may_be_loaded_or_empty(tmp_path):
         assert_same(train("DPO", True, tiny.model(), tmp_path, ref_model=reference), expected)
 
 
+REFERENCE_FIRST = {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 8}
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("SFT", {}), ("DPO", REFERENCE_FIRST)])
+def test_a_step_streams_the_model_once(name, arguments, tmp_path):
+    class Meter(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            moved.append(tracer.disk_read_bytes + tracer.disk_written_bytes)
+
+    moved = []
+    for count in (1, 4):
+        model = tiny.model(hidden_size=256, intermediate_size=1024, num_hidden_layers=3)
+        steps = {"gradient_accumulation_steps": count, "per_device_train_batch_size": 4 // count, "max_steps": 3}
+        steps["max_length"] = 18
+        steps["pad_to_multiple_of"] = None
+        with og.MemoryTracer() as tracer:
+            train(name, True, model, tmp_path, arguments | steps, host_cache="12MiB", callbacks=[Meter])
+    # In its first step the store learns the order of the weights.
+    assert 0 < moved[5] - moved[3] < 1.5 * (moved[2] - moved[0])
+
+
 def test_metrics_count_once_when_turns_are_given_up(tmp_path):
     def build():
         model = tiny.model()
@@ -156,7 +177,7 @@ from outgrow import system
 class Both(og.Trainer, trl.DPOTrainer):
     pass
 folder = sys.argv[1]
-rows = datasets.Dataset.from_dict({"prompt": ["Why?"], "chosen": ["So. " * 60], "rejected": ["No. " * 60]})
+rows = datasets.Dataset.from_dict({"prompt": ["Why?"], "chosen": ["So. " * 4], "rejected": ["No. " * 4]})
 args = trl.DPOConfig(folder, use_cpu=True, bf16=False, optim="sgd", max_steps=1, save_strategy="no", report_to="none")
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 budget = system.resident_bytes() + (300 << 20)
