@@ -57,7 +57,11 @@ def test_an_adapter_stands_beside_its_baseline(tmp_path, evaluate):
     base = load(tiny.save(tmp_path / "base", "qwen2"))
     rows = write_rows(tmp_path / "data.jsonl", [9, 14])
     before = plain_loss(base, rows).item()
-    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    whole = {"modules_to_save": ["lm_head"], "bias": "all"}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear", **whole))
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
     adapted.save_pretrained(tmp_path / "adapter")
     after = plain_loss(adapted, rows).item()
     result = evaluate(tmp_path / "adapter", "--baseline", tmp_path / "base", "--json")

@@ -9,6 +9,7 @@ from outgrow.errors import BudgetError
 from outgrow.llm.forecast.needs import SAFE_SHARE, Memory
 from outgrow.llm.models.generation import Generator
 from outgrow.llm.models.hub import weights_folder
+from outgrow.llm.models.lora import keeping_trained_layers
 from outgrow.llm.models.trainable import use_device
 from outgrow.memory import format_size, parse_size
 
@@ -35,7 +36,8 @@ class InferenceBudget:
         return og.plan(generator.model, None, weights=weights_folder(generator.base), **self._options)
 
     def load(self, generator: Generator) -> None:
-        og.prepare(generator.model, None, weights=weights_folder(generator.base), **self._options)
+        with keeping_trained_layers(generator.model):
+            og.prepare(generator.model, None, weights=weights_folder(generator.base), **self._options)
 
     def check(self, least_bytes: int, working_bytes: int, advice: str) -> None:
         """Refuses work that does not fit beside a model that needs `least_bytes`. `advice` says how to need less."""

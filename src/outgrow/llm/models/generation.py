@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +12,10 @@ import transformers
 
 from outgrow.comm import Group
 from outgrow.errors import InputError
-from outgrow.formats.sources import ADAPTER_FILE
 from outgrow.llm.data.messages import Message
 from outgrow.llm.data.tokenising import encode_bounded, leading_ids
-from outgrow.llm.models.hub import TOKENIZER_FILES, model_file, model_folder
-from outgrow.llm.models.lora import adapter_config, with_saved_adapter
+from outgrow.llm.models.hub import TOKENIZER_FILES, model_folder
+from outgrow.llm.models.lora import adapter_config, adapter_file, base_of, is_adapter, with_saved_adapter
 from outgrow.llm.models.pretrained import (
     empty_model,
     has_file,
@@ -25,6 +23,7 @@ from outgrow.llm.models.pretrained import (
     load_generation_config,
     load_tokenizer,
     positions,
+    saved_names,
 )
 
 PREFILL_TOKENS = 512
@@ -35,22 +34,19 @@ class Generator:
     """A model or an adapter, still empty, so that a prompt can be refused before any weight is read."""
 
     def __init__(self, name: str) -> None:
-        is_adapter = has_file(name, "adapter_config.json") and not has_file(name, "config.json")
-        adapter = adapter_config(model_folder(name)) if is_adapter else None
+        adapter = adapter_config(model_folder(name)) if is_adapter(name) else None
         self.name = name
-        self.base = adapter.base_model_name_or_path if adapter else name
-        if adapter and adapter.revision and not Path(self.base).is_dir():
-            self.base += f"@{adapter.revision}"
+        self.base = base_of(adapter) if adapter else name
         try:
             self.config = load_config(self.base)
         except InputError as error:
             raise InputError(f"{name} is an adapter, and needs its base model. {error}") if adapter else error from None
         self.tokenizer_source = name if any(has_file(name, file) for file in TOKENIZER_FILES) else self.base
-        self.body = empty_model(self.base, self.config)
+        self.body = empty_model(self.base, self.config, saved_names(adapter_file(name)) if adapter else ())
         self.model = self.body  # or peft's wrapper, which puts the adapter into the body itself
         if adapter:
             load_generation_config(name, self.body)
-            self.model = with_saved_adapter(self.body, adapter, _adapter_file(name))
+            self.model = with_saved_adapter(self.body, adapter, adapter_file(name))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -93,12 +89,6 @@ class Generator:
         if limit and len(ids) >= limit:
             raise InputError(f"{self.name} has {limit:,} positions, and the prompt leaves none for a reply. Cut it.")
         return ids
-
-
-def _adapter_file(name: str) -> Path:
-    if (file := model_file(name, ADAPTER_FILE)) is None:
-        raise InputError(f"{name} has no {ADAPTER_FILE}. Save the adapter as safetensors: pickles are never opened.")
-    return file
 
 
 @dataclass(frozen=True, kw_only=True)
