@@ -162,6 +162,12 @@ def checkpoint_folder(
         described = described_folder(checkpoint, merge=merge)
         parameters = set(checkpoint.section("export")["parameters"])
         tensors = checkpoint.model_sources(in_order=True)
+        needed = {key for keys in described["weights"].values() for key in keys.values()}
+        if checkpoint.base is not None and not needed.isdisjoint(checkpoint.base.keys):
+            raise InputError(
+                f"{checkpoint.folder} leaves its frozen weights in {checkpoint.base.path}. Build the model, pass the "
+                "checkpoint as weights= to og.prepare(), and call og.export()."
+            )
         weights = described_tensors(described, tensors)
         for file, keys in described["weights"].items():
             for name, key in keys.items():
@@ -207,7 +213,7 @@ def cast(name: str, source: TensorSource, dtype: torch.dtype | None) -> TensorSo
         return source
 
     def fill(box: Box, out: Tensor) -> None:
-        exact = read_box(source, box)
+        exact = read_box(source, box, torch.promote_types(source.dtype, dtype))  # A codec rounds to what it fills.
         rounded = exact.to(dtype)
         if dtype == torch.float16 and not rounded.isinf().equal(exact.isinf()):
             raise InputError(f"export(): {name!r} has values beyond the range of fp16. Export in bf16 or fp32.")

@@ -1,12 +1,13 @@
-"""What `outgrow export` writes for a model, an adapter or a run's checkpoint, each of which has a source model.
+"""What `outgrow export` writes for a model, an adapter or a checkpoint that has a source model.
 
 Each function gives a folder that has yet to be written, and leaves the files that it reads from open in `resources`.
 """
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,13 +17,13 @@ from outgrow.errors import InputError
 from outgrow.formats import huggingface
 from outgrow.formats.checkpoint_reader import Checkpoint
 from outgrow.formats.export import ModelFolder, cast, checkpoint_folder, described_folder, described_tensors
-from outgrow.formats.manifest import DamagedCheckpointError
+from outgrow.formats.manifest import BaseRecord, DamagedCheckpointError
 from outgrow.formats.sources import ADAPTER_CONFIG_FILE, ADAPTER_FILE, MODEL_FILE
 from outgrow.formats.tensors import LazyTensor, TensorSource, in_memory
-from outgrow.formats.weights import PretrainedWeights, open_weights
+from outgrow.formats.weights import PretrainedWeights, open_base, open_weights
 from outgrow.llm.export.tuned import GENERATION_FILE, TEMPLATE_FILE, source_with, with_source_files, without_source
-from outgrow.llm.models.hub import model_file, model_folder, serving_files, weights_folder
-from outgrow.llm.models.lora import adapter_config, with_saved_adapter
+from outgrow.llm.models.hub import model_folder, serving_files, weights_folder
+from outgrow.llm.models.lora import adapter_config, adapter_file, base_of, with_saved_adapter
 from outgrow.llm.models.pretrained import empty_model, load_config, same_values
 
 # Each of these, left over from the base, would overrule the tokenizer that an adapter brings.
@@ -40,15 +41,14 @@ def of_model(name: str, dtype: torch.dtype | None, resources: ExitStack) -> Mode
 
 def of_adapter(name: str, dtype: torch.dtype | None, resources: ExitStack, *, merge: bool) -> ModelFolder:
     """A peft LoRA adapter as it is, or its base model with the adapter folded in."""
-    if (file := model_file(name, ADAPTER_FILE)) is None:
-        raise InputError(f"{name} has no {ADAPTER_FILE}. Save the adapter as safetensors: pickles are never opened.")
+    file = adapter_file(name)
     saved = resources.enter_context(open_weights(file)).tensors
     files = serving_files(name)
     if not merge:
         files[ADAPTER_CONFIG_FILE] = (model_folder(name) / ADAPTER_CONFIG_FILE).read_bytes()
         return ModelFolder({ADAPTER_FILE: {key: cast(key, tensor, dtype) for key, tensor in saved.items()}}, files)
 
-    base = _base_of(adapter_config(model_folder(name)).to_dict())
+    base = base_of(adapter_config(model_folder(name)))
     try:
         config = load_config(base)
     except InputError as error:
@@ -65,11 +65,6 @@ def of_adapter(name: str, dtype: torch.dtype | None, resources: ExitStack, *, me
     tensors = {key: in_base[plain] for plain, key in described["weights"][MODEL_FILE].items() if plain in in_base}
     values = described_tensors(described, tensors | own)[MODEL_FILE]
     return source_with(values, base, weights, dtype, _with_base_files(files, base))
-
-
-def _base_of(adapter: Mapping[str, Any]) -> str:
-    base: str = adapter["base_model_name_or_path"]
-    return f"{base}@{adapter['revision']}" if adapter.get("revision") and not os.path.isdir(base) else base
 
 
 def _placed(name: str, model: Any, saved: Mapping[str, LazyTensor]) -> tuple[Any, dict[str, LazyTensor] | None]:
@@ -99,7 +94,7 @@ def _with_base_files(files: dict[str, bytes], base: str) -> dict[str, bytes]:
     return {name: data for name, data in together.items() if name in files or name not in stale}
 
 
-def of_run(
+def of_checkpoint(
     checkpoint: Checkpoint,
     dtype: torch.dtype | None,
     resources: ExitStack,
@@ -108,24 +103,26 @@ def of_run(
     files: Mapping[str, bytes],
     notify: Callable[[str], None],
 ) -> ModelFolder:
-    """The whole model in a checkpoint of `outgrow finetune`. Without its source, what the checkpoint alone gives."""
+    """The whole model in a checkpoint that names its source. If that is gone, what the checkpoint alone gives."""
     with checkpoint.checking():
         described = described_folder(checkpoint, merge=merge)
         keys = described["weights"][MODEL_FILE]
-        if merge:
-            source = _base_of(json.loads(described_folder(checkpoint, merge=False)["files"][ADAPTER_CONFIG_FILE]))
-        else:
-            source = checkpoint.section("extra")["outgrow.run"]["identity"]["settings"]["MODEL"]
-        own_files = {GENERATION_FILE: described["files"][GENERATION_FILE], **files}
-        tensors: dict[str, TensorSource] = {**checkpoint.model_sources(in_order=True)}
-    try:
-        if not source:
-            raise InputError("The run does not name its base model.")
-        weights = resources.enter_context(open_weights(model_folder(source)))  # downloads no weights
-        tensors |= _unrounded(source, weights, keys, tensors, is_frozen=merge)
+        source = _source_of(checkpoint, merge=merge)
+        own_files = {name: data for name, data in described["files"].items() if name == GENERATION_FILE} | dict(files)
+        saved = checkpoint.model_sources(in_order=True)
+
+    def with_source(weights: PretrainedWeights, frozen: Callable[[Any], Mapping[str, LazyTensor]]) -> ModelFolder:
+        tensors = {**saved, **frozen(empty_model(source, load_config(source), keys.keys()))}
         with checkpoint.checking():
             values = described_tensors(described, tensors)[MODEL_FILE]
         return source_with(values, source, weights, dtype, with_source_files(own_files, source))
+
+    if (record := checkpoint.base) is not None:
+        base = resources.enter_context(open_base(record, checkpoint.folder))
+        return with_source(base, lambda model: _left_out(model, base, record, keys))
+    try:
+        weights = resources.enter_context(open_weights(model_folder(source)))  # downloads no weights
+        return with_source(weights, lambda model: _unrounded(source, model, weights, keys, saved, all_frozen=merge))
     except DamagedCheckpointError:
         raise
     except InputError as error:
@@ -135,21 +132,44 @@ def of_run(
         return checkpoint_folder(checkpoint, dtype, merge=merge, files=files)
 
 
+def _source_of(checkpoint: Checkpoint, *, merge: bool) -> str:
+    if checkpoint.base is not None:
+        return checkpoint.base.path
+    if merge:
+        adapter = json.loads(described_folder(checkpoint, merge=False)["files"][ADAPTER_CONFIG_FILE])
+        return base_of(SimpleNamespace(**{"revision": None} | adapter))
+    return str(checkpoint.section("extra")["outgrow.run"]["identity"]["settings"]["MODEL"])
+
+
+def _left_out(
+    model: Any, weights: PretrainedWeights, record: BaseRecord, keys: Mapping[str, str]
+) -> dict[str, LazyTensor]:
+    """The weights that a checkpoint leaves to its base, by its keys. `keys` has those by the names of `model`."""
+    names = {key: name for name, key in keys.items()}
+
+    def named(listed: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(names[key] for key in listed if key in names)
+
+    found = weights.left_out_by(replace(record, keys=named(record.keys), quantized=named(record.quantized)), model)
+    return {keys[name]: tensor for name, tensor in found.items()}
+
+
 def _unrounded(
     source: str,
+    model: Any,
     weights: PretrainedWeights,
     keys: Mapping[str, str],
     saved: Mapping[str, TensorSource],
     *,
-    is_frozen: bool,
+    all_frozen: bool,
 ) -> dict[str, LazyTensor]:
     """The source's frozen weights that a checkpoint has in another dtype, by its keys. Refuses a changed source."""
-    model = empty_model(source, load_config(source), keys.keys())
     stored = weights.sources(model)
     parameters = model.named_parameters(remove_duplicate=False)
-    frozen = {keys[n]: stored[n] for n, p in parameters if n in keys and (is_frozen or not p.requires_grad)}
-    frozen = {key: tensor for key, tensor in frozen.items() if ".modules_to_save." not in key}
-    exact = {key: tensor for key, tensor in frozen.items() if tensor.dtype != saved[key].dtype}
+    frozen = {keys[n]: stored[n] for n, p in parameters if n in keys and (all_frozen or not p.requires_grad)}
+    # What an adapter trains, such as a bias, is kept in fp32.
+    narrow = {key: tensor for key, tensor in frozen.items() if saved[key].dtype.itemsize < 4}
+    exact = {key: tensor for key, tensor in narrow.items() if tensor.dtype != saved[key].dtype or weights.scheme}
     if not all(same_values(tensor, saved[key]) for key, tensor in exact.items()):
         raise InputError(f"{source} has other weights than the run was trained on.")
     return exact

@@ -4,6 +4,7 @@ What training never held, such as a vision tower, is copied from the source's fi
 training may keep in a narrower dtype: a merge gives the same bytes from a live model, a checkpoint or an adapter.
 """
 
+import functools
 import json
 import logging
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-import outgrow as og
+from outgrow.engine import engine_of
 from outgrow.engine.exporting import SourceOf, write_from
 from outgrow.errors import InputError
 from outgrow.formats import huggingface
@@ -35,10 +36,13 @@ def export_tuned(
 ) -> None:
     """Writes a run's live model, with the run's `files`. Every rank calls this, and the first writes."""
     if huggingface.is_peft(model) and not merge:
-        og.export(model, path, dtype)
+        # peft would add a copy of any embedding that it adapts, though the run has left that as it was.
+        write_from(model, functools.partial(export_model, model, path, dtype, save_embedding_layers=False))
         return
     state = model.state_dict(keep_vars=True)
     frozen = {key for key, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    engine = engine_of(model)
+    quantize = engine.plan.options.quantize if engine else None
 
     def write(source_of: SourceOf) -> None:
         described = huggingface.merged_folder(model, state) if merge else huggingface.own_folder(model, state)
@@ -49,7 +53,7 @@ def export_tuned(
         with ExitStack() as resources:
             try:
                 weights = resources.enter_context(open_weights(weights_folder(source)))
-                values = described_tensors(described, weights.sources(model) | live)[MODEL_FILE]
+                values = described_tensors(described, weights.sources(model, quantize) | live)[MODEL_FILE]
                 folder = source_with(values, source, weights, dtype, with_source_files(own_files, source))
             except InputError as error:
                 if merge:
@@ -98,12 +102,16 @@ def source_with(
     stored |= {key: values[key] for pair in apart for key in pair if key not in in_files}
 
     main = weights.dtype
+    embeddings = next(key for key, tensor in state.items() if tensor is model.get_input_embeddings().weight)
+    usual_bytes = max(main.itemsize, unchanged[embeddings].dtype.itemsize)
+    if dtype is None and weights.scheme:
+        dtype = main
     buffers = dict(model.named_buffers(remove_duplicate=False))
     for name, tensor in stored.items():
         was = weights.tensors[name].dtype if name in weights.tensors else main
         is_buffer = str(arrangement.get(name)) in buffers or huggingface.OLD_BUFFERS.search(name)
         # What the source keeps in more bits than the rest, such as a state-space layer's decay, stays so.
-        keeps_dtype = dtype is None or is_buffer or was.itemsize > main.itemsize
+        keeps_dtype = dtype is None or is_buffer or was.itemsize > usual_bytes
         stored[name] = cast(name, tensor, was if keeps_dtype else dtype)
     untied = bool(apart) or (is_tied and not config.tie_word_embeddings)
     return ModelFolder({MODEL_FILE: stored}, {**files, CONFIG_FILE: _config_file(source, untied=untied)})

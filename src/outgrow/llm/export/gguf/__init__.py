@@ -1,0 +1,1 @@
+"""One GGUF file for llama.cpp, with a Modelfile for Ollama."""
