@@ -70,6 +70,19 @@ def test_an_adapter_stands_beside_its_baseline(tmp_path, evaluate):
     assert [float(cell) for cell in table[1].split()[1:]] == pytest.approx([after, before], abs=1e-4)
 
 
+def test_a_quantised_model_has_the_loss_of_bitsandbytes_values(tmp_path, evaluate):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = load(tiny.save(tmp_path / "model"))
+    rows = write_rows(tmp_path / "data.jsonl", [9, 14])
+    exact = plain_loss(model, rows).item()
+    for weight in (parameter for parameter in model.model.layers.parameters() if parameter.ndim == 2):
+        weight.data = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True))
+    loss = evaluate(tmp_path / "model", "--quantize", "nf4", "--json")["loss"]
+    assert loss == pytest.approx(plain_loss(model, rows).item(), rel=1e-4)
+    assert loss != pytest.approx(exact, rel=1e-4)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
 def test_replies_are_transformers_own_and_share_their_passes(family, tmp_path, evaluate, monkeypatch):
     model = load(tiny.save(tmp_path / "model", family, tie_word_embeddings=False))
