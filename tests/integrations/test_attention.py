@@ -7,10 +7,14 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+import outgrow as og
 from outgrow._torch import TorchDispatchMode, pytree
 from outgrow.fused import attention as tiles
+from outgrow.fused import operators
 from outgrow.integrations import attention
 from outgrow.integrations.attention import use_tiled_attention
+from outgrow.kernels import attention as native
+from outgrow.kernels.library import library
 from tests.support import tiny
 from tests.support.twins import Twins, ids
 
@@ -149,6 +153,22 @@ def test_recomputed_blocks_on_disk(family, monkeypatch):
     use_tiled_attention(twins.model)
     monkeypatch.setattr(attention._MaskSource, "dense", None)
     twins.train(lambda model, step: model(**batch("right")).loss, steps=2)
+
+
+@pytest.mark.skipif(library() is None, reason="needs the native core")
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
+def test_tiles_on_the_native_kernel(family, monkeypatch):
+    calls = []
+    monkeypatch.setattr(operators, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(native, "supports", lambda *operands: calls.append(operands[3]) or native._fit(*operands))
+    want = loss_and_gradients(build(family), batch("left"))
+    model = switched(family)
+    og.prepare(model, torch.optim.SGD(model.parameters()))
+    try:
+        assert_close(loss_and_gradients(model, batch("left")), want, rtol=1e-4, atol=1e-5)
+    finally:
+        og.release(model)
+    assert any(mask is not None for mask in calls)
 
 
 def test_a_saved_config_does_not_name_us_and_a_copy_of_the_model_works(tmp_path):

@@ -2,6 +2,8 @@
 
 Any module can be the way in: a loss may call the backbone, and `generate` the encoder. So every module's `forward` is
 wrapped, and the outermost call does the work. A model that needs none of it is not wrapped at all.
+
+The wrapper of an inner module decides how that runs: in its turn, recomputed, in tiles of tokens, or expert by expert.
 """
 
 from __future__ import annotations
@@ -176,10 +178,7 @@ class _Forward(StandIn):
         self.context = context
         self.in_fp32 = in_fp32
         self.block_name = block_name  # None unless it is recomputed
-        # Somebody else's `forward` may do more than the module's own.
-        self.has_experts = (
-            is_stack_of_experts(module) and getattr(self.__wrapped__, "__func__", None) is type(module).forward
-        )
+        self.has_experts = is_stack_of_experts(module) and self._runs_own_code
         self.key = new_key()
         self._was_outermost = False
 
@@ -217,14 +216,18 @@ class _Forward(StandIn):
                 return recompute(self.module, block_name, self._forward, args, kwargs, distributed=distributed)
             return self._forward(*args, **kwargs)
 
+    @property
+    def _runs_own_code(self) -> bool:
+        """False if another library has replaced the module's `forward`, with one that may do more."""
+        inner = self.__wrapped__
+        return isinstance(inner, StandIn) or getattr(inner, "__func__", None) is type(self.module).forward
+
     def _tile_rows(self, x: Any) -> int | None:
         module = self.module
         if (rows := tile_rows(module, x)) is None or _in_tile.get() or in_transform():
             return None
-        inner = self.__wrapped__
-        is_own = isinstance(inner, StandIn) or getattr(inner, "__func__", None) is type(module).forward
-        is_fused_norm = isinstance(inner, StandIn) and not module._modules  # which saves only its input anyway
-        return rows if is_own and not is_fused_norm and is_tokenwise(module) else None
+        is_fused_norm = isinstance(self.__wrapped__, StandIn) and not module._modules  # it saves only its input anyway
+        return rows if self._runs_own_code and not is_fused_norm and is_tokenwise(module) else None
 
     def _forward_tile(self, tile: torch.Tensor) -> Any:
         token = _in_tile.set(True)
