@@ -80,6 +80,31 @@ def test_a_job_that_does_not_fit_is_an_answer(plan):
     assert plan(f"{JOB} --memory {found['min_memory_bytes']}")["fits"]
 
 
+def test_a_job_that_no_flag_can_make_fit_is_told_what_is_missing(plan, monkeypatch):
+    monkeypatch.setattr(system, "available_bytes", lambda: 10 * MIB)
+    found = plan("model --disk-space 1KiB")
+    words = found["advice"][0]["flag"].split()
+    assert not found["fits"] and words[::2] == ["--memory", "--disk-space"]
+    assert plan(f"model {' '.join(words)}")["fits"]
+
+
+def test_wear_is_counted_over_the_run_and_advice_names_what_writes_less(plan):
+    job = "large --precision bf16 --seq-len 128 --batch-size 16 --memory 1GiB --save-every 0 --disk-writes 1TB"
+    found = plan(job)
+    assert found["disk_write_limit_bytes"] == 1e12
+    assert any("No plan keeps to --disk-writes 1TB" in note for note in found["notes"])
+    assert found["disk_write_bytes"] == pytest.approx(1000 * found["disk_write_bytes_per_step"], rel=0.01)
+    writes = {each["flag"]: each["disk_write_bytes_per_step"] / found["parameters"] for each in found["advice"]}
+    assert writes["--lora 16"] < writes["--state-bits 8"] < found["disk_write_bytes_per_step"] / found["parameters"]
+    assert writes["--master-bits 16"] < 13 and "--lora 16 --quantize nf4" in writes
+
+
+def test_pairs_count_twice(plan):
+    single, paired = (plan(f"model --seq-len 32 --task {task}") for task in ("sft", "dpo"))
+    assert paired["tokens_per_second"] * paired["seconds_per_step"] == pytest.approx(2 * 8 * 32)
+    assert paired["seconds_per_step"] > single["seconds_per_step"]
+
+
 def test_checkpoints_count_against_the_disk(plan, tmp_path):
     found = plan(f"{JOB} --save-every 1 --disk-space 6GiB")
     assert found["disk_bytes"] / found["parameters"] == pytest.approx(3 * 12 + 2, rel=0.01)
@@ -92,9 +117,18 @@ def test_checkpoints_count_against_the_disk(plan, tmp_path):
 
 
 def test_lora_keeps_the_base_in_16_bits_and_writes_nothing(plan):
-    found = plan(f"{JOB} --lora 8 --memory 4GiB --micro-batch-size 1")
+    found = plan(f"{JOB} --lora 8 --memory 4GiB --micro-batch-size 1 --save-every 0")
     assert found["trained_parameters"] < found["parameters"] / 100 and found["disk_write_bytes_per_step"] == 0
     assert 2 < (found["peak_memory_bytes"] - 500 * MIB) / found["parameters"] < 3 and found["disk_bytes"] < 10 * MIB
+
+
+def test_frozen_weights_take_no_disk_and_fewer_bits_when_quantised(plan):
+    job = f"{JOB} --lora 8 --memory 4GiB --micro-batch-size 1"
+    plain, quantised = plan(job), plan(f"{job} --quantize nf4")
+    assert plain["disk_bytes"] / plain["trained_parameters"] == pytest.approx(4 + 12, rel=0.25)
+    saved = (plain["peak_memory_bytes"] - quantised["peak_memory_bytes"]) / plain["parameters"]
+    assert saved == pytest.approx(2 - 4.5 / 8, rel=0.1)
+    assert plan(f"{JOB} --lora 8 --memory 700MiB --disk-writes 0")["spill_bytes"] < plain["parameters"]
 
 
 def test_adapters_are_planned_beside_weights_that_are_at_hand(plan):

@@ -7,15 +7,16 @@ from typing import Any
 
 from outgrow import system
 from outgrow.cli.text import print_rows, printable
-from outgrow.llm.forecast.estimate import Advice, Estimate, advise, estimate_job
+from outgrow.llm.forecast.advice import Advice, advise
+from outgrow.llm.forecast.estimate import Estimate, estimate_job
 from outgrow.llm.forecast.hardware import Hardware
 from outgrow.llm.forecast.specs import ClusterSpec, JobSpec, with_config
 from outgrow.llm.forecast.speeds import SpeedMeter
+from outgrow.llm.forecast.wear import USUAL_STEPS
 from outgrow.llm.options import JobOptions
 from outgrow.memory import format_size
 
 _FATES = {"keep": "kept", "spill": "moved out as need be", "recompute": "computed again"}
-_MOST_ADVICE = 3
 _DAY_SECONDS = 86_400
 
 
@@ -58,8 +59,11 @@ def _figures(estimate: Estimate) -> dict[str, Any]:
         "zero": job.plan.zero,
         "micro_batch_size": job.passes.rows,
         "micro_batches": job.passes.count,
+        "waves": job.passes.waves(job.work),
         "seq_len": job.work.lengths.longest,
         "activations": job.activations,
+        "blocks": len(job.work.blocks),
+        "recomputed_blocks": job.recomputed_blocks,
         "memory_bytes": cluster.memory.machine_bytes,
         "min_memory_bytes": estimate.min_memory_bytes,
         "peak_memory_bytes": estimate.peak_memory_bytes,
@@ -69,6 +73,8 @@ def _figures(estimate: Estimate) -> dict[str, Any]:
         "spill_bytes": estimate.spill_bytes,
         "disk_read_bytes_per_step": int(cluster.memory.local_ranks * estimate.time.disk.read),
         "disk_write_bytes_per_step": estimate.written_bytes,
+        "disk_write_bytes": estimate.run_written_bytes,
+        "disk_write_limit_bytes": estimate.wear.limit_bytes,
         "tokens_per_second": estimate.tokens_per_second,
         "seconds_per_step": estimate.time.seconds,
         "waiting_seconds_per_step": estimate.time.waits,
@@ -93,10 +99,17 @@ def _rows(model: str, estimate: Estimate) -> list[tuple[str, str]]:
     each = " on each rank" * (cluster.ranks > 1)
     batches = f"{job.passes.count:,} micro-batch{'es' * (job.passes.count > 1)}"
     kinds = {"weights": held.weights, "gradients": held.gradients, "optimizer state": held.state}
+    pairs = " x 2" * (job.work.lengths.per_row > 1)
+    waves = job.passes.waves(job.work)
+    turns = f", taking turns in {waves:,} wave{'s' * (waves > 1)}" * (waves < job.passes.count)
+    fate = _FATES[job.activations]
+    if 0 < job.recomputed_blocks < len(job.work.blocks):
+        rest = _FATES["spill" if job.size.evicts else "keep"]
+        fate += f" in {job.recomputed_blocks} of {len(job.work.blocks)} blocks, else {rest}"
     rows += [
-        ("Step", f"{batches} of {job.passes.rows} x {job.work.lengths.longest} tokens{each}"),
+        ("Step", f"{batches} of {job.passes.rows}{pairs} x {job.work.lengths.longest} tokens{each}{turns}"),
         ("Holds", ", ".join(f"{kind} {format_size(nbytes)}" for kind, nbytes in kinds.items()) + each),
-        ("Activations", _FATES[job.activations] + f", {format_size(job.size.saved_bytes)} saved"),
+        ("Activations", f"{fate}, {format_size(job.size.saved_bytes)} saved"),
         ("Memory", _tier(estimate.peak_memory_bytes, cluster.memory.machine_bytes, estimate.min_memory_bytes)),
     ]
     if job.size.device is not None:
@@ -107,10 +120,9 @@ def _rows(model: str, estimate: Estimate) -> list[tuple[str, str]]:
     rows.append(("Disk", f"{format_size(estimate.disk_bytes)}: {used}"))
     if estimate.written_bytes:
         daily = estimate.written_bytes * _DAY_SECONDS / time.seconds / 1e12
-        rows.append(
-            ("Disk writes", f"{format_size(estimate.written_bytes)} a step, {daily:.3g} TB a day; this wears an SSD")
-        )
-    whole = f", {_duration(estimate.steps * time.seconds)} for {estimate.steps:,} steps" if estimate.steps else ""
+        run = f"{format_size(estimate.run_written_bytes)} in {estimate.steps or USUAL_STEPS:,} steps"
+        rows.append(("Disk writes", f"{format_size(estimate.written_bytes)} a step, {run}, {daily:.3g} TB a day"))
+    whole = f", {_duration(estimate.run_seconds)} for {estimate.steps:,} steps" if estimate.run_seconds else ""
     waits = [f"{kind} {share:.0%}" for kind, seconds in time.waits.items() if (share := seconds / time.seconds) >= 0.01]
     return [
         *rows,
@@ -122,9 +134,12 @@ def _rows(model: str, estimate: Estimate) -> list[tuple[str, str]]:
 def _advice_rows(estimate: Estimate, advice: list[Advice]) -> list[tuple[str, str]]:
     def described(each: Advice) -> str:
         gain = "fits" if estimate.refusal else f"{each.tokens_per_second / estimate.tokens_per_second:.2f}x"
-        return f"{each.flag}: {gain}, {_rate(each.tokens_per_second)}{' (changes the result)' * each.changes_result}"
+        figures = f"{gain}, {_rate(each.tokens_per_second)}"
+        if each.disk_write_bytes_per_step != estimate.written_bytes:
+            figures += f", writes {format_size(each.disk_write_bytes_per_step)} a step"
+        return f"{each.flag}: {figures}{' (changes the result)' * each.changes_result}"
 
-    lines = [described(each) for each in advice[:_MOST_ADVICE]] or ["no single flag would help"]
+    lines = [described(each) for each in advice] or ["no single flag would help"]
     return [("Try", line) for line in lines]
 
 

@@ -120,6 +120,11 @@ def make_plan(inventory: Inventory, options: Options, machine: Machine, *, store
     )
 
 
+def storing_all(plan: Plan) -> Plan:
+    """The same plan, with the parameters in the store even if they would fit in memory."""
+    return make_plan(plan.inventory, plan.options, plan.machine, store_all=True) if plan.in_memory else plan
+
+
 def _check(entries: Sequence[Entry], options: Options, machine: Machine) -> None:
     for pattern in options.keep_fp32:
         if not any(matches(name, pattern) for entry in entries for name in entry.names):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -58,6 +60,17 @@ class Placement:
         return self.weight_bytes + self.gradient_bytes + self.state_bytes
 
 
+class Totals(NamedTuple):
+    """A rank's bytes, over all parameters."""
+
+    trained: int
+    frozen: int
+    gradients: int
+    state: int
+    in_place: int  # of the frozen ones
+    stored: int  # of all
+
+
 @dataclass(frozen=True, kw_only=True)
 class Turns:
     """How the micro-batches of `optimizer.accumulate` take turns, as chosen by a planner that knows their sizes.
@@ -99,6 +112,17 @@ class Plan:
     inventory: Inventory = field(repr=False, compare=False)
     options: Options = field(repr=False, compare=False)
     machine: Machine = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def totals(self) -> Totals:
+        return Totals(
+            trained=sum(p.weight_bytes for p in self.placements if p.trains),
+            frozen=sum(p.weight_bytes for p in self.placements if not p.trains),
+            gradients=sum(p.gradient_bytes for p in self.placements),
+            state=sum(p.state_bytes for p in self.placements),
+            in_place=sum(p.weight_bytes for p in self.placements if p.in_place),
+            stored=sum(p.nbytes for p in self.placements if p.geometry is not None),
+        )
 
     @property
     def fits(self) -> bool:

@@ -18,6 +18,10 @@ SAVED_PER_BLOCK = 24
 _CACHE_SHARE_OF_BUDGET = 0.5
 _CACHE_SHARE_OF_HOST_CACHE = 0.6  # the store keeps a third of that free, to read ahead
 _WAVE_SHARE = 0.4
+# What a waiting micro-batch holds, as a multiple of a block's input. Between blocks that is the input or its gradient.
+# Inside one it is also the residual and what the next part takes.
+_WAITING_BETWEEN_BLOCKS = 2
+_WAITING_IN_BLOCK = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def wave_input_bytes(plan: Plan, limits: TurnLimits, *, blocks: int, splits_bloc
         return limits.wave_bytes
     if plan.options.activations == "keep":
         return limits.wave_bytes // (SAVED_PER_BLOCK * max(1, blocks))
-    return limits.wave_bytes // waiting_factor(splits_blocks=splits_blocks)
+    return limits.wave_bytes // (_WAITING_IN_BLOCK if splits_blocks else _WAITING_BETWEEN_BLOCKS)
 
 
 def rows_bytes(plan: Plan, limits: TurnLimits) -> int:
@@ -72,11 +76,3 @@ def _turn_bytes(placement: Placement, dp_size: int) -> int:
         return 0
     weight_bytes = placement.weight_bytes * (dp_size if placement.zero == 3 else 1)
     return weight_bytes + placement.gradient_bytes * (dp_size if placement.zero >= 2 else 1)
-
-
-def waiting_factor(*, splits_blocks: bool) -> int:
-    """What a waiting micro-batch holds, as a multiple of a block's input.
-
-    Between blocks that is the input or its gradient. Inside one it is also the residual and what the next part takes.
-    """
-    return 4 if splits_blocks else 2

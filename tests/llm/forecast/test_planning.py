@@ -15,19 +15,26 @@ import outgrow as og
 from outgrow import system
 from outgrow.engine import engine_of
 from outgrow.integrations.causal_loss import CausalLoss
-from outgrow.llm.forecast.choice import choose, job_plan
-from outgrow.llm.forecast.costs import Flow, HeldBytes, traffic
+from outgrow.llm.forecast import choice
+from outgrow.llm.forecast.choice import job_plan, job_with
+from outgrow.llm.forecast.costs import Flow, HeldBytes, Passes, traffic
 from outgrow.llm.forecast.speeds import Speeds
+from outgrow.llm.forecast.wear import Wear
 from outgrow.llm.forecast.workload import Lengths, trace_workload
 from outgrow.llm.options import JobOptions
 from outgrow.memory import GIB, MIB
 from outgrow.planning.inputs import imagine
 from outgrow.planning.options import Options
-from outgrow.planning.plans import Machine
+from outgrow.planning.plans import Machine, Turns
 from tests.support import tiny
 
 WIDE = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "head_dim": 16}
 SPEEDS = Speeds(matmul=150e9, memory=20e9, disk_read=1.5e9, disk_write=1e9)
+
+
+def choose(options, plan, work, speeds, steps=1, **earlier):
+    """In a run of one step, the disk's wear decides nothing."""
+    return choice.choose(options, plan, work, speeds, Wear(options=options, steps=steps), **earlier)
 
 
 def workload(model, plan, width, *, chunked=True):
@@ -47,7 +54,7 @@ def test_the_operations_are_those_that_pytorch_counts(family, frozen):
     with FlopCounterMode(display=False) as counter:
         model(input_ids=ids, labels=ids).loss.backward()
     counts = counter.get_flop_counts()["Global"]
-    work = workload(model, og.plan(model, torch.optim.AdamW(model.parameters())), 8, chunked=False)
+    work = workload(model, og.plan(model, torch.optim.AdamW(model.parameters())), 8, chunked=False).whole()
     products = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
     expected = sum(counts.get(product, 0) for product in products)
     assert len(ids) * (work.forward_flops + work.backward_flops) == pytest.approx(expected)
@@ -116,10 +123,51 @@ def test_traffic_is_the_stores(cached_share, passes, rel, precision, tmp_path):
     assert disk.written_bytes - before.written == pytest.approx(total.written, rel=rel)
 
 
+@pytest.mark.parametrize(
+    ("family", "trained", "route", "wave", "kept", "cached_blocks"),
+    [
+        ("llama", "", 0, 4, 0, 3),
+        ("llama", "", 0, 2, 3, 3),
+        ("llama", "", 0, 0, 3, 3),
+        ("llama", "", -1, 4, 0, 0.3),
+        ("llama", "norm", 0, 4, 2, 4),
+        ("qwen3_moe", "norm", 1, 4, 0, 0.7),
+    ],
+)
+def test_the_traffic_of_turns_is_the_stores(family, trained, route, wave, kept, cached_blocks, tmp_path):
+    """Four micro-batches in waves of `wave`, or in the plain order. Of 8 blocks, all but `kept` are recomputed."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
+    sizes |= {"num_experts": 8, "moe_intermediate_size": 64} if "moe" in family else {}
+    model = tiny.model(family, num_hidden_layers=8, **sizes)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)
+    loss = CausalLoss(model)
+    block = og.plan(model.model.layers[0], optimizer).totals
+    cache = int(cached_blocks * (block.trained + block.frozen + block.gradients))
+    plan = og.plan(model, optimizer, host_cache=cache, disk=tmp_path)
+    work = workload(model, plan, 64)
+    turns = Turns(cache_bytes=work.routes[route].cache_bytes, input_bytes=wave * work.input_bytes, rows_bytes=GIB)
+    passes = Passes(rows=1, count=4, step_rows=4, activations="recompute", kept_blocks=kept, turns=turns)
+    job = job_with(JobOptions(model="", data=None, out=Path()), plan, work, passes)
+    host = dataclasses.replace(job.size.host, cache_bytes=plan.host_cache_bytes)
+    size = dataclasses.replace(job.size, host=host, spill_bytes=1)
+    planned = dataclasses.replace(job, size=size).step_time(SPEEDS).disk
+
+    model, optimizer = og.prepare(model, optimizer, plan=job.plan)
+    for _ in range(3):
+        with og.MemoryTracer() as tracer, loss.without_logits():
+            optimizer.accumulate(lambda rows: loss(rows, rows), torch.randint(tiny.VOCAB, (4, 1, 64)).tolist())
+            optimizer.step()
+            optimizer.zero_grad()
+    assert tracer.disk_read_bytes == pytest.approx(planned.read, rel=0.15)
+    assert tracer.disk_written_bytes == pytest.approx(planned.written, rel=0.15)
+
+
 @given(st.lists(st.integers(0, 1000), min_size=7, max_size=7), st.integers(1, 4))
 def test_more_cache_never_reads_more_and_enough_moves_nothing(sizes, passes):
     *kinds, cache, more = sizes
-    held = HeldBytes(**dict(zip((field.name for field in dataclasses.fields(HeldBytes)), kinds, strict=True)))
+    held = HeldBytes(**dict(zip(("trained", "frozen", "gradients", "state", "activations"), kinds, strict=True)))
     assert (
         0
         <= traffic(held, cache + more, passes).total(passes).read
@@ -134,9 +182,12 @@ def job():
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 16}
     with og.empty():
         model = tiny.model(num_hidden_layers=12, head_dim=128, **sizes)
-    optimizer, workloads = torch.optim.AdamW(model.parameters()), {}
+    workloads = {}
 
-    def inputs(memory, *, device_memory=None, dp=1, tp=1, zero="auto", **flags):
+    def inputs(memory, *, device_memory=None, dp=1, tp=1, zero="auto", trained="", **flags):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+        optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)
         machine = Machine(
             device=torch.device("cuda" if device_memory else "cpu"),
             gpu=bool(device_memory),
@@ -150,7 +201,7 @@ def job():
         parallel = {"zero": zero, "tensor_parallel": "auto" if tp > 1 else None}
         settings = Options(memory=memory, device_memory=device_memory, **parallel)
         plan = imagine(model, optimizer, settings, machine, {})
-        key = (tp, machine.gpu)
+        key = (tp, machine.gpu, trained)
         work = workloads[key] = workloads.get(key) or workload(model, plan, 256)
         return JobOptions(model="", data=None, out=Path(), tp=tp, **flags), plan, work
 
@@ -166,7 +217,8 @@ def test_a_job_that_fits_measures_nothing_and_keeps_its_activations(job):
 def test_the_micro_batch_grows_with_the_budget_and_saves_writes(job):
     plans = [choose(*job(memory * MIB), lambda: SPEEDS) for memory in (650, 900, 1536)]
     assert [plan.passes.rows for plan in plans] == sorted({plan.passes.rows for plan in plans})
-    assert plans[-1].passes.count == 1 and all(plan.size.fits and plan.activations == "spill" for plan in plans)
+    assert plans[-1].passes.waves(plans[-1].work) == 1
+    assert all(plan.size.fits and plan.activations == "spill" for plan in plans)
     assert all(plan.size.host.peak_bytes <= plan.plan.memory_bytes for plan in plans)
     written = [plan.step_time(SPEEDS).disk.written for plan in plans]
     assert written == sorted(written, reverse=True) and written[0] > 2 * written[-1]
@@ -185,6 +237,57 @@ def test_a_resumed_micro_batch_stays_if_it_fits_at_all(job):
     tight = job_plan(*job(GIB), 8, "auto").size.host.least_bytes
     assert choose(*job(tight), lambda: SPEEDS, rows=8).passes.rows == 8
     assert choose(*job(tight - MIB), lambda: SPEEDS, rows=8).passes.rows < 8
+
+
+def test_resumed_turns_stay_if_they_fit_at_all(job):
+    first = choose(*job(2 * GIB, micro_batch_size=1), lambda: SPEEDS).passes
+    assert first.turns.input_bytes
+    for memory, stays in ((32 * GIB, True), (3 * GIB, True), (700 * MIB, False)):
+        resumed = choose(*job(memory, micro_batch_size=1), lambda: SPEEDS, rows=1, turns=first.turns)
+        assert resumed.size.fits and (resumed.passes.turns == first.turns) == stays
+
+
+@pytest.mark.parametrize("trained", ["", "norm"])
+def test_a_step_streams_the_model_once_however_many_micro_batches_it_has(job, trained):
+    moved = []
+    for count in (1, 8):
+        inputs = job(1536 * MIB, trained=trained, batch_size=count, micro_batch_size=1, disk_writes="0")
+        disk = choose(*inputs, lambda: SPEEDS).step_time(SPEEDS).disk
+        moved.append(disk.read + disk.written)
+    assert 0 < moved[1] < 1.25 * moved[0]
+
+
+def test_the_plan_is_the_fastest_that_keeps_to_the_wear_or_else_writes_least(job):
+    def chosen(limit):
+        inputs = job(2 * GIB, trained="norm", batch_size=32, disk_writes=str(limit))
+        plan = choose(*inputs, lambda: SPEEDS, steps=100)
+        time = plan.step_time(SPEEDS)
+        wear = Wear(options=inputs[0], steps=100)
+        written = wear.run_bytes(plan.size, time)
+        assert bool(wear.remarks(written)) == (written > limit)
+        return written, time.seconds, plan.recomputed_blocks
+
+    least, fastest = chosen(0), chosen(1 << 50)
+    between = chosen(limit := (least[0] + fastest[0]) // 2)
+    assert 4 * least[0] < fastest[0] and least[0] < between[0] <= limit
+    assert least[1] > between[1] > fastest[1]
+    assert 12 >= least[2] > between[2] > fastest[2]
+
+
+def test_more_memory_recomputes_fewer_blocks_without_writing(job):
+    plans = [
+        choose(*job(memory * MIB, trained="norm", micro_batch_size=8, disk_writes="0"), lambda: SPEEDS)
+        for memory in (4600, 5200, 8192)
+    ]
+    assert plans[0].recomputed_blocks > plans[1].recomputed_blocks > plans[2].recomputed_blocks == 0
+    assert plans[1].plan.kept_blocks[-1] == "model.layers.11" and not any(plan.size.spill_bytes for plan in plans)
+
+
+def test_more_memory_never_stops_a_job_from_fitting(job):
+    plans = [choose(*job(memory * MIB, batch_size=16), lambda: SPEEDS) for memory in range(560, 1400, 60)]
+    fits = [plan.size.fits for plan in plans]
+    assert fits == sorted(fits) and set(fits) == {False, True}
+    assert all(plan.size.host.peak_bytes <= plan.plan.memory_bytes for plan in plans if plan.size.fits)
 
 
 def test_what_does_not_fit_is_the_way_that_needs_least(job):

@@ -1,5 +1,7 @@
 """The plan of a job that is about to run: one for all of its ranks, or the same refusal on each."""
 
+import functools
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -7,14 +9,18 @@ import torch
 import outgrow as og
 from outgrow import system
 from outgrow.comm import Group
+from outgrow.formats import open_weights
 from outgrow.llm.forecast import needs
-from outgrow.llm.forecast.choice import JobPlan, choose, job_plan
+from outgrow.llm.forecast.choice import JobPlan, choose, job_with
+from outgrow.llm.forecast.costs import Passes
 from outgrow.llm.forecast.speeds import SpeedMeter, Speeds
+from outgrow.llm.forecast.wear import count_saves
 from outgrow.llm.forecast.workload import Lengths, trace_workload
 from outgrow.llm.models.trainable import TrainableModel
 from outgrow.llm.options import JobOptions
 from outgrow.memory import spill_folder
 from outgrow.planning.inputs import agreed
+from outgrow.planning.plans import Turns
 
 
 def share_memory(options: JobOptions, group: Group, launcher_bytes: int) -> needs.Memory:
@@ -36,9 +42,11 @@ def agreed_plan(
     *,
     device: torch.device,
     weights: Path,
+    sequences: int | None = None,
     rows: int | None = None,
+    turns: dict[str, int] | None = None,
 ) -> JobPlan:
-    """The plan that all ranks follow. `rows` is the micro-batch to prefer."""
+    """The plan that all ranks follow, for `sequences` rows of data. A resumed run passes its `rows` and `turns`."""
     with group.together():
         plan = og.plan(
             trainable.model,
@@ -54,7 +62,11 @@ def agreed_plan(
     plan = agreed(plan)
     with group.together():
         work = trace_workload(trainable, plan, lengths)
+        with open_weights(weights) as files:
+            output = needs.output_of(options, trainable.model, plan, needs.export_dtype(options, files.dtype))
+    wear = needs.wear_of(options, memory, output, sequences)
 
+    @functools.cache
     def speeds() -> Speeds:
         return SpeedMeter().speeds(plan.device, plan.precision, spill_folder(options.disk), group.local_size)
 
@@ -63,10 +75,15 @@ def agreed_plan(
     for its_turn in (is_first, not is_first):
         with group.together():
             if its_turn:
-                own = choose(options, plan, work, speeds, rows).passes
-    # Neither fewer rows nor "auto" ever needs more memory than a rank's own choice.
-    ways = set(group.gather(own.activations))
-    job = job_plan(options, plan, work, min(group.gather(own.rows)), own.activations if len(ways) == 1 else "auto")
+                job = choose(options, plan, work, speeds, wear, rows=rows, turns=Turns(**turns) if turns else None)
+                time = job.step_time(speeds()) if job.size.fits and job.size.spill_bytes else None
+    if group.size > 1:
+        # The choice that needs least has room on every rank.
+        fixed_bytes = plan.min_device_memory_bytes or plan.min_memory_bytes
+        choices = group.gather([job.size.fastest.least_bytes - fixed_bytes, asdict(job.passes)])
+        _, fields = min(choices, key=lambda choice: choice[0])
+        job = job_with(options, plan, work, Passes(**fields | {"turns": Turns(**fields["turns"])}))
+    job = replace(job, remarks=wear.remarks(wear.run_bytes(job.size, time)))
 
     needed = max(group.gather_on_machine(max(job.size.host.least_bytes, system.peak_resident_bytes())))
     least = max(group.gather(memory.quote(needed)))  # One figure that works on every machine.
@@ -83,7 +100,7 @@ def check_disks(job: JobPlan, group: Group, disk: Path, output: needs.Output, se
     with group.together():
         uses = [(disk, spill_bytes)]
         if group.index == 0:
-            saves = needs.asked_saves(options, needs.count_steps(options, sequences))
+            saves = count_saves(options, needs.count_steps(options, sequences))
             uses.append((options.out, output.export_bytes + output.checkpoints_bytes(options, saves)))
         if refusal := needs.disk_refusal(uses):
             raise refusal

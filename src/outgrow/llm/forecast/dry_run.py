@@ -57,6 +57,7 @@ class DryRun(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.product_flops = 0
         self.attention_flops = 0  # forward only
+        self.alive_bytes = 0
         self._upcasts_attention = upcasts_attention
         self._upcasts_products = upcasts_products
         self._changes = [0]  # of the bytes that are allocated, in the order of time
@@ -86,12 +87,14 @@ class DryRun(TorchDispatchMode):
         if storage._cdata not in self._births:
             self._births[storage._cdata] = len(self._changes)
             self._changes.append(storage.nbytes())
+            self.alive_bytes += storage.nbytes()
             weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
         return tensor
 
     def _free(self, address: int, nbytes: int) -> None:
         del self._births[address]
         self._changes.append(-nbytes)
+        self.alive_bytes -= nbytes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -125,8 +128,9 @@ class DryRun(TorchDispatchMode):
             self.product_flops += 2 * args[left].numel() * args[left + 1].shape[-1]
             upcast = operands if self._upcasts_products else []
         elif func.overloadpacket is _ATTENTION:
-            # Two products, each with half of the keys on average.
-            self.attention_flops += 2 * args[0].numel() * args[1].shape[-2]
+            # Two products, which under a causal mask have half of the keys on average.
+            is_causal = len(args) > 4 and args[4]
+            self.attention_flops += (2 if is_causal else 4) * args[0].numel() * args[1].shape[-2]
         if self._upcasts_attention and func.__name__.startswith(_ATTENTION.__name__):
             upcast = [*operands, *result]
         if nbytes := sum(4 * x.numel() for x in upcast if x.itemsize == 2 and self.birth(x) is not None):

@@ -14,6 +14,7 @@ from outgrow import devices, system
 from outgrow.errors import BudgetError, InputError
 from outgrow.llm.data.batches import BatchOrder
 from outgrow.llm.forecast.choice import JobPlan
+from outgrow.llm.forecast.wear import Wear
 from outgrow.llm.options import CHECKPOINTS_FOLDER, JobOptions
 from outgrow.memory import MIB, format_size, parse_size
 from outgrow.planning.options import DTYPES
@@ -79,6 +80,8 @@ def prepare_options(options: JobOptions) -> dict[str, Any]:
     """The options of `og.prepare` that follow from the flags alone."""
     return {
         "precision": options.precision,
+        "master_bits": options.master_bits,
+        "quantize": options.quantize,
         "activations": options.activations,
         "max_grad_norm": options.max_grad_norm or None,
         "zero": options.zero if options.zero == "auto" else int(options.zero),
@@ -124,14 +127,13 @@ class Output:
     parameters: int
     trained_parameters: int
     export_bytes: int
-    checkpoint_bytes: int
-    frozen_bytes: int  # in every checkpoint too, but they share it, and there are two copies at most
+    checkpoint_bytes: int  # of what trains; for the rest a checkpoint names the base
 
     def checkpoints_bytes(self, options: JobOptions, saves: float) -> int:
         """A new checkpoint is complete before the oldest goes. Those of a resumed run have their place already."""
         there = len(list((options.out / CHECKPOINTS_FOLDER).glob("step-*[0-9]"))) if options.resume else 0
         count = int(min(saves, max(1, options.keep_checkpoints + 1 - there)))
-        return count * self.checkpoint_bytes + min(count, 2) * self.frozen_bytes * (not there)
+        return count * self.checkpoint_bytes
 
 
 def export_dtype(options: JobOptions, source: torch.dtype) -> torch.dtype:
@@ -142,21 +144,20 @@ def export_dtype(options: JobOptions, source: torch.dtype) -> torch.dtype:
 
 def output_of(options: JobOptions, model: Any, plan: Plan, dtype: torch.dtype) -> Output:
     """The sizes of an export in `dtype` and of the checkpoints, which hold the whole model however it is sharded."""
-    trained = frozen = frozen_bytes = 0
+    trained = frozen = 0
     checkpoint_bytes = 0.0
     for parameter, entry, placement in zip(model.parameters(), plan.inventory.entries, plan.placements, strict=True):
         if placement.trains:
             trained += parameter.numel()
-            checkpoint_bytes += parameter.numel() * (torch.float32.itemsize + entry.state_bytes_per_element)
+            itemsize = torch.float32.itemsize if placement.has_master else placement.dtype.itemsize
+            checkpoint_bytes += parameter.numel() * (itemsize + entry.state_bytes_per_element)
         else:
             frozen += parameter.numel()
-            frozen_bytes += parameter.numel() * placement.stored_dtype.itemsize
     return Output(
         parameters=trained + frozen,
         trained_parameters=trained,
         export_bytes=(frozen if options.merge else trained) * dtype.itemsize + _SMALL_FILES_BYTES,
         checkpoint_bytes=math.ceil(checkpoint_bytes) + _SMALL_FILES_BYTES,
-        frozen_bytes=frozen_bytes,
     )
 
 
@@ -166,11 +167,14 @@ def count_steps(options: JobOptions, sequences: int | None) -> int | None:
     return BatchOrder(count=sequences, batch_size=options.batch_size, seed=None).steps_until(options.epochs or 1)
 
 
-def asked_saves(options: JobOptions, steps: int | None) -> float:
-    """How many checkpoints `--save-every` asks for."""
-    if not options.save_every:
-        return 0
-    return math.inf if steps is None else math.ceil(steps / options.save_every)
+def wear_of(options: JobOptions, memory: Memory, output: Output, sequences: int | None) -> Wear:
+    return Wear(
+        options=options,
+        steps=count_steps(options, sequences),
+        local_ranks=memory.local_ranks,
+        export_bytes=output.export_bytes,
+        checkpoint_bytes=output.checkpoint_bytes,
+    )
 
 
 def disk_refusal(needs: Iterable[tuple[Path, int]], space_bytes: float | None = None) -> InputError | None:

@@ -1,5 +1,6 @@
 """What `outgrow plan` is asked about: a job, read without its weights, and the machines that would run it."""
 
+import json
 import math
 import os
 import re
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,18 +19,22 @@ from outgrow import devices, system
 from outgrow.comm.launch import threads_per_rank
 from outgrow.errors import InputError
 from outgrow.formats import open_weights
+from outgrow.formats.quantised import check_scheme
 from outgrow.formats.safetensors import main_dtype
+from outgrow.llm.data.examples import sequences_of
 from outgrow.llm.forecast import needs
 from outgrow.llm.forecast.dry_run import hollow
 from outgrow.llm.forecast.hardware import Hardware
 from outgrow.llm.forecast.speeds import CPU, SpeedMeter, Speeds
 from outgrow.llm.forecast.workload import Lengths, Workload, trace_workload
 from outgrow.llm.models.hub import model_folder
+from outgrow.llm.models.lora import tokenizer_source
 from outgrow.llm.models.pretrained import load_config, load_encoder
 from outgrow.llm.models.trainable import TrainableModel, choose_device, empty_trainable_model
 from outgrow.llm.options import JobOptions
 from outgrow.memory import MIB, format_size, parse_size, spill_folder, trim_heap
 from outgrow.params import replace_data
+from outgrow.planning.frozen import FileCodecs, codecs_of, usual_codecs
 from outgrow.planning.plans import Plan
 
 _SIZE = re.compile(r"(\d{1,6}(?:\.\d{1,6})?)([MBT])", re.IGNORECASE | re.ASCII)
@@ -48,6 +53,12 @@ _LAUNCHER_BYTES = 40 * MIB
 _TORCHRUN_BYTES = 256 * MIB  # it imports PyTorch
 
 
+class EmptyModel(NamedTuple):
+    trainable: TrainableModel
+    file_dtypes: dict[str, torch.dtype]
+    file_codecs: FileCodecs
+
+
 class JobSpec:
     """A job's model and data, and the size of a process that has read them. It serves all variants of the flags."""
 
@@ -55,20 +66,22 @@ class JobSpec:
         self._config = load_config(options.model)
         # Building a model overwrites it.
         self._dtype = self._config.dtype if isinstance(self._config.dtype, torch.dtype) else torch.float32
-        self._encoder = load_encoder(options.model, self._config, options.reading)
+        self._encoder = load_encoder(tokenizer_source(options), self._config, options.reading)
         self._lengths, self.sequences = self._read(options, notes)  # `sequences` is None if they were not counted
-        self._models: dict[int | None, tuple[TrainableModel, dict[str, torch.dtype]]] = {}
+        self._models: dict[int | None, EmptyModel] = {}
+        self._traces: dict[object, Workload] = {}
         self._workloads: dict[object, Workload] = {}
-        trainable, dtypes = self.model(options)
+        trainable, dtypes, codecs = self.model(options)
         named = trainable.model.named_parameters()
-        self.source_dtype = main_dtype((dtypes[name], p.shape) for name, p in named if name in dtypes)
+        stored_dtype = main_dtype((dtypes[name], p.shape) for name, p in named if name in dtypes)
+        self.source_dtype = torch.bfloat16 if codecs else stored_dtype  # What is quantised is exported in 16 bits.
         trim_heap()
         unread_bytes = _READING_BYTES if options.data is None else 0
         self.process_bytes = system.resident_bytes() + unread_bytes
         self.process_peak_bytes = system.peak_resident_bytes() + unread_bytes
 
-    def model(self, options: JobOptions) -> tuple[TrainableModel, dict[str, torch.dtype]]:
-        """The empty model, and its weights' dtypes: from the files where those are at hand, else from the config."""
+    def model(self, options: JobOptions) -> EmptyModel:
+        """The empty model, and how its weights are stored: by the files if those are at hand, else by the config."""
         if options.lora not in self._models:
             with og.empty():
                 trainable = empty_trainable_model(options, self._config)
@@ -79,40 +92,56 @@ class JobSpec:
             weights = None
             with suppress(InputError):
                 weights = open_weights(model_folder(options.model))
-            if weights is not None:
+            if weights is None:
+                codecs = _configured_codecs(options.model, trainable.model)
+            else:
                 with weights:
                     dtypes = weights.dtypes(trainable.model)
-            self._models[options.lora] = trainable, dtypes
-        for group in self._models[options.lora][0].optimizer.param_groups:
+                    codecs = codecs_of(weights.sources(trainable.model))
+            self._models[options.lora] = EmptyModel(trainable, dtypes, codecs)
+        for group in self._models[options.lora].trainable.optimizer.param_groups:
             group["state_bits"] = options.state_bits
         return self._models[options.lora]
 
     def workload(self, options: JobOptions, plan: Plan) -> Workload:
         limit = options.reading.seq_len or self._lengths.longest
-        lengths = Lengths(longest=min(self._lengths.longest, limit), mean=min(self._lengths.mean, limit))
-        key = (options.lora, options.tp, plan.precision, plan.device, lengths)
-        if key not in self._workloads:
-            self._workloads[key] = trace_workload(self.model(options)[0], plan, lengths)
-        return self._workloads[key]
+        lengths = replace(self._lengths, longest=min(self._lengths.longest, limit), mean=min(self._lengths.mean, limit))
+        trainable = self.model(options).trainable
+        trace = (options.lora, options.tp, plan.precision, plan.device, plan.zero == 3, lengths)
+        placed = (trace, options.master_bits, options.quantize)
+        if trace not in self._traces:
+            self._workloads[placed] = self._traces[trace] = trace_workload(trainable, plan, lengths)
+        if placed not in self._workloads:
+            self._workloads[placed] = self._traces[trace].placed(trainable.model, plan)
+        return self._workloads[placed]
 
     def _read(self, options: JobOptions, notes: list[str]) -> tuple[Lengths, int | None]:
         limit = self._encoder.seq_len
         if options.data is None:
             notes.append(f"Every sequence is taken to have {limit:,} tokens. Name the data for their real lengths.")
-            return Lengths(longest=limit, mean=limit), None
+            return Lengths(longest=limit, mean=limit, per_row=2 if options.reading.task == "dpo" else 1), None
         longest = total = count = 0
+        per_row = 1
         for sources in (options.data, options.eval) if isinstance(options.eval, Path) else (options.data,):
             for tokens in self._encoder.sequences(sources, options.reading, lambda _: None):
                 longest = max(longest, tokens.length)
                 total += tokens.length
                 count += 1
+                per_row = len(sequences_of(tokens))
                 if total > _MOST_TOKENS:
                     read = f"The first {count:,} sequences were read."
                     notes.append(f"{read} The longest is taken to have {limit:,} tokens.")
-                    return Lengths(longest=limit, mean=total / count), None
+                    return Lengths(longest=limit, mean=total / count, per_row=per_row), None
             if sources is options.data:
                 training = count - int(count * options.eval if isinstance(options.eval, float) else 0)
-        return Lengths(longest=longest, mean=total / count), training
+        return Lengths(longest=longest, mean=total / count, per_row=per_row), training
+
+
+def _configured_codecs(name: str, model: Any) -> FileCodecs:
+    """Those that the config names, for a model whose weights are not at hand. `load_config` leaves that part out."""
+    config = json.loads((model_folder(name) / "config.json").read_bytes())
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    return usual_codecs(model, check_scheme(name, settings)) if settings else {}
 
 
 @contextmanager
