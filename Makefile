@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 
 # The tests start many processes, which would each compile the source where Python may not cache it.
 unit: $(INSTALLED)
+	$(BIN)/python -m scripts.install_llama_cpp
 	$(BIN)/python -m compileall -q src tests benchmarks
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
@@ -27,6 +28,7 @@ wheel: $(INSTALLED)
 	$(BIN)/python -m scripts.check_install
 
 benchmarks: $(INSTALLED)
+	$(BIN)/python -m scripts.install_llama_cpp
 	$(BIN)/python -m benchmarks
 
 gpu: $(INSTALLED)

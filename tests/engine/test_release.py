@@ -28,7 +28,8 @@ def traces(model):
 
 def go_on_in_plain_pytorch(twins, loss):
     assert og.release(twins.model) is twins.model
-    assert traces(twins.model) == traces(twins.plain)
+    got, want = traces(twins.model), traces(twins.plain)
+    assert got == want, (got, want)
     for step in (5, 6):
         for loss_value in twins.both(lambda model, step=step: loss(model, step)):
             loss_value.backward()

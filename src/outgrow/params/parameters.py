@@ -12,6 +12,7 @@ from outgrow import system
 from outgrow._torch import swap_tensor_impl
 from outgrow.params.geometry import span
 from outgrow.params.handle import Handle
+from outgrow.tensor.dtensor import GradientHook
 
 
 def replace_data(parameter: torch.Tensor, data: torch.Tensor) -> None:
@@ -30,10 +31,14 @@ def replace_data(parameter: torch.Tensor, data: torch.Tensor) -> None:
     if type(parameter) is nn.Parameter:
         for name in ("source", "_is_param", "_state", "_gradient_hook"):  # what a handle or a DTensor had put there
             vars(parameter).pop(name, None)
+        hooks = backward_hooks or {}
+        for key in [key for key, hook in hooks.items() if isinstance(hook, GradientHook)]:
+            del hooks[key]
     swap_tensor_impl(parameter, new)
-    if backward_hooks:
+    # Also an empty table: PyTorch connects one to the tensor only when it is assigned, and later hooks go into it.
+    if backward_hooks is not None:
         parameter._backward_hooks = backward_hooks
-    if accumulate_hooks:
+    if accumulate_hooks is not None:
         parameter._post_accumulate_grad_hooks = accumulate_hooks
     parameter.requires_grad_(requires_grad)
 
