@@ -59,8 +59,15 @@ def test_an_adapter_comes_out_alone_or_merged(ckpt, tmp_path, family, options):
     assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
 
 
-@pytest.mark.parametrize(("stored", "precision"), [(torch.float32, "bf16"), (torch.bfloat16, "fp32")])
-def test_both_commands_merge_to_the_same_bytes_as_peft_would(tmp_path, capsys, stored, precision):
+@pytest.mark.parametrize(
+    ("stored", "precision", "standalone"),
+    [(torch.float32, "bf16", True), (torch.bfloat16, "fp32", True), (torch.float32, "bf16", False)],
+)
+def test_both_commands_merge_to_the_same_bytes_as_peft_would(
+    tmp_path, capsys, monkeypatch, stored, precision, standalone
+):
+    save = og.save
+    monkeypatch.setattr(og, "save", lambda *args, **_: save(*args, standalone=standalone))
     base, run = tmp_path / "model", tmp_path / "run"
     tiny.save(base, "llama", stored)
     write_rows(tmp_path / "data.jsonl", [9, 20])
@@ -74,8 +81,11 @@ def test_both_commands_merge_to_the_same_bytes_as_peft_would(tmp_path, capsys, s
         got.state_dict(), peft.PeftModel.from_pretrained(plain, tmp_path / "adapter").merge_and_unload().state_dict()
     )
 
-    # Where the base has changed since, the checkpoint's own copy of it is taken.
+    # Where the base has changed since, the checkpoint's own copy of it is taken, if it has one.
     tiny.save(base, "llama", stored, initializer_range=1.0)
+    if not standalone:
+        assert export(run, tmp_path / "later") == 2 and "other contents" in capsys.readouterr().err
+        return
     assert export(run, tmp_path / "later") == 0
     assert ("16-bit copy" in capsys.readouterr().err) == (precision == "bf16")
     later, first = (load_file(folder / "model.safetensors") for folder in (tmp_path / "later", run))

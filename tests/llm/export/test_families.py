@@ -182,3 +182,33 @@ def test_a_checkpoint_that_names_its_base_merges_into_what_it_trained_on(tmp_pat
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "merged"), "--merge"]) == 0
     assert_close(stored(tmp_path / "merged"), stored(tmp_path / "live"), rtol=0, atol=0)
     assert_close(quantised.plain(tmp_path / "merged")(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_run_merges_where_its_base_has_moved_to_and_only_into_that_base(tmp_path, capsys):
+    tiny.save(tmp_path / "model")
+    write_rows(tmp_path / "data.jsonl", [12])
+    finetune(tmp_path, f"{PLAIN} --lora 2 --save-every 1")
+    merge = ["export", str(tmp_path / "out"), "--merge"]
+    assert main([*merge, str(tmp_path / "before")]) == 0
+    (tmp_path / "model").rename(tmp_path / "moved")
+    assert main([*merge, str(tmp_path / "after")]) == 2
+    assert "base_model_name_or_path" in capsys.readouterr().err
+    file = tmp_path / "out" / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": str(tmp_path / "moved")}))
+    assert main([*merge, str(tmp_path / "after")]) == 0
+    assert_close(stored(tmp_path / "after"), stored(tmp_path / "before"), rtol=0, atol=0)
+    tiny.save(tmp_path / "moved", initializer_range=1.0)
+    assert main([*merge, str(tmp_path / "other")]) == 2
+    assert "other contents" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("family", "flags"), [("qwen3_5", ""), ("qwen3_5", "--lora 2 --merge"), ("gemma3", "")])
+def test_a_run_on_the_text_class_or_with_its_tower_resumes_and_comes_out_whole(tmp_path, monkeypatch, family, flags):
+    """The first release built every model with `AutoModelForCausalLM`."""
+    save_source(tmp_path, family)
+    write_rows(tmp_path / "data.jsonl", [12], vocab=250)
+    with monkeypatch.context() as patch:
+        patch.setattr("outgrow.llm.models.pretrained._has_towers", lambda config: False)
+        finetune(tmp_path, f"{PLAIN} {flags} --save-every 1 --steps 1")
+    assert len(finetune(tmp_path, f"{PLAIN} {flags} --save-every 1 --steps 2 --resume")) == 2
+    assert stored(tmp_path / "out").keys() == stored(tmp_path / "model").keys()

@@ -4,6 +4,7 @@ Each function gives a folder that has yet to be written, and leaves the files th
 """
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -25,6 +26,7 @@ from outgrow.llm.export.tuned import GENERATION_FILE, TEMPLATE_FILE, source_with
 from outgrow.llm.models.hub import model_folder, serving_files, weights_folder
 from outgrow.llm.models.lora import adapter_config, adapter_file, base_of, with_saved_adapter
 from outgrow.llm.models.pretrained import empty_model, load_config, same_values
+from outgrow.llm.options import CHECKPOINTS_FOLDER
 
 # Each of these, left over from the base, would overrule the tokenizer that an adapter brings.
 _TOKENIZER_SETTINGS = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
@@ -118,7 +120,7 @@ def of_checkpoint(
         return source_with(values, source, weights, dtype, with_source_files(own_files, source))
 
     if (record := checkpoint.base) is not None:
-        base = resources.enter_context(open_base(record, checkpoint.folder))
+        base = resources.enter_context(open_base(record, checkpoint.folder, None if source == record.path else source))
         return with_source(base, lambda model: _left_out(model, base, record, keys))
     try:
         weights = resources.enter_context(open_weights(model_folder(source)))  # downloads no weights
@@ -133,12 +135,27 @@ def of_checkpoint(
 
 
 def _source_of(checkpoint: Checkpoint, *, merge: bool) -> str:
-    if checkpoint.base is not None:
-        return checkpoint.base.path
-    if merge:
+    record = checkpoint.base
+    if record is not None and (os.path.isdir(record.path) or not merge):
+        return record.path
+    if not merge:
+        return str(checkpoint.section("extra")["outgrow.run"]["identity"]["settings"]["MODEL"])
+    # A run may have come from another machine, and its user can correct the base's name in the run's own adapter.
+    file = checkpoint.folder.parent.parent / ADAPTER_CONFIG_FILE
+    if record is not None and checkpoint.folder.parent.name == CHECKPOINTS_FOLDER and file.is_file():
+        name = base_of(adapter_config(file.parent))
+    else:
         adapter = json.loads(described_folder(checkpoint, merge=False)["files"][ADAPTER_CONFIG_FILE])
-        return base_of(SimpleNamespace(**{"revision": None} | adapter))
-    return str(checkpoint.section("extra")["outgrow.run"]["identity"]["settings"]["MODEL"])
+        name = base_of(SimpleNamespace(**{"revision": None} | adapter))
+    if record is None:
+        return name
+    try:
+        return str(weights_folder(name))
+    except InputError as error:
+        raise InputError(
+            f"{checkpoint.folder} needs its base model, which was in {record.path}. Put it back, or name its new "
+            f"place as base_model_name_or_path in the run's {ADAPTER_CONFIG_FILE}. {error}"
+        ) from None
 
 
 def _left_out(
