@@ -83,8 +83,7 @@ def train_with_trl(args):
 
 
 def train_with_outgrow(args):
-    import outgrow as og
-    from outgrow.cli import launch, progress
+    from outgrow.cli import function, launch, progress
 
     launch.import_libraries()
     from outgrow.llm.events import StepMetrics
@@ -110,7 +109,7 @@ def train_with_outgrow(args):
         flags["memory"] = BUDGET_BYTES
     else:
         flags |= {"eval": args.folder / "held-out.jsonl", "eval_every": max(1, args.steps // 3)}
-    og.finetune(args.model, args.folder / "train.jsonl", args.folder / args.trainer, **flags)
+    function.finetune(args.model, args.folder / "train.jsonl", args.folder / args.trainer, **flags)
 
 
 def take_turns(args, folder):

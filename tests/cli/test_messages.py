@@ -150,8 +150,9 @@ def test_replies_that_would_never_end_and_steps_that_overflow_are_remarked_on(ca
         assert ("they will run on" in output) == ("Step 1 changed no weight" in output) == (out == "unsound")
 
 
-def test_exporting_a_run_without_a_checkpoint(capsys):
-    assert main(["export", "finished", "out"]) == 2 and "has saved no checkpoint" in capsys.readouterr().err
+def test_exporting_a_run_without_a_checkpoint(capsys, tmp_path):
+    shutil.copytree("finished", tmp_path / "run", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert main(["export", f"{tmp_path}/run", "out"]) == 2 and "has saved no checkpoint" in capsys.readouterr().err
 
 
 def test_data_marks_what_counts_and_keeps_text_as_text(capsys):
