@@ -148,7 +148,7 @@ def prepare_job(
             _check_end_of_reply(inputs, weights, notify)
     output = needs.output_of(options, trainable.model, chosen.plan, export_dtype)
     spill_bytes = agreement.check_disks(chosen, group, spill_folder(options.disk), output, len(inputs.corpus.training))
-    for remark in (*needs.memory_remarks(options), *_describe(inputs, chosen, memory, spill_bytes)):
+    for remark in (*needs.memory_remarks(options), *_describe(inputs, chosen, memory, spill_bytes), *chosen.remarks):
         notify(remark)
 
     with group.together():
@@ -192,7 +192,16 @@ def _plan(inputs: Inputs, memory: needs.Memory, earlier: Choices | None) -> JobP
     lengths = Lengths(longest=corpus.longest, mean=corpus.mean_length, per_row=2 if corpus.training.holds_pairs else 1)
     rows = earlier.rows if earlier else None
     return agreement.agreed_plan(
-        options, inputs.group, memory, trainable, lengths, device=inputs.device, weights=inputs.weights, rows=rows
+        options,
+        inputs.group,
+        memory,
+        trainable,
+        lengths,
+        device=inputs.device,
+        weights=inputs.weights,
+        rows=rows,
+        turns=earlier.turns if earlier else None,
+        sequences=len(corpus.training),
     )
 
 
@@ -233,8 +242,9 @@ def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes
         yield f"The run starts from the adapter {options.adapter}, on the base model {options.model}."
     if options.lora_dropout and not inputs.task.uses_dropout:
         yield "DPO trains without dropout, so --lora-dropout has no effect on this run."
-    if chosen.activations == "recompute":
-        yield "Activations are computed again in the backward pass."
+    if chosen.recomputed_blocks:
+        blocks = f"{chosen.recomputed_blocks} of {len(chosen.work.blocks)} blocks"
+        yield f"The activations of {blocks} are computed again in the backward pass."
     if group.size > 1:
         ways = [f"{plan.dp_size} data-parallel at ZeRO stage {plan.zero}"] * (plan.dp_size > 1)
         ways += [f"{options.tp} tensor-parallel"] * (options.tp > 1)
