@@ -28,8 +28,7 @@ def traces(model):
 
 def go_on_in_plain_pytorch(twins, loss):
     assert og.release(twins.model) is twins.model
-    got, want = traces(twins.model), traces(twins.plain)
-    assert got == want, (got, want)
+    assert traces(twins.model) == traces(twins.plain)
     for step in (5, 6):
         for loss_value in twins.both(lambda model, step=step: loss(model, step)):
             loss_value.backward()

@@ -12,7 +12,7 @@ from outgrow import system
 from outgrow._torch import swap_tensor_impl
 from outgrow.params.geometry import span
 from outgrow.params.handle import Handle
-from outgrow.tensor.dtensor import GradientHook
+from outgrow.tensor.dtensor import DTensor, GradientHook
 
 
 def replace_data(parameter: torch.Tensor, data: torch.Tensor) -> None:
@@ -26,7 +26,7 @@ def replace_data(parameter: torch.Tensor, data: torch.Tensor) -> None:
     new = nn.Parameter(data, requires_grad=False) if type(data) is torch.Tensor else data
     if type(new) is not nn.Parameter:
         vars(parameter).update(vars(new), _is_param=True)
-    if type(new) is not nn.Parameter or isinstance(parameter, Handle):
+    if type(new) is not nn.Parameter or isinstance(parameter, Handle | DTensor):
         parameter.__class__, new.__class__ = type(new), type(parameter)
     if type(parameter) is nn.Parameter:
         for name in ("source", "_is_param", "_state", "_gradient_hook"):  # what a handle or a DTensor had put there
