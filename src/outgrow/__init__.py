@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from outgrow.checkpoint.access import export as export
     from outgrow.checkpoint.access import gradients as gradients
     from outgrow.checkpoint.access import state_dict as state_dict
+    from outgrow.cli.function import finetune as finetune
     from outgrow.comm import Mesh as Mesh
     from outgrow.comm import RankError as RankError
     from outgrow.comm import device as device
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "checkpoint": "load save",
     "checkpoint.access": "export gradients state_dict",
+    "cli.function": "finetune",
     "comm": "Mesh RankError device init rank spawn world_size",
     "engine": "plan prepare release",
     "errors": "OutgrowError",
