@@ -137,7 +137,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_the_metrics_are_cut_back(place,
 
 def test_an_empty_folder_is_passed_over_and_a_failed_export_leaves_a_checkpoint(place, stopped, capsys):
     (stopped / "checkpoints" / "step-000005").mkdir()
-    with mock.patch("outgrow.export", side_effect=DiskError("No space left.")):
+    with mock.patch("outgrow.llm.run.job.export_tuned", side_effect=DiskError("No space left.")):
         assert status(place, f"{FLAGS} --save-every 0 --resume") == 1
     output = capsys.readouterr().out
     assert "step-000005 holds none of its files" in output and "Pass --resume to go on after step 6." in output
