@@ -1,9 +1,11 @@
 """Data for the command, ways to run it, and the plain PyTorch loop that it must match."""
 
+import functools
 import gc
 import json
 import os
 import random
+from dataclasses import replace
 
 import torch
 import transformers
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
+import outgrow as og
 from outgrow.cli import main
 from tests.support import tiny
 
@@ -57,6 +60,18 @@ def plain_run(folder, rows, batch_size, adapt=lambda model: model, weight_decay=
         optimizer.step()
         optimizer.zero_grad()
     return model, history
+
+
+def spill_in_turns(monkeypatch):
+    """Leaves runs no cache. The forecast knows nothing of that, so the library sets the limits of the turns."""
+
+    def prepare(*args, real=og.prepare, **options):
+        if "plan" in options:
+            options["plan"] = replace(options["plan"], turns=None)
+        return real(*args, **options)
+
+    monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache=0))
+    monkeypatch.setattr(og, "prepare", prepare)
 
 
 def metrics(out):

@@ -108,7 +108,9 @@ def test_a_run_that_ends_far_worse_says_so(tmp_path, capsys):
 def test_ctrl_c_is_one_line_and_keeps_the_metrics(tmp_path, capsys, monkeypatch):
     tiny.model().save_pretrained(tmp_path / "model")
     write_rows(tmp_path / "data.jsonl", [8])
-    monkeypatch.setattr("outgrow.llm.run.job.export_tuned", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
+    monkeypatch.setattr(
+        "outgrow.llm.run.job.export_tuned", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None)
+    )
     assert main(arguments(tmp_path, PLAIN)) == 1
     assert capsys.readouterr().err.endswith("outgrow: Interrupted.\n") and len(metrics(tmp_path / "out")) == 1
 

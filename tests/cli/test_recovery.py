@@ -1,7 +1,6 @@
 """Errors in the middle of a run, against the run that had none."""
 
 import contextlib
-import functools
 import gc
 import io
 import itertools
@@ -20,7 +19,7 @@ from outgrow.memory import Store
 from outgrow.step.fused import FusedStep
 from outgrow.step.optimizer import PreparedOptimizer
 from tests import ranks
-from tests.cli.runs import arguments, assert_same_run, kept, metrics, write_rows
+from tests.cli.runs import arguments, assert_same_run, kept, metrics, spill_in_turns, write_rows
 from tests.support import tiny
 
 FLAGS = "--precision fp32 --device cpu --lr 1e-2 --batch-size 4 --micro-batch-size 1 --steps 3 --eval 0.2"
@@ -137,7 +136,7 @@ def test_work_that_meets_the_ceiling_once_goes_on_with_less_cached(place, where)
 
 
 def test_a_model_that_spills_keeps_the_updates_that_it_had_deferred(place, monkeypatch):
-    monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache=0))
+    spill_in_turns(monkeypatch)
     assert command(place, "", out="spilled")[0] == 0 and metrics(place / "spilled")[-1]["peak_disk_bytes"]
     assert command(place, "", ("before the pass", CEILING, 2))[0] == 2 and kept(place / "out") == ["step-000002"]
     assert command(place, "--resume")[0] == 0

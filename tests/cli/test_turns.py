@@ -1,12 +1,14 @@
 """A step of the command streams a model that spills once, however many micro-batches it has."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 from torch.testing import assert_close
 
 import outgrow as og
+from outgrow.llm.forecast import costs
 from outgrow.llm.run import loop
 from tests.cli.runs import PLAIN, finetune, write_pairs, write_rows
 from tests.support import tiny
@@ -23,6 +25,12 @@ def test_disk_traffic_does_not_grow_with_the_micro_batches(tmp_path, monkeypatch
     write(tmp_path / "data.jsonl", [4, 3, 4, 2] * 4)
     monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache="4MiB"))
     monkeypatch.setattr("outgrow.planning.planner.SLAB_NUMEL", 1 << 16)
+
+    def tier_use(*args, real=costs._tier_use, **sizes):
+        """The command has no flag for the cache, so its forecast must be told too."""
+        return replace(real(*args, **sizes), cache_bytes=4 << 20)
+
+    monkeypatch.setattr(costs, "_tier_use", tier_use)
     moved = []
 
     def train(job, *args, real=loop.train):

@@ -1,6 +1,5 @@
 """DPO through the command, against TRL's DPOTrainer."""
 
-import functools
 import json
 from unittest import mock
 
@@ -12,14 +11,13 @@ import transformers
 import trl
 from torch.testing import assert_close
 
-import outgrow as og
 from outgrow.cli import main
 from outgrow.integrations.causal_loss import CausalLoss
 from outgrow.llm.data.examples import IGNORED, TokenPair, Tokens
 from outgrow.llm.run import reference
 from outgrow.llm.tasks.preference import DirectPreference
 from tests import ranks
-from tests.cli.runs import PLAIN, arguments, assert_same_run, finetune, metrics, weights, write_pairs
+from tests.cli.runs import PLAIN, arguments, assert_same_run, finetune, metrics, spill_in_turns, weights, write_pairs
 from tests.support import tiny
 
 FLAGS = f"{PLAIN} --weight-decay 0 --batch-size 3 --beta 0.3 --seed 5 --export-dtype fp32"
@@ -105,7 +103,7 @@ def test_loss_and_gradients_are_trls(tmp_path, family):
 @pytest.mark.parametrize("spills", [False, True])
 def test_a_full_run_is_trls(place, full, spills, monkeypatch, capsys):
     if spills:
-        monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache=0))
+        spill_in_turns(monkeypatch)
     steps = finetune(place, f"{FLAGS} --micro-batch-size 2 --eval {place}/data.jsonl", f"full{spills}")
     assert_follows(place / f"full{spills}", full[1])
     assert bool(steps[-1]["peak_disk_bytes"]) == spills
