@@ -23,12 +23,12 @@ from tests.support import tiny
 def test_disk_traffic_does_not_grow_with_the_micro_batches(tmp_path, monkeypatch, flags, write):
     tiny.model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4).save_pretrained(tmp_path / "model")
     write(tmp_path / "data.jsonl", [4, 3, 4, 2] * 4)
-    monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache="4MiB"))
+    monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache="6MiB"))
     monkeypatch.setattr("outgrow.planning.planner.SLAB_NUMEL", 1 << 16)
 
     def tier_use(*args, real=costs._tier_use, **sizes):
         """The command has no flag for the cache, so its forecast must be told too."""
-        return replace(real(*args, **sizes), cache_bytes=4 << 20)
+        return replace(real(*args, **sizes), cache_bytes=6 << 20)
 
     monkeypatch.setattr(costs, "_tier_use", tier_use)
     moved = []
