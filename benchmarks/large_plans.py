@@ -52,11 +52,17 @@ MODELS = {
 }
 MOST_WRITTEN_GIB = 5
 LEAST_MEMORY_GIB = {2048: 2, 32_768: 4}  # by the length of a sequence
+# The command without its advice, for which it would plan a dozen more jobs.
+COMMAND = """
+import sys, outgrow.cli, outgrow.cli.plan
+outgrow.cli.plan.advise = lambda *_: []
+sys.exit(outgrow.cli.main())
+"""
 
 
 def plan(folder, flags):
     job = [folder, *f"--lora 16 --precision bf16 --device cpu --disk-space 1TiB --json {flags}".split()]
-    return json.loads(subprocess.check_output([sys.executable, "-m", "outgrow", "plan", *job]))
+    return json.loads(subprocess.check_output([sys.executable, "-c", COMMAND, "plan", *job]))
 
 
 def figures_of(name):
@@ -66,6 +72,7 @@ def figures_of(name):
         config.save_pretrained(folder)
         for length, most in LEAST_MEMORY_GIB.items():
             found = plan(folder, f"--seq-len {length} --batch-size 8 --memory 8GiB")
+            print(f"Planned {name} at {length:,} tokens.", file=sys.stderr)
             yield f"the least memory at {length:,} tokens", found["min_memory_bytes"], most
             if length == 2048:
                 yield "written a step of 8 x 2,048 in 8 GiB", found["disk_write_bytes_per_step"], MOST_WRITTEN_GIB
