@@ -16,19 +16,19 @@ from tests.support import tiny
 
 @pytest.mark.filterwarnings("error:optimizer.accumulate")
 @pytest.mark.parametrize(
-    ("flags", "write"),
-    [("", write_rows), ("--lora 2", write_rows), ("--lora 2", write_pairs)],
+    ("flags", "write", "cache_mib"),
+    [("", write_rows, 6), ("--lora 2", write_rows, 4), ("--lora 2", write_pairs, 4)],
     ids=["full", "lora", "dpo"],
 )
-def test_disk_traffic_does_not_grow_with_the_micro_batches(tmp_path, monkeypatch, flags, write):
+def test_disk_traffic_does_not_grow_with_the_micro_batches(tmp_path, monkeypatch, flags, write, cache_mib):
     tiny.model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4).save_pretrained(tmp_path / "model")
     write(tmp_path / "data.jsonl", [4, 3, 4, 2] * 4)
-    monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache="6MiB"))
+    monkeypatch.setattr(og, "plan", functools.partial(og.plan, host_cache=cache_mib << 20))
     monkeypatch.setattr("outgrow.planning.planner.SLAB_NUMEL", 1 << 16)
 
     def tier_use(*args, real=costs._tier_use, **sizes):
         """The command has no flag for the cache, so its forecast must be told too."""
-        return replace(real(*args, **sizes), cache_bytes=6 << 20)
+        return replace(real(*args, **sizes), cache_bytes=cache_mib << 20)
 
     monkeypatch.setattr(costs, "_tier_use", tier_use)
     moved = []
