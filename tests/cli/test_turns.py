@@ -17,8 +17,8 @@ from tests.support import tiny
 @pytest.mark.filterwarnings("error:optimizer.accumulate")
 @pytest.mark.parametrize(
     ("flags", "write", "cache_mib"),
-    [("", write_rows, 6), ("--lora 2", write_rows, 4), ("--lora 2", write_pairs, 4)],
-    ids=["full", "lora", "dpo"],
+    [("", write_rows, 4), ("", write_rows, 8), ("--lora 2", write_rows, 6), ("--lora 2", write_pairs, 8)],
+    ids=["full in parts", "full", "lora", "dpo"],
 )
 def test_disk_traffic_does_not_grow_with_the_micro_batches(tmp_path, monkeypatch, flags, write, cache_mib):
     tiny.model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4).save_pretrained(tmp_path / "model")

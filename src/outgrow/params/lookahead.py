@@ -49,7 +49,10 @@ class UpdateLookahead:
     def _run_up_to(self, turns_done: float) -> None:
         while self._waiting and self._count - len(self._waiting) < self._count * turns_done / self._turns:
             weight, index = self._waiting.popleft()
-            weight.finish_update(index)
+            if index in weight.deferred:
+                # The store must not take this early use for the weight's own turn, and skip ahead in its trace.
+                weight.blocks[index].partner = weight.blocks[index].key
+                weight.finish_update(index)
 
 
 def _deferred_slabs(weights: Iterable[Slabs], numel: int) -> Iterator[tuple[Stored, int]]:
