@@ -41,6 +41,7 @@ class Accumulator:
         self.plan = plan
         self.key = new_key()
         self.failed_calls = 0
+        self.has_taken_turns = False
         self._parallel = parallel
         self._warned = False
         # Where forward makes collectives, the ranks must form the same waves.
@@ -219,6 +220,9 @@ class _AccumulateCall:
         wave.recomputes = asked == "recompute" or (asked == "auto" and not has_room)
         for budget in owner.store.budgets:
             budget.expect(owner.key, (sum(sizes), max(sizes)))
+        if not owner.has_taken_turns:  # or the store would expect the order of the last plain call
+            owner.has_taken_turns = True
+            owner.store.begin(None)
         # The first wave after a step also does the deferred updates, so its order is a different one.
         owner.store.begin((owner.key, numbers.start == 0))
 
