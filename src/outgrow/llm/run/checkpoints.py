@@ -169,7 +169,7 @@ class Checkpoints:
         extra = {_KEY: dataclasses.asdict(progress), "outgrow.export": export}
         try:
             with self._group.together():
-                og.save(path, job.model, job.optimizer, extra, standalone=False)
+                og.save(path, job.model, job.optimizer, extra, standalone=not job.options.lora)
         finally:
             now = time.monotonic()
             self._due = now + max(CHECKPOINT_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
