@@ -151,6 +151,7 @@ def full_disk(folder, during):
 def _full_disk(folder, during):
     import outgrow as og
     from outgrow.formats import verify
+    from outgrow.llm.run import job
 
     small, place = Path(folder, "small"), Path(tempfile.mkdtemp(dir=folder))
     small.mkdir(exist_ok=True)
@@ -164,8 +165,8 @@ def _full_disk(folder, during):
 
     assert run(place / "unbroken", 4).returncode == 0 and run(out, 2).returncode == 0
     # The disk fills after every check of its free space, so that a write itself fails.
-    name = {"spill": "prepare", "save": "save", "export": "export"}[during]
-    call, usage = getattr(og, name), shutil.disk_usage
+    owner, name = {"spill": (og, "prepare"), "save": (og, "save"), "export": (job, "export_tuned")}[during]
+    call, usage = getattr(owner, name), shutil.disk_usage
 
     def filling(*args, **options):
         roomy = usage(small)
@@ -174,9 +175,9 @@ def _full_disk(folder, during):
             os.posix_fallocate(ballast.fileno(), 0, roomy.free - 16384)
         return call(*args, **options)
 
-    setattr(og, name, filling)
+    setattr(owner, name, filling)
     failed = run(out, 4)
-    setattr(og, name, call)
+    setattr(owner, name, call)
     errors = [line for line in failed.stderr.splitlines() if "warning" not in line]
     assert failed.returncode == 1 and len(errors) == 1, failed.stderr
     assert str(small) in errors[0] and os.strerror(errno.ENOSPC) in errors[0], errors

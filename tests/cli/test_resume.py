@@ -246,10 +246,10 @@ def test_with_no_flag_the_clock_saves_and_a_failure_to_does_not_end_the_run(plac
     monkeypatch.setattr(checkpoints, "_MOST_SHARE_OF_TIME", float("inf"))
     real = checkpoints.og.save
 
-    def save(path, *args):
+    def save(path, *args, **options):
         if path.name == "step-000005":
             raise DiskError("No space left.")
-        real(path, *args)
+        real(path, *args, **options)
 
     monkeypatch.setattr("outgrow.save", save)
     finetune(place, f"{FLAGS} --keep-checkpoints 3")

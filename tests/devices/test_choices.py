@@ -1,5 +1,6 @@
 """The choices between kernels: by instruction set, by a race on an idle machine, or as a checkpoint says."""
 
+import gc
 import json
 import os
 import subprocess
@@ -27,6 +28,7 @@ def as_a_new_process():
 @pytest.fixture(autouse=True)
 def machine(monkeypatch, tmp_path):
     """An idle one, whose instruction set settles nothing. Tests may edit its capabilities."""
+    gc.collect()  # an earlier test's model would make choices of its own as it dies
     capabilities = {"avx512_bf16": True}
     monkeypatch.setattr(timing, "cpu_capabilities", lambda: capabilities)
     monkeypatch.setattr(system.CpuLoad, "has_crowded", lambda *_: False)
@@ -74,6 +76,7 @@ def test_the_precision_follows_the_first_measurement(speedup, slow, fastest, mon
 
 
 def test_only_hardware_is_measured(monkeypatch, tmp_path):
+    monkeypatch.setattr(matmul, "takes", lambda *_: False)  # in case a model is still alive, with its fp32 product
     assert [upcast.speed_against_fp32(BF16)] == kept(tmp_path)
     monkeypatch.setattr(upcast, "_race", pytest.fail)
     assert upcast.is_slow(torch.float16)

@@ -1,5 +1,6 @@
 """A step over many tensors runs no Python for each, whichever of them have gradients."""
 
+import os
 import sys
 
 import pytest
@@ -52,6 +53,6 @@ def test_a_changing_set_of_gradients_calls_no_function_of_ours_for_each_tensor()
             optimizer.step()
         finally:
             sys.setprofile(None)
-        return sum(file.startswith(og.__path__[0]) for file in files)
+        return sum(file.startswith(os.path.dirname(og.__file__)) for file in files)
 
     assert 0 < calls(200) <= calls(20)
