@@ -16,7 +16,7 @@ from outgrow.llm.forecast.costs import Passes
 from outgrow.llm.forecast.speeds import SpeedMeter, Speeds
 from outgrow.llm.forecast.wear import count_saves
 from outgrow.llm.forecast.workload import Lengths, trace_workload
-from outgrow.llm.models.trainable import TrainableModel
+from outgrow.llm.models.trainable import TrainableModel, prepare_options
 from outgrow.llm.options import JobOptions
 from outgrow.memory import spill_folder
 from outgrow.planning.inputs import agreed
@@ -57,7 +57,7 @@ def agreed_plan(
             disk=options.disk,
             mesh=og.Mesh({"dp": group.size // options.tp, "tp": options.tp}),
             weights=weights,
-            **trainable.settings,
+            **prepare_options(options),
         )
     plan = agreed(plan)
     with group.together():

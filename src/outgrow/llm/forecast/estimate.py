@@ -9,6 +9,7 @@ from outgrow.llm.forecast.choice import JobPlan, choose, job_plan
 from outgrow.llm.forecast.costs import StepTime
 from outgrow.llm.forecast.specs import ClusterSpec, JobSpec
 from outgrow.llm.forecast.wear import Wear, count_saves
+from outgrow.llm.models.trainable import prepare_options
 from outgrow.llm.options import JobOptions
 from outgrow.memory import format_size
 from outgrow.planning.inputs import imagine
@@ -64,7 +65,7 @@ def estimate_job(options: JobOptions, spec: JobSpec, cluster: ClusterSpec) -> Es
             dp_size=cluster.ranks // options.tp,
             tp_size=options.tp,
         )
-        settings = Options.parse(trainable.settings | needs.prepare_options(options) | settled)
+        settings = Options.parse(prepare_options(options) | settled)
         return imagine(trainable.model, trainable.optimizer, settings, machine, file_dtypes, file_codecs)
 
     plan = plan_within(memory.machine_bytes, cluster.device_memory_bytes)

@@ -76,19 +76,6 @@ def device_memory(options: JobOptions, device: torch.device) -> int | None:
     return given
 
 
-def prepare_options(options: JobOptions) -> dict[str, Any]:
-    """The options of `og.prepare` that follow from the flags alone."""
-    return {
-        "precision": options.precision,
-        "master_bits": options.master_bits,
-        "quantize": options.quantize,
-        "activations": options.activations,
-        "max_grad_norm": options.max_grad_norm or None,
-        "zero": options.zero if options.zero == "auto" else int(options.zero),
-        "tensor_parallel": "auto" if options.tp > 1 else None,
-    }
-
-
 def least_device_bytes(job: JobPlan) -> int:
     """The allocator's slack and the slabs grow with the budget, by an eighth of it at most."""
     return 0 if job.size.device is None else math.ceil(job.size.device.least_bytes * 8 / 7 / MIB) * MIB

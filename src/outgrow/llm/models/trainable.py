@@ -24,8 +24,20 @@ class TrainableModel:
     loss: CausalLoss
     optimizer: Any
     """The run sets its rate before every step."""
-    settings: dict[str, Any]
-    """For `og.prepare`: those that follow from the flags alone."""
+
+
+def prepare_options(options: JobOptions) -> dict[str, Any]:
+    """The options of `og.prepare` that follow from the flags alone."""
+    return {
+        "precision": options.precision,
+        "master_bits": options.master_bits,
+        "quantize": options.quantize,
+        "weights_in_place": True,
+        "activations": options.activations,
+        "max_grad_norm": options.max_grad_norm or None,
+        "zero": options.zero if options.zero == "auto" else int(options.zero),
+        "tensor_parallel": "auto" if options.tp > 1 else None,
+    }
 
 
 def empty_trainable_model(
@@ -49,16 +61,6 @@ def empty_trainable_model(
         model=model,
         loss=CausalLoss(body),  # Adapters are put into the body itself.
         optimizer=og.optim.AdamW(groups, state_bits=options.state_bits),
-        settings={
-            "precision": options.precision,
-            "master_bits": options.master_bits,
-            "quantize": options.quantize,
-            "weights_in_place": True,
-            "activations": options.activations,
-            "max_grad_norm": options.max_grad_norm or None,
-            "zero": options.zero if options.zero == "auto" else int(options.zero),
-            "tensor_parallel": "auto" if options.tp > 1 else None,
-        },
     )
 
 

@@ -184,10 +184,9 @@ def _with_task_defaults(options: JobOptions, name: TaskName) -> JobOptions:
 
 
 def _plan(inputs: Inputs, memory: needs.Memory, earlier: Choices | None) -> JobPlan:
-    options, trainable = inputs.options, inputs.trainable
+    options = inputs.options
     if earlier and options.precision == "auto":
         options = replace(options, precision=earlier.precision)
-        trainable = replace(trainable, settings=trainable.settings | {"precision": earlier.precision})
     corpus = inputs.corpus
     lengths = Lengths(longest=corpus.longest, mean=corpus.mean_length, per_row=2 if corpus.training.holds_pairs else 1)
     rows = earlier.rows if earlier else None
@@ -195,7 +194,7 @@ def _plan(inputs: Inputs, memory: needs.Memory, earlier: Choices | None) -> JobP
         options,
         inputs.group,
         memory,
-        trainable,
+        inputs.trainable,
         lengths,
         device=inputs.device,
         weights=inputs.weights,
