@@ -1,9 +1,10 @@
 """Runs micro-batches through a model in lock-step, so that each weight is fetched once for all of them.
 
-Each micro-batch runs the user's code in a greenlet of its own, and stops in front of every *stop*: a repeated block,
-or a part of one where the block would not fit in the store's cache. When all have stopped, those at the earliest stop
-take their turns at it. One backward pass over the sum of their losses then keeps the same order by itself, since
-autograd runs the newest nodes first.
+Each micro-batch runs the user's code in a greenlet of its own: a call stack that can be suspended anywhere. It waits in
+front of every *stop*, which is a repeated block of the model, or a part of one where the block would not fit in the
+memory that the store has for weights (its *cache*). When all are waiting, those at the earliest stop take their turns
+at it. One backward pass over the sum of their losses then keeps the same order by itself, since autograd runs the
+newest nodes first.
 
 A linear layer, an embedding or a loss whose weight is too large to stay cached takes no turns. It runs once, on the
 rows of all micro-batches together.
@@ -143,7 +144,7 @@ class _Rows:
 
 
 class MicroBatch:
-    """One call of `compute_loss`, which can be suspended."""
+    """One call of `compute_loss`, which can be suspended. It is also the `RowBatcher` of the layers that it calls."""
 
     def __init__(self, wave: Wave, index: int, compute_loss: Callable[[], Tensor], stream: RandomStream) -> None:
         self.wave = wave
@@ -151,7 +152,8 @@ class MicroBatch:
         self.loss: Tensor | None = None
         self.waiting_bytes = 0  # about the size of its input to the first stop
         self.waits_for: Hashable = None
-        self.rank: tuple[int, float] = (0, -1)  # of what it waits for; the lowest goes first
+        # How often it has passed what it waits for, and where that lies in the model. The lowest goes first.
+        self.progress: tuple[int, float] = (0, -1)
         self.rows: _Rows | None = None
         self._visits: Counter[Hashable] = Counter()
         self._stream = stream
@@ -197,8 +199,9 @@ class MicroBatch:
         return stop.name if wave.recomputes and not stop.is_leaf and module not in wave.route.kept else None
 
     def _wait(self, key: Hashable, position: float) -> None:
+        """Hands control to the wave, which resumes together all micro-batches that wait for `key`."""
         self.waits_for = key
-        self.rank = (self._visits[key], position)
+        self.progress = (self._visits[key], position)
         self._visits[key] += 1
         assert self._greenlet.parent is not None
         self._greenlet.parent.switch()
@@ -212,7 +215,7 @@ class MicroBatch:
     def run(self, key: Hashable, function: RowFunction, rows: Sequence[Tensor], row_bytes: int) -> Tensor:
         own = self.rows = _Rows(rows, len(rows[0]) * row_bytes + sum(operand.nbytes for operand in rows))
         kinds = tuple((operand.dtype, operand.shape[1:], operand.requires_grad) for operand in rows)
-        self._wait((key, kinds, torch.is_grad_enabled()), self.rank[1] + 0.5)
+        self._wait((key, kinds, torch.is_grad_enabled()), self.progress[1] + 0.5)
         self.rows = None
         partners = own.partners
         own.partners = []
@@ -284,7 +287,7 @@ class Wave:
     def run(self) -> None:
         """Runs all micro-batches to their losses."""
         while waiting := [batch for batch in self.batches if not batch.finished]:
-            key = min(waiting, key=lambda batch: batch.rank).waits_for
+            key = min(waiting, key=lambda batch: batch.progress).waits_for
             group = [batch for batch in waiting if batch.waits_for == key]
             self._choose_partners([batch.rows for batch in group if batch.rows is not None])
             lookahead = self.route.lookahead(key, len(group))

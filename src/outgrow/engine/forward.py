@@ -69,9 +69,9 @@ class ForwardContext:
         self.tiles = activations in ("spill", "recompute") or (activations == "auto" and store.spills)
         self._patches = patches
         self._saved = ActivationStore(store)
-        self._stepped = False
-        self._storing = False
-        self._promotes = False
+        self._stepped = False  # whether an optimizer has stepped since the last call
+        self._storing = False  # whether the last call sent its saved activations to the store
+        self._promotes = False  # whether a 16-bit call has ever had inputs of another floating dtype
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ForwardContext:
         patches = copy.deepcopy(self._patches, memo)
@@ -180,7 +180,7 @@ class _Forward(StandIn):
         self.block_name = block_name  # None unless it is recomputed
         self.has_experts = is_stack_of_experts(module) and self._runs_own_code
         self.key = new_key()
-        self._was_outermost = False
+        self._was_outermost = False  # in its last call, which a checkpoint may repeat in backward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
         twin = memo[id(self)] = object.__new__(_Forward)
@@ -198,6 +198,7 @@ class _Forward(StandIn):
         return self.context.run(self, args, kwargs)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Waits for the micro-batch's turn, if it takes turns. Then runs the module in tiles, recomputed or whole."""
         store = self.context.store
         block_name = self.block_name
         if not _in_tile.get() and (batch := running_micro_batch(store)) is not None:

@@ -64,7 +64,7 @@ class Store:
         self.budget: Budget | None = None
         self.cache_bytes = cache_bytes
         self.has_evicted = False
-        self._home: Tier = "host" if self.device.type == "cpu" else "device"
+        self._compute_tier: Tier = "host" if self.device.type == "cpu" else "device"
         self._trace = AccessTrace()
         self._resident: Queue[StoreBlock] = Queue()
         self._spilled: Queue[StoreBlock] = Queue()
@@ -367,7 +367,7 @@ class Store:
         self._held_bytes += buffer.nbytes
         self._most_held_bytes = max(self._most_held_bytes, self._held_bytes)
         self._spilled.discard(block)
-        self._count(block, self._home)
+        self._count(block, self._compute_tier)
 
     def _detach(self, block: StoreBlock, residency: Residency) -> None:
         if block.buffer is not None:

@@ -1,8 +1,9 @@
 """`optimizer.accumulate`: the gradients of several micro-batches, for which a model that spills is streamed once.
 
 The micro-batches go through the model in *waves*, as many in each as memory has room for while they wait between
-blocks. Within a wave they take turns (`activations/turns.py`), and one backward pass serves all. A model that fits,
-or one for which turns would not give the same numbers (`activations/hazards.py`), runs them one after another.
+blocks. Within a wave they take turns (`activations/turns.py`), and one backward pass serves all. A *hazard* is a reason
+why turns would give other numbers (`activations/hazards.py`). A model with one, or a model that fits, runs them in the
+*plain order*: forward and backward for one micro-batch after another.
 """
 
 from __future__ import annotations
@@ -107,6 +108,7 @@ class _AccumulateCall:
         self._dropped_nodes = range(0)  # the autograd nodes of a wave that was given up
 
     def run(self) -> list[Tensor]:
+        """Runs every micro-batch, in waves where it can. Returns their losses."""
         limits, alone = self._agree()
         if len(self._batches) < 2:  # one batch draws what it would in the plain order
             for number in range(len(self._batches)):

@@ -4,8 +4,8 @@
 the scale out of the gradient as it reaches its leaf. With weights, `.grad` is the weighted mean of the calls so far:
 the hook gives the new gradient its share, and what was there is scaled down to the rest.
 
-One loss may reach several prepared models, and tensors of none. A pass finds them in its own graph, so it never
-touches a model that another thread trains.
+One loss may reach several prepared models, and leaves that belong to none, which are called *guests* here. A pass finds
+them in its own graph, so it never touches a model that another thread trains.
 """
 
 from __future__ import annotations
@@ -129,6 +129,7 @@ class ModelBackward:
         self.guarded.clear()
 
     def backward(self, caller: Accumulation, loss: Tensor, weight: float | None, retain_graph: bool) -> None:
+        """`optimizer.backward`, for the optimizer of `caller`. With no scale and no weight it is `loss.backward()`."""
         self._overflows.clear()
         self._check_weight(weight)
         if weight == 0 and self.parallel is None:  # a batch with nothing to learn from, whose mean loss is usually NaN
@@ -156,6 +157,7 @@ class ModelBackward:
             each.has_unweighted = weight is None
 
     def notice_zero_grad(self) -> None:
+        """Forgets the weights of earlier calls whose gradients have been cleared behind the optimizer's back."""
         cleared = [each for each in self.accumulations if each.is_cleared()]
         # An optimizer that no call has reached has no gradients either, but its calls count while the others' do.
         if len(cleared) == len(self.accumulations) or any(each.reached for each in cleared):
