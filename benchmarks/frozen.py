@@ -1,6 +1,6 @@
 """LoRA on large frozen bases: bytes written and read, the share of the matmul bound, and QLoRA beside peft.
 
-`llama` and `gpt-oss` write random weights in the published shapes of Llama 3 8B (16 GB) and gpt-oss-20b in MXFP4
+All but `qlora` write random weights in the published shape of Llama 3 8B (16 GB), or of gpt-oss-20b in MXFP4
 (14 GB). `qlora` tunes a real model. Each run is a process of its own, and its first step is not timed. Linux only.
 
 To run it small: --layers 1 --vocab 2048 --tokens 128 --seq-len 64 --model HuggingFaceTB/SmolLM2-135M
@@ -30,6 +30,8 @@ from outgrow.kernels.matmul import addmm_
 from outgrow.memory import GIB, parse_size
 
 RANK = 16
+# Drawing billions of values takes minutes, so this many are repeated. The number is prime, so that no two rows agree.
+POOL = 1_000_003
 LLAMA_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -73,6 +75,7 @@ def write_model(config, folder):
         config.quantization_config = {"quant_method": "mxfp4"}
     config.save_pretrained(folder)
     torch.manual_seed(0)
+    pool = torch.empty(POOL, dtype=torch.bfloat16).normal_(std=0.02)
     index = {}
     for number, (name, parameter) in enumerate(model.named_parameters()):
         if parameter.dim() == 3:
@@ -81,8 +84,8 @@ def write_model(config, folder):
             scales = torch.full(blocks.shape[:-1], 120, dtype=torch.uint8)
             tensors = {f"{name}_blocks": blocks, f"{name}_scales": scales}
         else:
-            values = torch.empty(parameter.shape, dtype=torch.bfloat16)
-            tensors = {name: values.fill_(1) if "norm" in name else values.normal_(std=0.02)}
+            values = pool.repeat(math.ceil(parameter.numel() / POOL))[: parameter.numel()].view(parameter.shape)
+            tensors = {name: values.fill_(1) if "norm" in name else values}
         save_file(tensors, folder / f"{number}.safetensors")
         index |= dict.fromkeys(tensors, f"{number}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
@@ -106,6 +109,7 @@ def matmul_bound():
 def run_process(name, tokens, *words):
     command = [sys.executable, "-m", "benchmarks.frozen", *map(str, words)]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    print(name, printed, sep="\n", file=sys.stderr, flush=True)
     *steps, end = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
     return Run(name, tokens, steps, end)
 
@@ -125,19 +129,31 @@ def shaped(args, family, sizes):
     return transformers.AutoConfig.for_model(family, **sizes, pad_token_id=None, bos_token_id=1, eos_token_id=2)
 
 
-def llama(args, folder):
+def write_llama(args, folder):
+    """The bytes of its weights, and a file of rows for it."""
     config = shaped(args, "llama", LLAMA_8B)
-    model = folder / "model"
-    weight_bytes = write_model(config, model)
-    rows = random_rows(args, config.vocab_size, args.tokens, folder / "rows.jsonl")
-    few = max(args.seq_len, args.tokens // 4)
+    weight_bytes = write_model(config, folder / "model")
+    return weight_bytes, random_rows(args, config.vocab_size, args.tokens, folder / "rows.jsonl")
+
+
+def llama_writes(args, folder):
+    _, rows = write_llama(args, folder)
+    tokens = max(args.seq_len, args.tokens // 4)
     flags = ["--memory", "2GiB", "--disk-writes", "8GiB"]
-    short = finetune(f"Llama 8B, {few:,} tokens", args, model, rows, few, *flags)
+    run = finetune(f"Llama 8B, {tokens:,} tokens", args, folder / "model", rows, tokens, *flags)
+    print(f"{run.name}: {run.flops / matmul_bound():.0%} of the matmul bound")
+    return [run], [
+        Target(f"{run.name}: bytes written", "8 GiB", run.end["written"] / (8 * GIB), 1, at_most=True),
+        Target(f"{run.name}: peak", "2 GiB", run.end["peak"] / (2 * GIB), 1, at_most=True),
+    ]
+
+
+def llama(args, folder):
+    weight_bytes, rows = write_llama(args, folder)
+    model = folder / "model"
     long = finetune("Llama 8B", args, model, rows, args.tokens, "--memory", "2GiB")
     nf4 = finetune("Llama 8B in NF4", args, model, rows, args.tokens, "--memory", "8GiB", "--quantize", "nf4")
-    return [short, long, nf4], [
-        Target(f"{short.name}: bytes written", "8 GiB", short.end["written"] / (8 * GIB), 1, at_most=True),
-        Target(f"{short.name}: peak", "2 GiB", short.end["peak"] / (2 * GIB), 1, at_most=True),
+    return [long, nf4], [
         Target(f"{long.name}: FLOP/s", "matmul bound", long.flops / matmul_bound(), 0.75),
         Target(f"{long.name}: peak", "2 GiB", long.end["peak"] / (2 * GIB), 1, at_most=True),
         Target(f"{nf4.name}: read a step", "the files", nf4.per_step("read") / weight_bytes, 0.001, at_most=True),
@@ -233,7 +249,7 @@ def _peer(name, rows, batch_size, precision):
 
 
 def main():
-    cases = {"llama": llama, "gpt-oss": gpt_oss, "qlora": qlora}
+    cases = {"llama-writes": llama_writes, "llama": llama, "gpt-oss": gpt_oss, "qlora": qlora}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--layers", type=int, help="instead of the published number")
