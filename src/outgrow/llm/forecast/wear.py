@@ -10,6 +10,9 @@ from outgrow.memory import format_size, parse_size
 USUAL_STEPS = 1000
 """What a run of unknown length is taken to have."""
 
+# A forecast of writes may be this much too low, so a plan leaves that much of the limit unused.
+_FORECAST_ERROR = 0.15
+
 
 @dataclass(frozen=True, kw_only=True)
 class Wear:
@@ -24,6 +27,11 @@ class Wear:
     @property
     def limit_bytes(self) -> int:
         return parse_size(self.options.disk_writes, "--disk-writes")
+
+    @property
+    def aim_bytes(self) -> int:
+        """The most that a plan's forecast should come to, if the run is to keep to the limit."""
+        return int(self.limit_bytes / (1 + _FORECAST_ERROR))
 
     def run_bytes(self, size: Footprint, time: StepTime | None) -> int:
         """Loading, the steps, the checkpoints and the export. A step that spills nothing needs no `time`."""
