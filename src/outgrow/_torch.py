@@ -40,7 +40,7 @@ else:
     OpOverload = find("torch._ops:OpOverload")
     OpOverloadPacket = find("torch._ops:OpOverloadPacket")
     TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
-    HashStore = find("torch.distributed:HashStore")
+    HashStore = getattr(torch.distributed, "HashStore", None)  # PyTorch for Windows has none
     PrefixStore = find("torch.distributed:PrefixStore")
     Store = find("torch.distributed:Store")
     TCPStore = find("torch.distributed:TCPStore")
@@ -114,9 +114,18 @@ get_default_store = find("torch.distributed.distributed_c10d:_get_default_store"
 new_process_group_helper = find("torch.distributed.distributed_c10d:_new_process_group_helper")
 distributed_world = find("torch.distributed.distributed_c10d:_world")
 set_pg_timeout = find("torch.distributed.distributed_c10d:_set_pg_timeout")
+# The older names are deprecated where the newer ones exist.
+all_gather_single = getattr(torch.distributed, "all_gather_single", None) or find(
+    "torch.distributed:all_gather_into_tensor"
+)
+reduce_scatter_single = getattr(torch.distributed, "reduce_scatter_single", None) or find(
+    "torch.distributed:reduce_scatter_tensor"
+)
 
 # Optimizers.
 foreach_mul = find("torch:_foreach_mul")
+foreach_copy_ = find("torch:_foreach_copy_")
+foreach_norm = find("torch:_foreach_norm")
 fused_adamw_ = find("torch:_fused_adamw_")
 fused_adam_ = find("torch:_fused_adam_")
 fused_sgd_ = find("torch:_fused_sgd_")

@@ -1,5 +1,7 @@
 """One contract for every transport. Each rank can work out every other's data, and so the right result."""
 
+import collections
+import contextlib
 import functools
 import gc
 import itertools
@@ -14,7 +16,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 import outgrow as og
-from outgrow import comm, system
+from outgrow import _torch, comm, system
 from outgrow.comm.route import Route
 from outgrow.errors import InputError
 from outgrow.kernels.library import available_isas
@@ -125,33 +127,100 @@ def test_collectives_of_any_group_size_dtype_and_stride(transport):
     run_over(transport, 4, _random_collectives, 40)
 
 
-def _by_the_gpu_route():
-    """The code for NCCL, with gloo under it and host tensors."""
+@functools.cache
+def _gloo_group(ranks, backend):
+    """Once a process, since PyTorch keeps a group's name after a test's world has ended."""
+    return comm.world.world().process_group(ranks, backend and "gloo")
+
+
+@contextlib.contextmanager
+def gpu_route():
+    """The code for NCCL, with gloo under it and host tensors. Yields the count of each of NCCL's calls."""
     transports = comm.world.world().transports
-    make_group, move, reduce = transports._group, Route.move, Route.reduce
+    calls = collections.Counter()
+
+    def counted(owner, name):
+        function = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
+
     with (
-        mock.patch.object(transports, "_group", lambda ranks, backend: make_group(ranks, backend and "gloo")),
-        mock.patch.object(Route, "move", lambda *args: move(*args[:-1], len(args[0]._ranks) > 1)),
-        mock.patch.object(Route, "reduce", lambda *args: reduce(*args[:-1], len(args[0]._ranks) > 1)),
+        mock.patch.object(transports, "_group", _gloo_group),
+        mock.patch.object(Route, "uses_nccl", lambda route, device: len(route._ranks) > 1),
+        counted(_torch, "all_gather_single"),
+        counted(_torch, "reduce_scatter_single"),
+        counted(dist, "batch_isend_irecv"),
     ):
+        yield calls
+
+
+def _by_the_gpu_route():
+    rng, random_data = random.Random(og.rank()), data
+
+    def summable_data(*args):  # whose sums are exact, in whatever order NCCL adds
+        values = random_data(*args)
+        return values.mul(64).round() if values.is_floating_point() else values
+
+    with gpu_route() as calls, mock.patch(f"{__name__}.data", summable_data):
         _random_collectives(8)
+        cases = itertools.product([(2, 0, 1), (1, 2)], FLOATS[::3], [(5003, 5003, 5003), (2800, 2700, 2688), (1, 1, 1)])
+        for seed, (ranks, dtype, numels) in enumerate(cases):
+            if og.rank() in ranks:
+                sizes = [numels[: len(ranks)]] * len(ranks)
+                _check_each_collective(comm.communicator(ranks), rng, seed, sizes, dtype, "sum")
+        _reductions()
+        _in_place()
+        assert len(calls) == 3
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing is tested")
+def _kinds_of_nccl_calls():
+    group, kinds = comm.communicator(), []
+    with gpu_route() as calls:
+        for numels, dtype in (((9, 9, 8), torch.float32), ((9, 1, 0), torch.float32), ((9, 9, 9), torch.bfloat16)):
+            pieces = [torch.ones(numel, dtype=dtype) for numel in numels]
+            for collective in (group.all_gather, group.reduce_scatter):
+                collective(pieces, pieces[group.index])
+                kinds += calls
+                calls.clear()
+    return kinds
+
+
+def _launch_order():
+    group, values = comm.communicator(), torch.ones(30)
+    with gpu_route() as calls:
+        group.barrier()
+        if og.rank() == 0:
+            time.sleep(0.1)
+        work = group.all_reduce(values, wait=False)
+        assert calls == {"reduce_scatter_single": 1, "all_gather_single": 1}  # ahead of any of the program's own
+        work.wait()
+    assert (values == 3).all()
+
+
+on_a_stand_in = pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing is tested")
+
+
+@on_a_stand_in
 def test_the_gpu_route_on_a_stand_in():
     run_over(TRANSPORTS[-1], 3, _by_the_gpu_route)
 
 
+@on_a_stand_in
+def test_regular_shards_take_nccls_own_collectives():
+    gather, scatter, pairs = "all_gather_single", "reduce_scatter_single", "batch_isend_irecv"
+    assert run_over("gloo", 3, _kinds_of_nccl_calls) == [[gather, scatter, pairs, pairs, gather, pairs]] * 3
+
+
+@on_a_stand_in
+def test_nccl_is_launched_in_the_order_of_the_program():
+    run_over("gloo", 3, _launch_order)
+
+
 def _diverge_before_nccl():
-    group, reduce = comm.communicator(), Route.reduce
-    with (
-        mock.patch.object(
-            comm.world.world().transports, "nccl", side_effect=AssertionError("it would wait for rank 0")
-        ),
-        mock.patch.object(Route, "reduce", lambda *args: reduce(*args[:-1], True)),
-        pytest.raises(og.RankError, match="different collectives"),
-    ):
-        group.all_reduce(torch.ones(2)) if og.rank() else group.barrier()
+    group, transports = comm.communicator(), comm.world.world().transports
+    with gpu_route(), mock.patch.object(transports, "nccl", side_effect=AssertionError("it would wait for rank 0")):
+        for call in (group.all_reduce, lambda values: group.all_reduce(values, "max"), group.all_gather):
+            with pytest.raises(og.RankError, match="different collectives"):
+                call(torch.ones(2)) if og.rank() else group.barrier()
 
 
 def test_calls_are_compared_before_nccl_is_set_up():

@@ -30,6 +30,7 @@ class Communicator:
     A *bucket* is a tensor or a list of tensors, taken end to end in row-major order; sender and receiver may cut the
     same bytes differently. Results go straight into the caller's tensors, outside autograd. Reductions run from the
     first rank to the last, in fp32 for 16-bit values, and give the same bits on every rank and by every transport.
+    Only NCCL's own sums, of fp32 and fp64, have another order.
 
     The ranks compare each call, with its `tag`, before they use any payload, and all raise `RankError` if they differ.
     With `wait=False` a call may return early; wait on its `Work` before touching the tensors.
@@ -73,7 +74,12 @@ class Communicator:
         incoming = self._per_rank("all_gather", pieces)
         own = incoming[self.index] if mine is None else _bucket("all_gather", mine)
         what = f"all_gather of {[*map(count_bytes, incoming)]} bytes{_of(incoming)}"
-        return self._move(what, [own] * self.size, incoming, tag, wait)
+        self._check_own_room(what, own, incoming[self.index])
+
+        def job(call: bytes, nccl: bool) -> None:
+            self._route.gather(call, own, incoming, nccl)
+
+        return self._start(what, job, [own, *incoming], count_bytes(own) * (self.size - 1), tag, wait)
 
     def broadcast(self, bucket: Bucket, src: int, *, tag: str = "", wait: bool = True) -> Work:
         """Give every rank the values of rank `src`, which is a rank of the world, not a position."""
@@ -134,7 +140,7 @@ class Communicator:
                 windows = (stream.window(start * dtype.itemsize, length * dtype.itemsize) for start, length in spans)
                 parts = [[view.view(dtype) for view in window] for window in windows]
                 self._route.reduce(call, parts, parts[self.index], op, dtype, False, nccl)
-                self._route.move(call, [parts[self.index]] * count, parts, nccl)
+                self._route.gather(call, parts[self.index], parts, nccl)
                 stream.write_back()
 
         sent = nbytes + (count - 2) * spans[self.index][1] * dtype.itemsize
@@ -168,14 +174,18 @@ class Communicator:
     def _move(
         self, what: str, sends: list[Tensors], receives: list[Tensors], tag: str, wait: bool, counted: bool = True
     ) -> Work:
+        self._check_own_room(what, sends[self.index], receives[self.index])
         sizes = [*map(count_bytes, sends)]
-        if sizes[self.index] != (room := count_bytes(receives[self.index])):
-            raise InputError(f"{what}: this rank gives itself {sizes[self.index]} bytes, but has room for {room}.")
 
         def job(call: bytes, nccl: bool) -> None:
             self._route.move(call, sends, receives, nccl)
 
-        return self._start(what, job, sends + receives, (sum(sizes) - room) * counted, tag, wait)
+        return self._start(what, job, sends + receives, (sum(sizes) - sizes[self.index]) * counted, tag, wait)
+
+    @staticmethod
+    def _check_own_room(what: str, given: Tensors, target: Tensors) -> None:
+        if (nbytes := count_bytes(given)) != (room := count_bytes(target)):
+            raise InputError(f"{what}: this rank gives itself {nbytes} bytes, but has room for {room}.")
 
     def _start(
         self, what: str, job: Callable[[bytes, bool], None], buckets: list[Tensors], sent: int, tag: str, wait: bool
@@ -187,7 +197,7 @@ class Communicator:
                 "Give it plain tensors, and leave collectives to the rank itself."
             )
         device = next((tensors[0].device for tensors in buckets if tensors and not tensors[0].is_cpu), CPU)
-        nccl = device is not CPU and self._route.has_nccl
+        nccl = self._route.uses_nccl(device)
         text = f"{tag}: {what}" if tag else what
         call = encode_call(self._key, f"{text}{self._among}{' on the GPU' if nccl else ''}")
 
@@ -209,6 +219,10 @@ class Communicator:
         work = transports.thread.run(guarded, inline=self._route.local and device is CPU, device=device)
         if wait:
             work.wait()
+        elif nccl:
+            # NCCL can deadlock unless all ranks launch the kernels of all groups in one order. The program's own
+            # collectives must therefore not overtake this one. Only the launch is awaited: the transfer still overlaps.
+            work.wait_until_launched()
         return work
 
 

@@ -3,6 +3,9 @@
 Every collective is one of two things: streams of bytes swapped between pairs (`move`), or such streams reduced in the
 order of the ranks (`reduce`). So the results have the same bits by any transport. Both begin by comparing the ranks'
 descriptions of the *call*. A peer is *near* if it shares memory with this rank, and else *far*.
+
+Between GPUs, gathers and sums of *regular* pieces, which are about equal, are NCCL's own collectives instead. Those
+follow the machine's links, and add in an order of their own.
 """
 
 from __future__ import annotations
@@ -14,11 +17,14 @@ import torch
 
 from outgrow.comm.failure import Diverged, wrong_size
 from outgrow.comm.streams import ByteStream, Op, Tensors, combine, copy_bytes, count_bytes, streams_of
-from outgrow.comm.transports import CPU, TorchTransport, Transports, fits_in_handshake
+from outgrow.comm.transports import CPU, NcclTransport, TorchTransport, Transports, fits_in_handshake
 
 # Outside shared memory, one round takes at most this much from all ranks together, which bounds the temporaries.
 STAGE_BYTES = 8 << 20
 GPU_STAGE_BYTES = 64 << 20
+_MOST_PADDING = 1 / 4  # of the payload, to make pieces equal
+# NCCL would round a sum of 16-bit values at each rank. Sent in pairs they take as few bytes, and are added in fp32.
+_SUMMED_BY_NCCL = (torch.float32, torch.float64)
 
 
 class Route:
@@ -38,8 +44,11 @@ class Route:
     def transports(self) -> tuple[str, ...]:
         return tuple(name for name, peers in (("shared memory", self._near), ("gloo", self._far)) if peers)
 
+    def uses_nccl(self, device: torch.device) -> bool:
+        return device.type != "cpu" and self._has_nccl
+
     @cached_property
-    def has_nccl(self) -> bool:
+    def _has_nccl(self) -> bool:
         return len(self._ranks) > 1 and self._transports.can_use_nccl(self._ranks)
 
     @cached_property
@@ -47,7 +56,7 @@ class Route:
         return self._transports.gloo(self._ranks)
 
     @cached_property
-    def _nccl(self) -> TorchTransport:
+    def _nccl(self) -> NcclTransport:
         return self._transports.nccl(self._ranks)
 
     def move(self, call: bytes, sends: Sequence[Tensors], receives: Sequence[Tensors], nccl: bool) -> None:
@@ -55,12 +64,24 @@ class Route:
             sends, receives = self._agree(call, list(sends), list(receives), nccl)
         self._swap(call, sends, receives, nccl)
 
+    def gather(self, call: bytes, mine: Tensors, pieces: Sequence[Tensors], nccl: bool) -> None:
+        sends = [mine] * len(pieces)
+        if nccl and _are_regular(pieces):
+            self._agree(call, sends, list(pieces), nccl)
+            self._nccl.all_gather(mine, pieces, self._message_bytes(nccl))
+        else:
+            self.move(call, sends, pieces, nccl)
+
     def reduce(
         self, call: bytes, terms: Sequence[Tensors], out: Tensors, op: Op, dtype: torch.dtype, add: bool, nccl: bool
     ) -> None:
         shared = self._transports.shared
         if shared and self._near and self.local and not nccl and shared.can_reduce(dtype):
             shared.reduce(call, self._ranks, terms, out, op, dtype, add, self._transports.timeout)
+            return
+        if nccl and op == "sum" and dtype in _SUMMED_BY_NCCL and _are_regular(terms):
+            self._agree(call, list(terms), [out] * len(terms), nccl)
+            self._nccl.reduce_scatter(terms, out, dtype, add, self._message_bytes(nccl))
             return
         sizes = [*map(count_bytes, terms)]
         device = out[0].device if out and len(sizes) == 1 else CPU
@@ -139,3 +160,9 @@ class Route:
         self, positions: list[int], sends: Sequence[Tensors], receives: Sequence[Tensors]
     ) -> tuple[list[int], list[Tensors], list[Tensors]]:
         return [self._ranks[i] for i in positions], [sends[i] for i in positions], [receives[i] for i in positions]
+
+
+def _are_regular(buckets: Sequence[Tensors]) -> bool:
+    """The sizes are part of the call, so all ranks that agree on that answer alike."""
+    sizes = [*map(count_bytes, buckets)]
+    return 0 < max(sizes) * len(sizes) <= (1 + _MOST_PADDING) * sum(sizes)

@@ -28,6 +28,11 @@ class Work:
         if self._future is not None:
             self._future.result().precede_compute()
 
+    def wait_until_launched(self) -> None:
+        """Block until all of its kernels are queued on the GPU. No stream waits, and an error is left for `wait`."""
+        if self._future is not None:
+            self._future.exception()
+
 
 _DONE = Work()
 

@@ -1,8 +1,8 @@
 """The transports that carry bytes between ranks, and the choice of one for each pair.
 
-Shared memory, in `shared.py`, serves the ranks of one host. `TorchTransport` serves the rest through gloo, and GPUs
-through NCCL. Each rank publishes where it is in the job's key-value store, and a pair settles its transport when it
-first needs one. Nothing involves the whole world, so any group can form while the other ranks do something else.
+Shared memory, in `shared.py`, serves the ranks of one host. `TorchTransport` serves the rest through gloo, and
+`NcclTransport` GPUs. Each rank publishes where it is in the job's key-value store, and a pair settles its transport
+when it first needs one. Nothing involves the whole world, so any group can form while other ranks do something else.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import os
 import struct
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from outgrow import devices, system
+from outgrow import _torch, devices, system
 from outgrow._torch import Store
 from outgrow.comm.failure import CALL_BYTES, RankError, first_failure, readable, too_late
 from outgrow.comm.shared import SharedMemory
@@ -29,8 +29,9 @@ from outgrow.comm.thread import CommThread
 
 CPU = torch.device("cpu")
 MakeGroup = Callable[[tuple[int, ...], str | None], dist.ProcessGroup]
-# A payload up to this size travels with the handshake, which saves a round trip.
-HANDSHAKE_BYTES = 128 << 10
+# A payload up to this size travels with the handshake, which saves a round trip. That needs gloo to accept a message
+# that is shorter than the buffer for it, as only its transport for Linux does.
+HANDSHAKE_BYTES = 128 << 10 if system.LINUX else 0
 _HEADER = struct.Struct(f"<{CALL_BYTES}sqq")
 # The default group is shared with the program, whose own sends and receives carry other tags.
 _TAG = 0x6F67
@@ -50,13 +51,9 @@ def fits_in_handshake(nbytes: int) -> bool:
 
 
 class TorchTransport:
-    """Moves streams of bytes between this rank and others of one process group.
+    """Moves streams of bytes between this rank and others of one process group."""
 
-    NCCL needs each round's transfers `batched`, or a send would wait for a receive that is queued behind it.
-    """
-
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, *, batched: bool = False) -> None:
-        self._batched = batched
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group: Any = group
         self._index = {rank: index for index, rank in enumerate(dist.get_process_group_ranks(group))}
         self.device = device
@@ -113,12 +110,6 @@ class TorchTransport:
             stream.write_back()
 
     def _post(self, call: bytes, sends: dict[int, Tensor], receives: dict[int, Tensor], timeout: float) -> None:
-        if self._batched:
-            ops = [dist.P2POp(dist.irecv, tensor, peer, self._group) for peer, tensor in receives.items()]
-            ops += [dist.P2POp(dist.isend, tensor, peer, self._group) for peer, tensor in sends.items()]
-            for work in dist.batch_isend_irecv(ops):
-                work.wait()
-            return
         deadline = time.monotonic() + timeout
         works = []
         peer = -1
@@ -137,6 +128,74 @@ class TorchTransport:
                 "Its own output says why.",
                 peer,
             ) from error
+
+
+class NcclTransport(TorchTransport):
+    """Between GPUs. Its calls queue kernels on the current stream, and every rank of the group must make them.
+
+    NCCL's collectives take one tensor with a row of equal length for each rank. So buckets pass through such a tensor,
+    `message_bytes` of each at a time, and a shorter bucket leaves the end of its row unused.
+    """
+
+    def all_gather(self, mine: Tensors, pieces: Sequence[Tensors], message_bytes: int) -> None:
+        own = ByteStream(mine, self.device)
+        streams = [ByteStream(tensors, self.device) for tensors in pieces]
+        for start, rows in self._stages(streams, message_bytes):
+            own_row = rows[self._group.rank()]
+            if views := own.window(start, message_bytes):
+                _torch.foreach_copy_(_cut_like(own_row, views), views)
+            _torch.all_gather_single(rows.view(-1), own_row, group=self._group)
+            views, in_rows = _beside_rows(streams, start, rows)
+            _torch.foreach_copy_(views, in_rows)
+        for stream in streams:
+            stream.write_back()
+
+    def reduce_scatter(
+        self, terms: Sequence[Tensors], out: Tensors, dtype: torch.dtype, accumulate: bool, message_bytes: int
+    ) -> None:
+        """Sums in `dtype`, which is also that of `out`."""
+        streams = [ByteStream(tensors, self.device) for tensors in terms]
+        result = ByteStream(out, self.device)
+        for start, rows in self._stages(streams, message_bytes):
+            views, in_rows = _beside_rows(streams, start, rows)
+            _torch.foreach_copy_(in_rows, views)
+            total = rows[self._group.rank()].view(dtype)
+            _torch.reduce_scatter_single(total, rows.view(-1).view(dtype), group=self._group)
+            if views := [view.view(dtype) for view in result.window(start, message_bytes)]:
+                (_torch.foreach_add_ if accumulate else _torch.foreach_copy_)(views, _cut_like(total, views))
+        result.write_back()
+
+    def _stages(self, streams: Sequence[ByteStream], message_bytes: int) -> Iterator[tuple[int, Tensor]]:
+        """For each round, where in the streams it starts, and memory for a row of each."""
+        longest = max(stream.nbytes for stream in streams)
+        memory = torch.empty(len(streams) * min(longest, message_bytes), dtype=torch.uint8, device=self.device)
+        for start in range(0, longest, message_bytes):
+            length = min(longest - start, message_bytes)
+            yield start, memory[: len(streams) * length].view(len(streams), length)
+
+    def _post(self, call: bytes, sends: dict[int, Tensor], receives: dict[int, Tensor], timeout: float) -> None:
+        # In one batch, or a send would wait for a receive that is queued behind it.
+        ops = [dist.P2POp(dist.irecv, tensor, peer, self._group) for peer, tensor in receives.items()]
+        ops += [dist.P2POp(dist.isend, tensor, peer, self._group) for peer, tensor in sends.items()]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+
+
+def _cut_like(row: Tensor, views: Tensors) -> list[Tensor]:
+    """The start of `row`, in parts of the lengths of `views`."""
+    lengths = [len(view) for view in views]
+    return list(row[: sum(lengths)].split(lengths))
+
+
+def _beside_rows(streams: Sequence[ByteStream], start: int, rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Views of each stream from `start` on, and the places in that stream's row that go with them."""
+    views: list[Tensor] = []
+    in_rows: list[Tensor] = []
+    for stream, row in zip(streams, rows, strict=True):
+        if window := stream.window(start, len(row)):
+            views += window
+            in_rows += _cut_like(row, window)
+    return views, in_rows
 
 
 class Transports:
@@ -201,11 +260,11 @@ class Transports:
         gpus = {self._address(peer)["gpu"] for peer in ranks}
         return None not in gpus and len(gpus) == len(ranks) and dist.is_nccl_available()
 
-    def nccl(self, ranks: tuple[int, ...]) -> TorchTransport:
+    def nccl(self, ranks: tuple[int, ...]) -> NcclTransport:
         group = self._group(ranks, "nccl")
         # The first operation sets NCCL up and needs every member, which a pairwise one would not bring.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-        return TorchTransport(group, self.device, batched=True)
+        return NcclTransport(group, self.device)
 
     def fail(self, error: RankError) -> RankError:
         """Give up on collectives for good, let the others know, and return the job's first cause of failure."""
