@@ -7,7 +7,15 @@ from torch.testing import assert_close
 from outgrow.optim import fused, pieces
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "low"),
+    [
+        (torch.float32, None),
+        (torch.bfloat16, torch.int16),
+        (torch.bfloat16, torch.float32),
+        (torch.float16, torch.float32),
+    ],
+)
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -18,14 +26,14 @@ from outgrow.optim import fused, pieces
         (torch.optim.Adam, {"amsgrad": True, "betas": (0.5, 0.6)}),
     ],
 )
-def test_fused_updates_match_torch_and_leave_gradients_alone(monkeypatch, kind, settings, dtype):
+def test_fused_updates_match_torch_and_leave_gradients_alone(monkeypatch, kind, settings, dtype, low):
     monkeypatch.setattr(fused, "_BATCH_NUMEL", 16)
     monkeypatch.setattr(fused.general, "update", lambda others, _: others and pytest.fail("a piece was not fused"))
     torch.manual_seed(0)
     wanted = [torch.randn(()), torch.randn(7, 5).T, torch.randn(3), torch.randn(0)]
     optimizer = kind(wanted, lr=0.1, weight_decay=0.5, **settings)
     algorithm = pieces.algorithm_for(optimizer)
-    snapshot, low = algorithm.settings(optimizer.param_groups[0]), pieces.master_dtype(dtype)
+    snapshot = algorithm.settings(optimizer.param_groups[0])
     ours = []
     for want in wanted:
         param, master = torch.empty_like(want, dtype=dtype), low and torch.empty_like(want, dtype=low)
@@ -42,3 +50,4 @@ def test_fused_updates_match_torch_and_leave_gradients_alone(monkeypatch, kind, 
     for piece, want in zip(ours, wanted, strict=True):
         pieces.join_master(piece.param, piece.master, got := torch.empty(want.shape))
         assert_close(got, want)
+        assert piece.param.equal(got.to(dtype))

@@ -5,8 +5,11 @@ up to each token's factor, so backward reads the weight only if the weight itsel
 
 That makes the logits twice. A weight that is in memory whole can be passed over many times, so there a few tokens at a
 time get all of their logits, and both gradients come from the forward pass.
+
+The labels are checked and searched on the host, so a GPU is waited for once a call, and not once a chunk.
 """
 
+import bisect
 import functools
 import math
 from collections.abc import Iterator
@@ -20,13 +23,13 @@ from outgrow.kernels.layers import exp_shifted_, softmax_chunk_
 from outgrow.memory import Store
 from outgrow.parallel import made_whole
 from outgrow.params import HALF, Gradient, Handle, LazyGrad, Plain, Slabs, gradient_dtype
-from outgrow.params.layers import add_product, matmul_dtype, matrix_slab, matrix_source
+from outgrow.params.layers import add_product, matmul_dtype, matrix_slab, matrix_source, upload_indices
 from outgrow.params.turns import batcher_for
 from outgrow.tensor import DTensor
 
 IGNORED = -100
 _CHUNK_NUMEL = 2 << 20  # stays in a CPU's cache
-_DEVICE_CHUNK_NUMEL = 32 << 20  # a GPU is waited for once a chunk
+_DEVICE_CHUNK_NUMEL = 32 << 20  # keeps a GPU busy while the next chunk is launched
 _FEWEST_COLUMNS = 256
 _MOST_TOKENS = 4096  # in one chunk of logits
 _ROWS_NUMEL = 16 << 20
@@ -65,12 +68,13 @@ def extended_cross_entropy(
     if labels.is_floating_point() or labels.dtype == torch.bool:
         raise InputError(f"{call}: labels are {labels.dtype}. Pass class indices as integers.")
     hidden, labels = made_whole((hidden, labels))
-    flat = labels.to(hidden.device, torch.int64).flatten()
+    flat = labels.to("cpu", torch.int64).flatten()
     counted = (flat != IGNORED).nonzero().squeeze(1)
     targets = flat[counted]
     if len(bad := targets[(targets < 0) | (targets >= len(weight))]):
         raise InputError(f"{call}: got label {int(bad[0])}. Labels are {IGNORED} or 0 to {len(weight) - 1}.")
-    rows = hidden.reshape(-1, hidden.shape[-1])[counted]
+    counted = upload_indices(counted, hidden.device)
+    rows = hidden.reshape(-1, hidden.shape[-1]).index_select(0, counted)
     ranks = None
     layout = weight.dist_layout if isinstance(weight, DTensor) and extension is None else None
     if isinstance(weight, DTensor) and layout is not None and set(layout.shard) == {0} and not layout.partial:
@@ -90,6 +94,7 @@ def extended_cross_entropy(
         and extension is None
         and _fits_whole(weight, rows)
     ):
+        targets = upload_indices(targets, rows.device)
         total: torch.Tensor = _SummedLoss.apply(rows, weight, targets)  # type: ignore[no-untyped-call]
         return total / len(rows) if reduction == "mean" else total
 
@@ -111,10 +116,13 @@ def _fits_whole(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
         return False
     if (stored := matrix_source(weight, hidden)) is None:
         return type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dtype == hidden.dtype == torch.float32
-    # A budget that holds a slab of this size has room for the logits too.
-    whole = len(stored.geometry) == 1 and not stored.collective and 2 * weight.numel() >= _ROWS_NUMEL
     # A target's error is scaled by the softmax's total, which fp16 may not hold.
-    return whole and weight.is_cpu and weight.dtype == torch.bfloat16
+    if len(stored.geometry) > 1 or stored.collective or weight.dtype != torch.bfloat16:
+        return False
+    if not weight.is_cpu:
+        return stored.store.device_budget is None
+    # A budget that holds a slab of this size has room for the logits too.
+    return 2 * weight.numel() >= _ROWS_NUMEL
 
 
 def _chunk_size(total: int, most: int) -> int:
@@ -130,7 +138,9 @@ def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torc
     losses = empty(len(hidden))
     grad_hidden = empty(hidden.shape)
     grad_weight = empty(weight.shape)
-    step = _chunk_size(len(hidden), max(_FEWEST_TOKENS, _ROWS_NUMEL // len(weight)))
+    # Each chunk passes over the weight's gradient. A GPU hides that only behind logits of the same size.
+    numel = _ROWS_NUMEL if hidden.is_cpu else max(_ROWS_NUMEL, weight.numel())
+    step = _chunk_size(len(hidden), max(_FEWEST_TOKENS, numel // len(weight)))
     buffer = empty(step, len(weight))
     for first in range(0, len(hidden), step):
         part = slice(first, first + step)
@@ -179,6 +189,20 @@ class _Chunk(NamedTuple):
     at_targets: tuple[torch.Tensor, torch.Tensor]  # where in `logits` the targets are
 
 
+class _Targets:
+    """The target classes of some tokens, sorted on the host, so that finding those of a chunk waits for no GPU."""
+
+    def __init__(self, targets: torch.Tensor, device: torch.device) -> None:
+        classes, tokens = targets.sort()
+        self._listed = classes.tolist()
+        self._tokens, self._classes = upload_indices(torch.stack([tokens, classes]), device)
+
+    def within(self, first: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The tokens whose target is one of `count` classes from `first` on, and which of those it is."""
+        found = slice(bisect.bisect_left(self._listed, first), bisect.bisect_left(self._listed, first + count))
+        return self._tokens[found], self._classes[found] - first
+
+
 class _Chunks:
     """The logits of `hidden`, slab by slab of the weight and in each slab some tokens and a few classes at a time."""
 
@@ -194,9 +218,9 @@ class _Chunks:
         self.hidden = hidden.detach()
         if len(hidden) <= _MOST_TOKENS:  # more are converted a tile at a time
             self.hidden = self.hidden.to(self.dtype)
-        self.targets = targets
         self._extension = extension.fetched() if isinstance(extension, Handle) else extension
         self._tokens = _chunk_size(len(hidden), _MOST_TOKENS)
+        self._targets = [_Targets(tile, hidden.device) for tile in targets.split(self._tokens)]
         numel = _CHUNK_NUMEL if hidden.is_cpu else _DEVICE_CHUNK_NUMEL
         self._columns = max(_FEWEST_COLUMNS, numel // self._tokens)
 
@@ -207,16 +231,15 @@ class _Chunks:
             slab = torch.cat([slab.to(self.dtype), self._extension[classes].detach().to(self.dtype)], dim=1)
         step = _chunk_size(len(slab), self._columns)
         buffer = self.hidden.new_empty(self._tokens * step, dtype=self.sum_dtype)
-        for first_token in range(0, max(len(self.hidden), 1), self._tokens):
-            tokens = slice(first_token, first_token + self._tokens)
+        for tile, targets in enumerate(self._targets):
+            tokens = slice(tile * self._tokens, (tile + 1) * self._tokens)
             hidden = self.hidden[tokens].to(self.dtype)
             for first in range(0, len(slab), step):
                 rows = slab[first : first + step]
                 out = buffer[: len(hidden) * len(rows)].view(len(hidden), len(rows))
-                columns = self.targets[tokens] - (classes.start + first)
-                hits = ((columns >= 0) & (columns < len(rows))).nonzero().squeeze(1)
+                at_targets = targets.within(classes.start + first, len(rows))
                 add_product(out, hidden, rows.T, 1, 0)
-                yield _Chunk(tokens, slice(first, first + len(rows)), rows, out, (hits, columns[hits]))
+                yield _Chunk(tokens, slice(first, first + len(rows)), rows, out, at_targets)
 
 
 def _cap_(logits: torch.Tensor, cap: float) -> torch.Tensor | None:
@@ -241,6 +264,7 @@ class _Loss(torch.autograd.Function):
         cap: float,
     ) -> Any:
         ctx.cap = cap
+        ctx.targets = targets  # a saved tensor might go to the store, and come back on the GPU
         chunks = _Chunks(hidden, weight, extension, targets)
         top = hidden.new_full((len(hidden),), -torch.inf, dtype=chunks.sum_dtype)
         total = torch.zeros_like(top)
@@ -269,17 +293,17 @@ class _Loss(torch.autograd.Function):
         log_total = top + total.log()
         slope = expected.div_(total[:, None]).sub_(actual) if wants_grad else None
         trains = any(ctx.needs_input_grad[1:3])
-        ctx.save_for_backward(hidden if trains else None, weight, extension, targets, log_total, slope)
+        ctx.save_for_backward(hidden if trains else None, weight, extension, log_total, slope)
         return log_total - chosen
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        hidden, weight, extension, targets, log_total, slope = ctx.saved_tensors
+        hidden, weight, extension, log_total, slope = ctx.saved_tensors
         grad_hidden = None if slope is None else slope * grad[:, None]
         if hidden is None:
             return grad_hidden, None, None, None, None, None, None
-        chunks = _Chunks(hidden, weight, extension, targets)
+        chunks = _Chunks(hidden, weight, extension, ctx.targets)
         geometry = chunks.source.geometry
         cap = ctx.cap  # `add` may outlive this node
 

@@ -1,10 +1,12 @@
 """Passes over gradients alone: sums of squares, and division by a loss scale."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from outgrow import _torch
 from outgrow.kernels.library import library
 from outgrow.kernels.rules import memory_order, slice_numel
 from outgrow.kernels.table import FORMATS, PLAIN, Table, address
@@ -20,7 +22,13 @@ def sum_squares(tensors: Sequence[Tensor]) -> list[float]:
     if not others:
         return sums
     by_index = dict(zip(native, sums, strict=True))
-    by_index.update(zip(others, _to_floats([_sum_squares(tensors[index]) for index in others]), strict=True))
+    on_gpu = [index for index in others if _is_dense_on_gpu(tensors[index])]
+    if on_gpu:
+        norms = to_floats(_torch.foreach_norm([tensors[index].detach() for index in on_gpu], 2, dtype=torch.float32))
+        # An infinite norm may be of finite elements, whose squares overflowed fp32.
+        by_index.update({index: norm**2 for index, norm in zip(on_gpu, norms, strict=True) if norm != math.inf})
+    rest = [index for index in others if index not in by_index]
+    by_index.update(zip(rest, to_floats([_sum_squares(tensors[index]) for index in rest]), strict=True))
     return [by_index[index] for index in range(len(tensors))]
 
 
@@ -31,7 +39,7 @@ def unscale(tensors: Sequence[Tensor], scale: float) -> bool:
     torch.autograd.graph.increment_version([tensors[index] for index in native])
     with torch.no_grad():
         finite = [_values(tensors[index].div_(scale)).isfinite().all() for index in others]
-    return overflow or not all(_to_floats(finite))
+    return overflow or not all(to_floats(finite))
 
 
 def _partition(tensors: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
@@ -52,6 +60,10 @@ def _partition(tensors: Sequence[Tensor]) -> tuple[list[int], list[int], list[in
     return cells, native, others
 
 
+def _is_dense_on_gpu(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN and tensor.layout is torch.strided and tensor.dtype in FORMATS and not tensor.is_cpu
+
+
 def _values(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
@@ -69,8 +81,8 @@ def _sum_squares(tensor: Tensor) -> Tensor:
     return total
 
 
-def _to_floats(scalars: list[Tensor]) -> list[float]:
+def to_floats(scalars: Sequence[Tensor]) -> list[float]:
     """Reads 0-d tensors, waiting for an accelerator once rather than for each."""
     if len(scalars) > 1 and all(type(s) is Tensor and s.device == scalars[0].device for s in scalars):
-        return [float(value) for value in torch.stack(scalars).tolist()]
+        return [float(value) for value in torch.stack(list(scalars)).tolist()]
     return [float(scalar) for scalar in scalars]

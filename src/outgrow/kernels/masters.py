@@ -2,6 +2,7 @@
 
 An fp16 weight's master is an fp32 tensor. A bf16 weight is the upper half of its master already, so only the lower 16
 bits are kept, as int16: the weight is rounded to nearest with ties away from zero, and they are the signed remainder.
+Where a GPU has room, it keeps an fp32 tensor all the same, since its operators take a dozen passes to join and split.
 
 A bf16 weight can also do without, if it is rounded stochastically: 16 random bits are added to the lower half before
 that is cut off, so the weight is right on average. The bits are a hash of a counter, which is `noise` for a tensor's
@@ -31,9 +32,9 @@ class MasterKind(IntEnum):
     STOCHASTIC = 4
 
 
-def master_dtype(dtype: torch.dtype) -> torch.dtype | None:
+def master_dtype(dtype: torch.dtype, *, on_roomy_gpu: bool = False) -> torch.dtype | None:
     """What a parameter of this dtype keeps beside it to be updated in fp32; None if it needs nothing."""
-    if dtype is torch.bfloat16:
+    if dtype is torch.bfloat16 and not on_roomy_gpu:
         return torch.int16
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else None
 
@@ -114,8 +115,8 @@ def write_weights(values: Tensor, param: Tensor, master: Tensor | None, noise: i
         return
     if master is not None and master.dtype is torch.int16:
         bits = _bits(values)
-        param.copy_(((bits + 0x8000) & -0x10000).view(torch.float32))
-        master.copy_((bits << 16 >> 16).reshape(master.shape))
+        master.copy_(bits.reshape(master.shape))  # keeps the lower half
+        param.copy_(bits.add_(0x8000).bitwise_and_(-0x10000).view(torch.float32))
         return
     if master is not None:
         master.copy_(values.reshape(master.shape))
@@ -123,8 +124,8 @@ def write_weights(values: Tensor, param: Tensor, master: Tensor | None, noise: i
 
 
 def _bits(values: Tensor) -> Tensor:
-    """The bits of fp32 values, with a NaN that rounding cannot turn into a number."""
-    return values.float().view(torch.int32).masked_fill(values.isnan(), 0x7FC00000)
+    """A copy of the bits of fp32 values, with the one NaN that rounding cannot turn into a number, 0x7FC00000."""
+    return values.float().nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)
 
 
 def _check(call: str, param: Tensor, master: Tensor | None, values: Tensor) -> None:

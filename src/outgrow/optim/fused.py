@@ -14,6 +14,7 @@ from outgrow.kernels.table import PLAIN
 from outgrow.optim.algorithms import AdamSettings, SGDSettings
 
 _BATCH_NUMEL = 4 << 20
+_ROOMY_BATCH_NUMEL = 64 << 20  # a GPU ends a smaller batch before the next is launched
 _TEMPORARIES = 6  # in fp32: the scaled gradient, and a bf16 weight's way to its master and back
 
 
@@ -23,8 +24,12 @@ def scratch_bytes(numel: int) -> int:
 
 
 @torch.no_grad()
-def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0) -> None:
-    """As `Algorithm.update`, for pieces that share no memory unless they are the same tensor."""
+def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0, *, roomy: bool = False) -> None:
+    """As `Algorithm.update`, for pieces that share no memory unless they are the same tensor.
+
+    Where memory is `roomy`, batches are larger than `scratch_bytes` allows for.
+    """
+    batch_numel = _ROOMY_BATCH_NUMEL if roomy else _BATCH_NUMEL
     batches: dict[tuple[object, ...], list[Piece]] = {}
     others, seen = [], set()
     for piece in pieces:
@@ -32,14 +37,16 @@ def update(pieces: Iterable[Piece], grad_multiplier: float = 1.0) -> None:
             others.append(piece)
         else:
             seen.add(memory)
-            batches.setdefault((id(piece.settings), piece.step, piece.param.device), []).extend(_runs(piece))
+            dtypes = (piece.param.dtype, None if piece.master is None else piece.master.dtype)
+            kind = (id(piece.settings), piece.step, piece.param.device, dtypes)
+            batches.setdefault(kind, []).extend(_runs(piece, batch_numel))
             torch.autograd.graph.increment_version(piece.param)
     for runs in batches.values():
         first = numel = 0
         for end, run in enumerate(runs, 1):
             numel += run.param.numel()
-            if numel >= _BATCH_NUMEL or end == len(runs):
-                _launch(runs[first:end], grad_multiplier)
+            if numel >= batch_numel or end == len(runs):
+                _update_batch(runs[first:end], grad_multiplier)
                 first, numel = end, 0
     general.update(others, grad_multiplier)
 
@@ -60,20 +67,42 @@ def _is_covered(piece: Piece) -> bool:
     )
 
 
-def _runs(piece: Piece) -> Iterator[Piece]:
-    for start in range(0, piece.param.numel(), _BATCH_NUMEL):
+def _runs(piece: Piece, most_numel: int) -> Iterator[Piece]:
+    for start in range(0, piece.param.numel(), most_numel):
 
         def run(tensor: torch.Tensor, start: int = start) -> torch.Tensor:
-            return tensor.as_strided((tensor.numel(),), (1,))[start : start + _BATCH_NUMEL]
+            return tensor.as_strided((tensor.numel(),), (1,))[start : start + most_numel]
 
         master = None if piece.master is None else run(piece.master)
         state = {name: run(piece.state[name]) for name in MOMENTS[piece.settings.rule]}
         yield Piece(run(piece.param), run(piece.grad), master, state, piece.step, piece.settings)
 
 
-def _launch(runs: Sequence[Piece], grad_multiplier: float) -> None:
+def _update_batch(runs: Sequence[Piece], grad_multiplier: float) -> None:
+    """Updates flat runs of one kind, with as many operators for all of them as for one."""
+    params = [run.param for run in runs]
+    masters = [run.master for run in runs if run.master is not None]
+    if not masters:
+        _launch(params, runs, grad_multiplier)
+    elif masters[0].dtype is torch.float32:
+        _launch(masters, runs, grad_multiplier)
+        _torch.foreach_copy_(params, masters)
+    else:
+        lengths = [len(param) for param in params]
+        high = torch.cat(params) if len(runs) > 1 else params[0]
+        low = torch.cat(masters) if len(runs) > 1 else masters[0]
+        values = read_weights(high, low)
+        _launch(list(values.split(lengths)), runs, grad_multiplier)
+        write_weights(values, high, low)
+        if len(runs) > 1:
+            _torch.foreach_copy_(params, high.split(lengths))
+            _torch.foreach_copy_(masters, low.split(lengths))
+
+
+def _launch(weights: list[torch.Tensor], runs: Sequence[Piece], grad_multiplier: float) -> None:
+    """PyTorch's fused kernel, on `weights`, which hold the fp32 values of `runs`."""
     settings, step = runs[0].settings, runs[0].step
-    weights, grads = [read_weights(run.param, run.master) for run in runs], [run.grad for run in runs]
+    grads = [run.grad for run in runs]
     if grad_multiplier != 1:  # the kernels' own `grad_scale` would write to the gradients
         grads = list(_torch.foreach_mul(grads, grad_multiplier))
     moments = [[run.state[name] for run in runs] for name in MOMENTS[settings.rule]]
@@ -107,6 +136,3 @@ def _launch(runs: Sequence[Piece], grad_multiplier: float) -> None:
             maximize=settings.maximize,
             is_first_step=step == 1 and bool(moments),
         )
-    for run, values in zip(runs, weights, strict=True):
-        if run.master is not None:
-            write_weights(values, run.param, run.master)

@@ -44,7 +44,7 @@ from outgrow.params import (
     stored_gradient,
     whole_source,
 )
-from outgrow.params.gradient import Sum, stored_gradient_dtype
+from outgrow.params.gradient import Sum, stored_gradient_dtype, sum_squares
 from outgrow.tensor import DTensor
 
 
@@ -435,12 +435,15 @@ class Reducer:
         dp_size = self._replicas.communicator.size
         tp_size = self._everyone.size // dp_size
         squares = torch.zeros(len(parameters) + 1, dtype=torch.float64, device="cpu")
+        shown: list[tuple[int, Gradient, int]] = []
         for at, param in enumerate(parameters):
             if (gradient := self._members[param].gradient) is not None:
                 assert isinstance(gradient.total, Gradient)
                 tp_copies = 1 if isinstance(param, DTensor) else tp_size
                 dp_copies = 1 if gradient.partition else dp_size
-                squares[at] = gradient.total.sum_squares() / (tp_copies * dp_copies)
+                shown.append((at, gradient.total, tp_copies * dp_copies))
+        for (at, _, copies), own in zip(shown, sum_squares([total for _, total, _ in shown]), strict=True):
+            squares[at] = own / copies
         self._everyone.all_reduce(squares, tag="the gradient norm")
         return list(zip(parameters, squares.tolist(), strict=False))
 

@@ -104,10 +104,6 @@ class Replicated(Stored):
     def exact(self) -> Slabs:
         return self if self.master is None and self.rounding_seed is None else _ReplicatedMaster(self)
 
-    def add_master(self) -> None:
-        if (dtype := pieces.master_dtype(self.dtype)) is not None:
-            self.master = Stored(self.store, self.owned.geometry, dtype, "state", (self.key, "master"))
-
     @contextlib.contextmanager
     def edit(self, index: int, access: Access = Access.UPDATE) -> Iterator[torch.Tensor]:
         flat = self.fetch(index, access)

@@ -17,8 +17,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from outgrow._torch import queue_callback
+from outgrow.kernels import gradients as kernels
 from outgrow.memory import Access, Residency, Store
-from outgrow.optim import pieces
 from outgrow.params.geometry import Geometry
 from outgrow.params.slabs import Slabs, Stored
 
@@ -151,7 +151,7 @@ class Gradient(Stored, Sum):
                     beta = 1.0
                 if total is not flat:
                     flat.copy_(total)
-            if (self.store.has_evicted or self.store.device_budget) and not self.in_flight:
+            if self.store.has_evicted and not self.in_flight:
                 # Now, while the slab is at hand: the step's norm then reads nothing from disk.
                 self._squares[index] = self._sum_squares(flat)
 
@@ -179,7 +179,10 @@ class Gradient(Stored, Sum):
         flat = fetch(self.blocks[index], access if factor == 1 else Access.UPDATE)
         known = self._squares[index]
         self._factors[index] = 1.0
-        self._squares[index] = known * factor**2 if known is not None and access is Access.READ else None
+        if access is not Access.READ:
+            self._squares[index] = None
+        elif known is not None and factor != 1:
+            self._squares[index] = known * factor**2
         return flat if factor == 1 else flat.mul_(factor)
 
     def read(self, index: int) -> torch.Tensor:
@@ -200,16 +203,37 @@ class Gradient(Stored, Sum):
         self.fetch(index, Access.REPLACE).copy_(values)
 
     def sum_squares(self) -> float:
-        self._compute()
-        total: float | torch.Tensor = 0.0
-        for index, known in enumerate(self._squares):
-            if known is None:
-                known = self._squares[index] = self._sum_squares(self.store.fetch(self.blocks[index], Access.READ))
-            total = total + known * self._factors[index] ** 2
-        return float(total)
+        return sum_squares([self])[0]
 
     def _sum_squares(self, flat: torch.Tensor) -> float | torch.Tensor:
         if self.store.accelerator is None:
-            return pieces.sum_squares([flat])[0]
+            return kernels.sum_squares([flat])[0]
         # Left as a tensor, since reading a GPU's number waits for the GPU.
-        return torch.linalg.vector_norm(flat, dtype=self.dtype).double().square()  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm(flat, dtype=self.dtype).square_()  # type: ignore[no-any-return]
+
+
+def sum_squares(grads: Sequence[Gradient | torch.Tensor]) -> list[float]:
+    """Each gradient's sum of squares. A GPU is waited for once for all of them, not once for each."""
+    plain = [grad for grad in grads if isinstance(grad, torch.Tensor)]
+    stored = [grad for grad in grads if isinstance(grad, Gradient)]
+    at_hand: dict[tuple[Gradient, int], torch.Tensor] = {}  # slabs that are all in memory anyway
+    unread: dict[tuple[Gradient, int], torch.Tensor] = {}  # sums that are still on a GPU
+    for gradient in stored:
+        gradient._compute()
+        for index, block in enumerate(gradient.blocks):
+            if gradient._squares[index] is None and not gradient.store.has_evicted:
+                at_hand[gradient, index] = gradient.store.fetch(block, Access.READ)
+            elif gradient._squares[index] is None:
+                gradient._squares[index] = gradient._sum_squares(gradient.store.fetch(block, Access.READ))
+            if isinstance(known := gradient._squares[index], torch.Tensor):
+                unread[gradient, index] = known
+
+    sums = iter([*kernels.to_floats(list(unread.values())), *kernels.sum_squares([*at_hand.values(), *plain])])
+    for gradient, index in (*unread, *at_hand):
+        gradient._squares[index] = next(sums)
+
+    def total(gradient: Gradient) -> float:
+        slabs = zip(gradient._squares, gradient._factors, strict=True)
+        return sum(float(known or 0) * factor**2 for known, factor in slabs)
+
+    return [total(grad) if isinstance(grad, Gradient) else next(sums) for grad in grads]

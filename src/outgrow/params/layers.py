@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from outgrow._torch import in_transform, is_legacy_batchedtensor
+from outgrow.devices import GPU_TYPE, is_gpu
 from outgrow.devices.upcast import is_slow
 from outgrow.kernels.matmul import addmm_, takes
 from outgrow.params.gradient import HALF, Gradient, LazyGrad, blend, gradient_dtype
@@ -26,8 +28,31 @@ def add_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: floa
     """`out = beta * out + alpha * a @ b`, with no temporary where the dtypes allow. `b` may be narrower than `a`."""
     if out.dtype == a.dtype or (out.dtype == torch.float32 and takes(a, b)):
         addmm_(out, a, b, alpha, beta)
+    elif out.dtype == torch.float32 and _multiplies_into_fp32(a.dtype, a.device):
+        torch.addmm(out, a, b.to(a.dtype), out_dtype=torch.float32, beta=beta, alpha=alpha, out=out)
     else:
         blend(out, a @ b.to(a.dtype), alpha, beta)
+
+
+@functools.cache
+def _multiplies_into_fp32(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `device` can add a product in `dtype` to an fp32 tensor. Its make, its age and PyTorch's all matter."""
+    if not is_gpu(device):
+        return False
+    ones = torch.ones(8, 8, dtype=dtype, device=device)
+    out = torch.full((8, 8), torch.nan, dtype=torch.float32, device=device)
+    try:
+        for beta in (0, 1):
+            torch.addmm(out, ones, ones, out_dtype=torch.float32, beta=beta, out=out)
+    except RuntimeError:
+        return False
+    return bool((out == 16).all())
+
+
+def upload_indices(indices: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Indices from the host on `device`, without waiting for its queue where that is safe."""
+    # CUDA has read pageable memory by the time that the call returns. Other devices may read it after it is freed.
+    return indices.to(device, non_blocking=device.type == GPU_TYPE)
 
 
 def matrix_source(weight: torch.Tensor, *inputs: torch.Tensor) -> Slabs | None:
@@ -127,13 +152,26 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return result.view(*input.shape[:-1], len(weight))
 
 
-def _by_slab(source: Slabs, ids: torch.Tensor) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-    """For each slab that `ids` reach: their positions in `ids`, and their rows in the slab."""
-    starts = torch.tensor([box.start[0] for box in source.geometry.boxes], device=ids.device)
+def _by_slab(source: Slabs, ids: torch.Tensor) -> dict[int, tuple[torch.Tensor | slice, torch.Tensor]]:
+    """For each slab that `ids` reach: their positions in `ids`, and their rows in the slab.
+
+    A GPU is waited for once, and not at all for a single slab. Its own kernel then checks the range, as in PyTorch.
+    """
+    device = ids.device
+    if len(source.geometry) == 1 and is_gpu(device):
+        return {0: (slice(None), ids)}
+    ids = ids.cpu()
+    count = source.geometry.shape[0]
+    low, high = torch.aminmax(ids)
+    if low < 0 or high >= count:
+        raise IndexError(f"index out of range in self: ids {int(low)} to {int(high)} in an embedding of {count} rows")
+    starts = ids.new_tensor([box.start[0] for box in source.geometry.boxes])
     owners = torch.bucketize(ids, starts, right=True) - 1
     indices, counts = owners.unique(return_counts=True)
-    positions = owners.argsort(stable=True).split(counts.tolist())
-    return {index: (at, ids[at] - starts[index]) for index, at in zip(indices.tolist(), positions, strict=True)}
+    positions = owners.argsort(stable=True)
+    rows = (ids - starts[owners])[positions]
+    parts = upload_indices(torch.stack([positions, rows]), device).split(counts.tolist(), dim=1)
+    return {index: (part[0], part[1]) for index, part in zip(indices.tolist(), parts, strict=True)}
 
 
 class _Embedding(torch.autograd.Function):
@@ -145,12 +183,12 @@ class _Embedding(torch.autograd.Function):
         ctx.padding = padding
         ctx.by_frequency = by_frequency
         result = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
-        reached = _by_slab(source, ids.flatten().long())
+        reached = ctx.reached = _by_slab(source, ids.flatten().long())
         for index in range(len(source.geometry)) if source.collective else reached:
             slab = source.geometry.shaped(index, source.read_for_compute(index))
             if index in reached:
                 at, rows = reached[index]
-                result.view(-1, weight.shape[1])[at] = slab[rows]
+                result.view(-1, weight.shape[1])[at] = slab.index_select(0, rows)
         return result
 
     @staticmethod
@@ -169,7 +207,7 @@ class _Embedding(torch.autograd.Function):
             values = values / counts[inverse, None]
         if ctx.padding is not None:
             values = values.masked_fill((ids == ctx.padding)[:, None], 0)
-        reached = _by_slab(source, ids)
+        reached = ctx.reached
 
         def add(index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
             at, rows = reached[index]
@@ -195,9 +233,6 @@ def _embedding(
     if source is None or sparse or input.dtype not in (torch.int32, torch.int64) or not input.numel():
         return NotImplemented
     count = weight.shape[0]
-    low, high = torch.aminmax(input)
-    if low < 0 or high >= count:
-        raise IndexError(f"index out of range in self: ids {int(low)} to {int(high)} in an embedding of {count} rows")
     if padding_idx is not None and not -count <= padding_idx < count:
         return NotImplemented
     if max_norm is not None:

@@ -199,8 +199,22 @@ class Stored(Slabs):
 
     def add_master(self) -> None:
         """Gives a 16-bit tensor the rest of its fp32 value. Both are to be filled through `exact`."""
-        if (dtype := pieces.master_dtype(self.dtype)) is not None:
-            self.master = Stored(self.store, self.geometry, dtype, "state", (self.key, "master"))
+        # Only the lower bits will do for a master that starts blank, or whose weight is written through its address.
+        follows_weight = self.rounds_stochastically or self.pinned is not None
+        roomy = self.store.accelerator is not None and self.store.device_budget is None and not follows_weight
+        if (dtype := pieces.master_dtype(self.dtype, on_roomy_gpu=roomy)) is not None:
+            self.master = Stored(self.store, self.owned.geometry, dtype, "state", (self.key, "master"))
+
+    def pin(self) -> torch.Tensor:
+        """Holds the only slab in the memory that computes, for somebody who may write to its address."""
+        self.pinned = self.fetch(0, Access.UPDATE)
+        if self.master is not None and self.master.dtype != pieces.master_dtype(self.dtype):
+            values = self.master.read(0)
+            self.add_master()
+            owned = self.owned
+            assert isinstance(owned, Stored)
+            Master(owned)._keep(0, values)  # this rank's own part, with no collective
+        return self.pinned
 
     def empty_like(self, key: Hashable = None) -> Slabs:
         twin = Stored(self.store, self.geometry, self.dtype, self.kind, key)

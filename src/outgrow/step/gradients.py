@@ -7,25 +7,22 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from outgrow.kernels import gradients as kernels
 from outgrow.parallel import DistributedGrad, local_part
-from outgrow.params import Gradient, Handle, whole_source
+from outgrow.params import Gradient, Handle, gradient, whole_source
 
 
 def sum_squares(params: Sequence[torch.Tensor]) -> list[float]:
     """The sum of squares of each parameter's gradient on this rank; 0 where there is none."""
-    squares = [0.0] * len(params)
-    plain = {}
+    grads: dict[int, Gradient | torch.Tensor] = {}
     for at, param in enumerate(params):
         if (grad := param.grad) is None:
             continue
         if isinstance(grad, Handle) and isinstance(source := whole_source(grad), Gradient):
-            squares[at] = source.sum_squares()
+            grads[at] = source
         else:
-            plain[at] = grad.coalesce().values() if grad.is_sparse else grad
-    for at, total in zip(plain, kernels.sum_squares(list(plain.values())), strict=True):
-        squares[at] = total
-    return squares
+            grads[at] = grad.coalesce().values() if grad.is_sparse else grad
+    squares = dict(zip(grads, gradient.sum_squares(list(grads.values())), strict=True))
+    return [squares.get(at, 0.0) for at in range(len(params))]
 
 
 @torch.no_grad()
