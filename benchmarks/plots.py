@@ -12,7 +12,7 @@ OURS, THEIRS = "#2563eb", "#9ca3af"
 
 def main(record, picture):
     results = map(json.loads, Path(record).read_text().splitlines())
-    latest = {f"{result['model'].rpartition('/')[2]}, {result['precision']}": result["runs"] for result in results}
+    latest = {result["title"]: result["runs"] for result in results}
     figure = Figure(figsize=(9, 2.1 * len(latest)), layout="constrained")
     for (title, runs), row in zip(latest.items(), figure.subplots(len(latest), 2, squeeze=False), strict=True):
         names = list(runs)[::-1]
@@ -23,7 +23,7 @@ def main(record, picture):
             row, (speeds, peaks), ("tokens/s", "peak GiB"), ("%.0f", "%.1f"), strict=True
         ):
             axes.bar_label(axes.barh(names, values, color=colours), fmt=form, padding=3)
-            axes.set_title(f"{title}: {unit}", loc="left", fontsize="medium")
+            axes.set_title(f"{title}: {unit}" if axes is row[0] else unit, loc="left", fontsize="medium")
             axes.set(xticks=[], xlim=(0, 1.12 * max(values)))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         row[1].set_yticks([])
