@@ -48,32 +48,33 @@ struct Paired {
 };
 #endif
 
-template <class Step, int kHeight>
+// The first kWidth vectors of kHeight rows.
+template <class Step, int kHeight, int kWidth>
 OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right, const Target& out) {
-  Floats sums[kHeight][kVectors];
+  Floats sums[kHeight][kWidth];
   OG_UNROLL for (int i = 0; i < kHeight; ++i) {
-    OG_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = Floats{};
+    OG_UNROLL for (int v = 0; v < kWidth; ++v) sums[i][v] = Floats{};
   }
   const float *a = left.data, *b = right.data;
   const int64_t a_row = left.row, a_step = left.step, b_step = right.step;
   auto step = [&]() __attribute__((always_inline)) {
-    Floats across[kVectors];
-    OG_UNROLL for (int v = 0; v < kVectors; ++v) across[v] = load<Floats>(b + v * kLanes);
+    Floats across[kWidth];
+    OG_UNROLL for (int v = 0; v < kWidth; ++v) across[v] = load<Floats>(b + v * kLanes);
     OG_UNROLL for (int i = 0; i < kHeight; ++i) {
       Floats factor = spread(a[i * a_row]);
-      OG_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = Step::add(factor, across[v], sums[i][v]);
+      OG_UNROLL for (int v = 0; v < kWidth; ++v) sums[i][v] = Step::add(factor, across[v], sums[i][v]);
     }
     a += a_step, b += b_step;
   };
   // Only the shortest of the full steps is short enough for the loop's own instructions to count.
-  if constexpr (kHeight == kRows && kVectors == 2) {
+  if constexpr (kHeight == kRows && kWidth <= 2) {
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) step();
   } else {
     for (int64_t k = 0; k < depth; ++k) step();
   }
   auto finish = [&, c = out.data, row = out.row](auto result) __attribute__((always_inline)) {
     OG_UNROLL for (int i = 0; i < kHeight; ++i) {
-      OG_UNROLL for (int v = 0; v < kVectors; ++v) {
+      OG_UNROLL for (int v = 0; v < kWidth; ++v) {
         float* to = c + i * row + v * kLanes;
         store(to, result(sums[i][v], to));
       }
@@ -86,21 +87,36 @@ OG_INLINE void multiply_tile(int64_t depth, const Left& left, const Panel& right
 }
 
 // The product of `rows` rows with one panel.
-template <class Step = Single>
+template <class Step = Single, int kWidth = kVectors>
 OG_APART void multiply_panel(int64_t rows, int64_t depth, const Left& bands, const Panel& right, const Target& target) {
   Left left = bands;
   Target out = target;
   for (; rows >= kRows; rows -= kRows, left = left.from_band(1), out = out.at(kRows, 0)) {
-    multiply_tile<Step, kRows>(depth, left, right, out);
+    multiply_tile<Step, kRows, kWidth>(depth, left, right, out);
   }
   static_assert(kRows == 6);
   switch (rows) {
-    case 1: return multiply_tile<Step, 1>(depth, left, right, out);
-    case 2: return multiply_tile<Step, 2>(depth, left, right, out);
-    case 3: return multiply_tile<Step, 3>(depth, left, right, out);
-    case 4: return multiply_tile<Step, 4>(depth, left, right, out);
-    case 5: return multiply_tile<Step, 5>(depth, left, right, out);
+    case 1: return multiply_tile<Step, 1, kWidth>(depth, left, right, out);
+    case 2: return multiply_tile<Step, 2, kWidth>(depth, left, right, out);
+    case 3: return multiply_tile<Step, 3, kWidth>(depth, left, right, out);
+    case 4: return multiply_tile<Step, 4, kWidth>(depth, left, right, out);
+    case 5: return multiply_tile<Step, 5, kWidth>(depth, left, right, out);
   }
+}
+
+// The product of one band with a panel's first `columns`, on as few vectors as hold them. An adapter has only a few.
+template <class Step, int kWidth = kVectors>
+OG_INLINE void multiply_narrow(int64_t rows, int64_t columns, int64_t depth, const Left& left, const Panel& right,
+                               const Target& out) {
+  if constexpr (kWidth > 1) {
+    const bool fits_fewer = columns <= (kWidth - 1) * kLanes;
+    if (fits_fewer) return multiply_narrow<Step, kWidth - 1>(rows, columns, depth, left, right, out);
+  }
+  if (columns == kWidth * kLanes) return multiply_panel<Step, kWidth>(rows, depth, left, right, out);
+  alignas(64) float room[kRows][kWidth * kLanes] = {};
+  for (int64_t i = 0; i < rows && out.beta != 0; ++i) std::memcpy(room[i], out.at(i, 0).data, 4 * columns);
+  multiply_panel<Step, kWidth>(rows, depth, left, right, {room[0], kWidth * kLanes, out.alpha, out.beta});
+  for (int64_t i = 0; i < rows; ++i) std::memcpy(out.at(i, 0).data, room[i], 4 * columns);
 }
 
 // The product of one band with a panel, of which the target has room for the first `columns` only.
@@ -111,11 +127,8 @@ OG_INLINE void multiply_band(int64_t rows, int64_t columns, int64_t depth, const
   for (int64_t i = 0; i < rows; ++i) {
     OG_UNROLL for (int64_t j = 0; j < kColumns; j += 16) __builtin_prefetch(out.at(i, kColumns - 1 - j).data, 1);
   }
-  if (columns >= kColumns) return multiply_panel<Step>(rows, depth, left, right, out);
-  alignas(64) float room[kRows][kColumns] = {};
-  for (int64_t i = 0; i < rows && out.beta != 0; ++i) std::memcpy(room[i], out.at(i, 0).data, 4 * columns);
-  multiply_panel<Step>(rows, depth, left, right, {room[0], kColumns, out.alpha, out.beta});
-  for (int64_t i = 0; i < rows; ++i) std::memcpy(out.at(i, 0).data, room[i], 4 * columns);
+  if (columns >= kColumns) multiply_panel<Step>(rows, depth, left, right, out);
+  else multiply_narrow<Step>(rows, columns, depth, left, right, out);
 }
 
 }  // namespace
