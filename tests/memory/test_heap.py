@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import platform
@@ -151,6 +152,24 @@ def _return_unused_pages_unasked():
         assert holds(kept, 1)
 
 
+def _keep_pages_through_a_long_step():
+    clock = itertools.count()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(heap, "_AGE_SECONDS", 0.01)
+        patch.setattr(heap, "_BUSY_PERIODS", 10**6)
+        patch.setattr(time, "process_time", clock.__next__)  # as if it computed all the time
+        open_arena()
+        before = system.resident_bytes()
+        filled(40 * MIB)
+        time.sleep(0.2)
+        assert system.resident_bytes() - before > 30 * MIB
+        patch.setattr(heap, "_BUSY_PERIODS", 3)
+        deadline = time.monotonic() + 30
+        while system.resident_bytes() - before > 6 * MIB:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
 def _outlive_the_last_user():
     before, earlier = system.resident_bytes(), filled(MIB)
     with tensor_arena():
@@ -238,6 +257,7 @@ def _leave_the_store_its_room():
         _stay_near_the_peak,
         _trim_between_live_tensors,
         _return_unused_pages_unasked,
+        _keep_pages_through_a_long_step,
         _outlive_the_last_user,
         _keep_pytorchs_behaviour,
         _share_among_threads_and_forks,

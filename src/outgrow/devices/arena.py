@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 
 import torch
@@ -21,6 +22,9 @@ from outgrow.kernels.library import library, torch_function
 
 # Pages that stay unused for one to two such periods go back to the system.
 _AGE_SECONDS = 5.0
+# While the process computes, a period is so many times as long: a long step leaves most pages unused for most of it.
+_BUSY_PERIODS = 24
+_BUSY_SHARE = 0.25  # of one core
 # Unused pages beyond this share of the available memory go back at once.
 _IDLE_SHARE = 0.25
 _ALLOC_CPU = "_ZN3c109alloc_cpuEm"
@@ -53,8 +57,15 @@ class _Opening:
         threading.Thread(target=self._age, name="outgrow-heap", daemon=True).start()
 
     def _age(self) -> None:
-        while not self.running.acquire(timeout=_AGE_SECONDS):
-            self.arena.age()
+        busy_periods = 0
+        while True:
+            began = time.process_time()
+            if self.running.acquire(timeout=_AGE_SECONDS):
+                return
+            busy_periods += 1
+            if busy_periods >= _BUSY_PERIODS or time.process_time() - began < _BUSY_SHARE * _AGE_SECONDS:
+                busy_periods = 0
+                self.arena.age()
 
 
 _lock = threading.RLock()  # reentrant, because a garbage collection may end a use at any moment
