@@ -72,6 +72,7 @@ def prepare(model: M, optimizer: Optimizers = None, **options: Any) -> tuple[M, 
         engine.base = BaseWeights(weights, sources, model, plan)
     process.register(model, engine)
     stream_save_pretrained(model, engine.undo)
+    fuse_modules(model, engine.undo, on_cpu=plan.device.type == "cpu")
     patches = _speed_up_cpu(engine, model)
     _sum_tensor_parallel_outputs(engine, model)
     context = _wrap_forward(engine, model, patches, casts=casts)
@@ -213,14 +214,13 @@ def _convert_parameters(engine: Engine, model: nn.Module, sources: Mapping[str, 
 
 
 def _speed_up_cpu(engine: Engine, model: nn.Module) -> process.CpuPatches | None:
-    """Fuses the layers that have a native kernel, and takes up the process-wide patches."""
+    """Takes up the process-wide patches."""
     if engine.plan.device.type != "cpu":
         return None
     dtype = DTYPES[engine.plan.precision]
     if engine.group.size > 1:  # kernels differ in their last bits, so the ranks of a machine choose them alike
         for choices in reversed(engine.group.gather(devices.get_choices(torch.float32, dtype))):
             devices.set_choices(choices)
-    fuse_modules(model, engine.undo)
     patches = process.CpuPatches(dtype, native_replacements(model))
     engine.undo.callback(patches.close)
     return patches

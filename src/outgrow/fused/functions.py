@@ -35,9 +35,9 @@ def rotary_formula(x: Any, cos: Any, sin: Any) -> Any:
     return x * cos.unsqueeze(1) + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin.unsqueeze(1)
 
 
-def _is_watched() -> bool:
-    """Whether somebody wants to see each operator."""
-    if _torch.is_tracing() or (_torch.len_torch_dispatch_stack() and not dry_run.get()):
+def is_watched(*, natively: bool = True) -> bool:
+    """Whether somebody wants to see each operator. A dispatch mode misses only what runs `natively`."""
+    if _torch.is_tracing() or (natively and _torch.len_torch_dispatch_stack() and not dry_run.get()):
         return True
     # Our own mode acts only where dtypes differ, and may be on in just one of a block's two runs.
     return not all(isinstance(mode, PromoteDtypes) for mode in _torch.get_current_function_mode_stack())
@@ -45,7 +45,7 @@ def _is_watched() -> bool:
 
 def are_native(*tensors: Any) -> bool:
     """Whether the kernels can take these activations, here and now."""
-    if in_transform() or _is_watched():
+    if in_transform() or is_watched():
         return False
     return (
         all(type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested for x in tensors)

@@ -1,5 +1,7 @@
 """Finds RMS norms, gated feed-forward layers and rotary embeddings in a model, by what their code computes.
 
+LoRA layers are found here too, and on any device: see `lora.py`.
+
 Such a module gets a stand-in for its `forward`. Children and hooks are called as before. The module's own code runs
 whenever the kernels cannot take the input, and is read again whenever something that it depends on has changed.
 
@@ -22,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from outgrow._torch import pytree
-from outgrow.fused import functions
+from outgrow.fused import functions, lora
 from outgrow.fused.stand_in import StandIn
 from outgrow.fused.tracing import call_child, dependencies_of, formula_of, forward_on_symbols, is_observed
 from outgrow.kernels.library import library
@@ -34,14 +36,14 @@ _Fused = Callable[..., Any]  # takes the module and its arguments, and may answe
 _matches: dict[Hashable, Any] = {}  # a cache
 
 
-def fuse_modules(model: nn.Module, undo: contextlib.ExitStack) -> None:
-    """Gives each module that the kernels can compute a fused `forward`. Closing `undo` takes those off again."""
-    if library() is None:
-        return
+def fuse_modules(model: nn.Module, undo: contextlib.ExitStack, *, on_cpu: bool = True) -> None:
+    """Gives each module that has one a fused `forward`. Closing `undo` takes those off again."""
+    native = on_cpu and library() is not None
     for module in model.modules():
         # A scripted module's class has no `forward` to read.
-        if "forward" not in vars(module) and not isinstance(module, torch.jit.ScriptModule) and _recognise(module):
-            vars(module)["forward"] = _FusedForward(module)
+        is_readable = "forward" not in vars(module) and not isinstance(module, torch.jit.ScriptModule)
+        if is_readable and _recognise(module, native):
+            vars(module)["forward"] = _FusedForward(module, native)
         if isinstance(vars(module).get("forward"), _FusedForward):  # also that of a deep copy
             undo.callback(_unfuse, weakref.ref(module))
 
@@ -53,26 +55,36 @@ def _unfuse(reference: weakref.ref[nn.Module]) -> None:
 
 
 class _FusedForward(StandIn):
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, native: bool) -> None:
         self.__wrapped__ = types.MethodType(type(module).forward, module)
         self._module = module
+        self._native = native
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._module, "forward")  # a pickle holds the module's own code, and nothing of ours
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_FusedForward":
-        return _FusedForward(copy.deepcopy(self._module, memo))
+        return _FusedForward(copy.deepcopy(self._module, memo), self._native)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module
-        fused = None if torch.compiler.is_compiling() else _recognise(module)
+        fused = None if torch.compiler.is_compiling() else _recognise(module, self._native)
         if fused is not None and (result := fused(module, *args, **kwargs)) is not NotImplemented:
             return result
         return type(module).forward(module, *args, **kwargs)
 
 
-def _recognise(module: nn.Module) -> Any:
-    """The fused function that equals the `forward` of `module` as it is now, or None."""
+def _recognise(module: nn.Module, native: bool) -> Any:
+    """The fused function that equals the `forward` of `module` as it is now, or None. `native` allows the kernels."""
+    if lora.is_lora(module):
+        return lora.lora_forward
+    fused = _recognise_native(module) if native else None
+    if lora.sharing_input(module):
+        return partial(lora.with_shared_input, fused or type(module).forward)
+    return fused
+
+
+def _recognise_native(module: nn.Module) -> Any:
     forward = type(module).forward
     if inspect.isfunction(inner := inspect.unwrap(forward)) and _ROTARY in inner.__code__.co_names:
         return _with_fused_rotary(forward)
