@@ -12,7 +12,7 @@ SPEEDS = Path("build/speed.jsonl")
 BENCHMARKS = {
     "speed": [
         f"speed --record {SPEEDS}",
-        f"speed --record {SPEEDS} --model HuggingFaceTB/SmolLM2-360M --budgets --passes 2 --apart --rounds 1",
+        f"speed --record {SPEEDS} --model HuggingFaceTB/SmolLM2-360M --jobs full lora --passes 2 --apart --rounds 1",
         f"plots {SPEEDS} build/speed.png",
     ],
     "state_bits": ["state_bits", "state_bits --of masters"],

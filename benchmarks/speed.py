@@ -171,7 +171,10 @@ def run_task(args, task, jobs, precision, rows):
     peaks = {name: run.steps[-1]["peak_bytes"] / GIB for name, run in runs.items()}
     bound = bound_tokens_per_second(args, task, precision)
     header = ("Run", "Tokens/s", "Of the bound", "Peak GiB", "System time")
-    lines = [(n, rates[n], f"{rates[n].median / bound:.0%}", f"{peaks[n]:.2f}", f"{system_share(n):.1%}") for n in runs]
+    lines = [
+        (name, f"{rate:.0f}", f"{rate.median / bound:.0%}", f"{peaks[name]:.2f}", f"{system_share(name):.1%}")
+        for name, rate in rates.items()
+    ]
     print(f"\n{title}\n{table(header, lines)}")
     parts = print_profiles(runs, timed)
     sys.stdout.flush()
