@@ -275,8 +275,7 @@ def _backward(
     used = {at: _rows(grad, dtype) for at, grad in enumerate(grads) if grad is not None}
     new = like.new_empty if len(used) == len(layers) else like.new_zeros
     grad_hidden = new((ctx.shape[:-1].numel(), columns[-1].stop), dtype=dtype)
-    # A CPU sums in fp32 at no cost. Elsewhere a product is rounded as under autocast.
-    sum_dtype = gradient_dtype(dtype) if like.is_cpu else dtype
+    sum_dtype = gradient_dtype(dtype)
     for at, grad in used.items():
         layer = layers[at]
         add_product(grad_hidden[:, columns[at]], grad, _values(layer.b), layer.scaling, 0)
@@ -293,7 +292,7 @@ def _backward(
         grad_dropped = _product(grad_hidden, _stacked_a(layers), dtype).view(ctx.shape)
     if wants_x:
         slabs = [(grad, *each) for at, grad in used.items() for each in _slabs(layers[at].weight)]
-        grad_x = like.new_empty(ctx.shape, dtype=dtype if len(slabs) == len(used) else gradient_dtype(dtype))
+        grad_x = like.new_empty(ctx.shape, dtype=dtype if len(slabs) == len(used) else sum_dtype)
         out = grad_x.view(-1, ctx.shape[-1])
         for number, (grad, rows, slab) in enumerate(slabs):
             add_product(out, grad[:, rows], slab(), 1, int(number > 0))
