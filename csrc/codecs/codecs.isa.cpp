@@ -4,7 +4,7 @@
 
 namespace {
 
-enum class Scheme : int64_t { kNf4, kMxfp4, kFp8 };
+enum class Scheme : int64_t { kNf4, kMxfp4, kFp8, kInt8 };
 
 struct Decode {
   char* values;
@@ -69,6 +69,8 @@ OG_INLINE Floats load_fp8(const uint8_t* from) {
   return (Floats)((Bits)wide | (code >> 7 << 31));
 }
 
+OG_INLINE Floats load_int8(const uint8_t* from) { return __builtin_convertvector((Ints)(load_u8(from) << 24) >> 24, Floats); }
+
 OG_INLINE float power_of_two(uint8_t exponent) {
   const uint32_t bits = exponent ? uint32_t{exponent} << 23 : 1 << 22;
   return load<float>(&bits);
@@ -85,6 +87,7 @@ void decode_row(const Decode call, int64_t row) {
     for (int64_t i = at * call.block; i < (at + 1) * call.block; i += kLanes) {
       Floats level;
       if (kScheme == Scheme::kFp8) level = load_fp8(codes + i);
+      else if (kScheme == Scheme::kInt8) level = load_int8(codes + i);
       else level = levels[load_nibbles<kScheme == Scheme::kNf4>(codes + i / 2)];
       store_as(kFormat, values, i, level * scale);
     }
@@ -109,7 +112,8 @@ void in_tasks(int64_t count, int64_t values_each, const Each& each) {
 }  // namespace
 
 OG_EXPORT int32_t OG_KERNEL(decode_blocks)(const Decode* call, int64_t, const double*) {
-  const RowFunction* by_scheme[] = {kByFormat<Scheme::kNf4>, kByFormat<Scheme::kMxfp4>, kByFormat<Scheme::kFp8>};
+  const RowFunction* by_scheme[] = {
+      kByFormat<Scheme::kNf4>, kByFormat<Scheme::kMxfp4>, kByFormat<Scheme::kFp8>, kByFormat<Scheme::kInt8>};
   const RowFunction decode = by_scheme[static_cast<int64_t>(call->scheme)][call->format];
   in_tasks(call->rows, call->blocks * call->block, [&](int64_t row) { decode(*call, row); });
   return 1;

@@ -6,6 +6,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 #if __has_include(<sys/mman.h>)
 #include <sys/mman.h>
@@ -54,8 +56,14 @@ OG_EXPORT int32_t og_supports(const char* isa) {
   // Not every compiler's __builtin_cpu_supports knows this one.
   if (unsigned eax, other; !std::strcmp(isa, "avx512_bf16"))
     return og_supports("avx512") && __get_cpuid_count(7, 1, &eax, &other, &other, &other) && (eax >> 5 & 1);
+  if (!std::strcmp(isa, "int8_dot")) return og_supports("avx512") && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__)
   if (!std::strcmp(isa, "neon")) return 1;
+#if defined(__ARM_FEATURE_DOTPROD) || defined(__APPLE__)
+  if (!std::strcmp(isa, "int8_dot")) return 1;
+#elif defined(HWCAP_ASIMDDP)
+  if (!std::strcmp(isa, "int8_dot")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#endif
 #endif
   return !std::strcmp(isa, "scalar");
 }

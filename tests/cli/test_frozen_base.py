@@ -1,5 +1,7 @@
 """A frozen base under the command: quantised or not, it is never copied, and every run keeps a checkpoint."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -72,3 +74,25 @@ def test_every_lora_run_can_be_made_longer_from_a_small_checkpoint(bases, tmp_pa
     finetune(place, f"{flags} --steps 2 --save-every 0", "unbroken")
     assert_same_run(place / "out", place / "unbroken")
     assert not (place / "unbroken" / "checkpoints").exists()
+
+
+def test_int8_trains_resumes_merges_and_scores(tmp_path, capsys):
+    source = quantised.tiny.save(tmp_path / "source", **quantised.WIDE, tie_word_embeddings=True)
+    place, rows = place_with(source, tmp_path / "sft")
+    flags = f"{FLAGS} --quantize int8"
+    got = finetune(place, f"{flags} --steps 2 --merge", "unbroken")
+    assert_close(losses_and_norms(got), plain_run(source, rows, 2, adapt)[1], rtol=0.03, atol=0)
+    finetune(place, f"{flags} --steps 1")
+    finetune(place, f"{flags} --steps 2 --resume")
+    assert main(["export", str(place / "out/checkpoints/step-000002"), str(place / "merged"), "--merge"]) == 0
+    merged = load_file(place / "merged/model.safetensors")
+    assert_close(merged, load_file(place / "unbroken/model.safetensors"), rtol=0, atol=0)
+    original = load_file(source / "model.safetensors")
+    for name in ("model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"):
+        assert merged[name].equal(quantised.through_int8(original[name]).to(merged[name].dtype))
+    losses = []
+    for model in ([place / "out", "--quantize", "int8"], [place / "merged"]):
+        capsys.readouterr()
+        assert main(["eval", str(model[0]), str(place / "data.jsonl"), *model[1:], "--json"]) == 0
+        losses.append(json.loads(capsys.readouterr().out)["loss"])
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=5e-3)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from outgrow.formats.nf4 import to_nf4
+from outgrow.formats.quantising import quantise
 from outgrow.formats.tensors import in_memory
 from outgrow.kernels.codecs import Scheme
 from outgrow.memory import Store
@@ -16,14 +16,14 @@ from outgrow.params import BlockCodec, Encoded, Geometry, Handle, PlainCodec, St
 from tests.support.twins import data, ids
 
 VALUES = data(0, 48, 32).tanh()
-NF4 = to_nf4(in_memory(VALUES))
-NF4_OF_COLUMNS = to_nf4(in_memory(VALUES), transposed=True)
 # Each with the most that it may change a value between -1 and 1 by.
 CODECS = {
     PlainCodec(torch.bfloat16): 2**-8,
     PlainCodec(torch.float16): 2**-11,
     BlockCodec(Scheme.NF4, 32, 32): 0.16,
     BlockCodec(Scheme.NF4, 16, 48, transposed=True): 0.16,
+    BlockCodec(Scheme.INT8, 32, 32): 0.5 / 127,
+    BlockCodec(Scheme.INT8, 48, 48, transposed=True): 0.5 / 127,
 }
 pytestmark = pytest.mark.parametrize("codec", CODECS, ids=str)
 
@@ -40,7 +40,8 @@ def encoded(codec, folder):
             if isinstance(codec, PlainCodec):
                 stored.copy_(VALUES[box.slices()].flatten())
             else:
-                codec.pack((NF4_OF_COLUMNS if transposed else NF4).packing, box, stored)
+                source = quantise(in_memory(VALUES), codec.scheme.name.lower(), transposed=transposed)
+                codec.pack(source.packing, box, stored)
     return Handle(weight)
 
 
@@ -56,7 +57,9 @@ def test_layers_compute_with_the_decoded_values(codec, tmp_path):
         x = data(1, 5, 32).requires_grad_()
         out = F.linear(x + F.embedding(ids(2, 48, 5), each), each)
         results.append([out, *torch.autograd.grad(out.square().sum(), x)])
-    assert_close(*results, rtol=1e-4, atol=1e-4)
+    rounds_inputs = getattr(codec, "scheme", None) is Scheme.INT8
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want, rtol=1e-4, atol=0.03 * want.abs().max().item() if rounds_inputs else 1e-4)
 
 
 def test_an_edit_is_never_rounded(codec, tmp_path):

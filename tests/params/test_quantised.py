@@ -94,7 +94,7 @@ def test_rows_too_short_for_the_codec_have_the_same_values():
     assert og.state_dict(model)["0.weight"].equal(want)
 
 
-@pytest.mark.parametrize(("quantize", "message"), [("int8", "quantize='int8'"), ("nf4", "this model has none")])
+@pytest.mark.parametrize(("quantize", "message"), [("int4", "quantize='int4'"), ("nf4", "this model has none")])
 def test_what_cannot_be_quantised_is_refused(quantize, message):
     model = nn.Linear(64, 64)
     with pytest.raises(InputError, match=message):

@@ -40,6 +40,11 @@ def through_nf4(weight):
     return bnb.dequantize_4bit(*bnb.quantize_4bit(weight.float(), quant_type="nf4", compress_statistics=True))
 
 
+def through_int8(weight):
+    scales = weight.abs().amax(-1, keepdim=True) / 127
+    return (weight / scales).nan_to_num().round() * scales
+
+
 def in_nf4(folder, family="llama", nested=True):
     """As transformers and bitsandbytes write it."""
     want = plain(save(folder / "original", family))

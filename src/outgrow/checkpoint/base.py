@@ -50,7 +50,8 @@ def base_to_name(model: nn.Module, group: comm.Group) -> BaseRecord | None:
         turn, rank = divmod(at, group.size)
         listed.append(BaseFile(file.path.relative_to(folder).as_posix(), file.nbytes, checksums[rank][turn]))
     keys = tuple(key for key, value in model.state_dict(keep_vars=True).items() if id(value) in left_out)
-    return BaseRecord(folder, tuple(listed), keys, tuple(key for key in keys if key in base.quantized))
+    quantized = tuple(key for key in keys if key in base.quantized)
+    return BaseRecord(folder, tuple(listed), keys, quantized, engine.plan.options.quantize if quantized else None)
 
 
 def on_every_rank(group: comm.Group, names: Iterable[str]) -> set[str]:
@@ -71,6 +72,6 @@ def sources_in_base(
     if live is None or difference_from(record, live.weights.files) is not None:
         return resources.enter_context(open_base(record, checkpoint.folder)).left_out_by(record, model), set()
     state: dict[str, Tensor] = model.state_dict(keep_vars=True)
-    quantized = set(record.quantized)
-    alike = (key for key in record.keys if key in state and (key in quantized) == (key in live.quantized))
+    quantized = dict.fromkeys(record.quantized, record.quantize)
+    alike = (key for key in record.keys if key in state and quantized.get(key) == live.quantized.get(key))
     return live.weights.left_out_by(record, model), {key for key in alike if live.is_unedited(key, state[key])}

@@ -88,7 +88,7 @@ FINETUNE = {
         memory=(str | None, "Such as 4GiB; covers all processes here.", "80% of what is free", "SIZE"),
         disk=(Path | None, "Takes what does not fit.", "a cache folder", "DIR"),
         disk_writes=(str, "What the whole run should write at most.", "", "SIZE"),
-        device=(str | None, "cpu, cuda or cuda:N.", "the GPU, if there is one"),
+        device=(str | None, "cpu, cuda, cuda:N, mps or xpu.", "a CUDA GPU, if there is one"),
         device_memory=(str | None, "The same for each GPU.", "90% of what is free", "SIZE"),
         precision=(Precision, "Of weights and compute."),
         activations=(Activations, "What becomes of those that backward needs."),
@@ -118,7 +118,7 @@ FINETUNE = {
         lora_alpha=(float | None, "Adapters are scaled by alpha / rank.", "twice the rank"),
         lora_targets=(str | None, "Such as q_proj,v_proj or all,experts,embed_tokens,lm_head.", "all", "NAMES"),
         lora_dropout=(float | None, "Of the adapters' inputs.", "0, or the starting adapter's"),
-        quantize=(Quantize | None, "Hold the frozen linear layers in 4 bits, as QLoRA does."),
+        quantize=(Quantize | None, "Hold the frozen linear layers in 4 bits, as QLoRA does, or multiply in 8."),
         merge=(bool, "Save a whole model in place of the adapter."),
     ),
     **_panel(

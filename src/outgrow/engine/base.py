@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from outgrow.formats.nf4 import stores_transposed, to_nf4
+from outgrow.formats.quantising import with_quantised
 from outgrow.formats.tensors import LazyTensor
 from outgrow.formats.weights import PretrainedWeights
 from outgrow.parallel import local_part
@@ -22,14 +22,14 @@ class BaseWeights:
         self, weights: PretrainedWeights, sources: Mapping[str, LazyTensor], model: nn.Module, plan: Plan
     ) -> None:
         self.weights = weights
-        self.quantized = {entry.names[0] for entry in plan.inventory.entries if entry.quantized}
+        names = (name for entry in plan.inventory.entries if entry.quantized for name in entry.names)
+        self.quantized = dict.fromkeys(names, plan.options.quantize)
+        sources = with_quantised(sources, model, self.quantized, plan.options.quantize)
         self.sources: dict[str, LazyTensor] = {}
         self._loaded: dict[str, weakref.ref[Slabs]] = {}
         for name, parameter in model.named_parameters():
             if (source := sources.get(name)) is None:
                 continue
-            if name in self.quantized:
-                source = to_nf4(source, transposed=stores_transposed(model, name))
             self.sources[name] = source
             if (slabs := whole_source(local_part(parameter))) is not None:
                 self._loaded[name] = weakref.ref(slabs)

@@ -11,8 +11,9 @@ from torch import nn
 
 from outgrow import system
 from outgrow.errors import InputError
-from outgrow.formats.nf4 import quantising_bytes, stores_transposed, to_nf4
+from outgrow.formats.nf4 import quantising_bytes
 from outgrow.formats.quantised import QuantisedTensor
+from outgrow.formats.quantising import quantise, stores_transposed
 from outgrow.formats.tensors import LazyTensor
 from outgrow.layout import Box
 from outgrow.memory import Access, Home, Store
@@ -84,7 +85,7 @@ def convert_model(
             # An ordinary tensor takes its new values in its own memory, where the old ones are still being read.
             given = parameter.detach().clone() if placement.geometry is None else parameter
             values = source or loader.source_of(given)
-            source = to_nf4(values, transposed=stores_transposed(model, placement.name))
+            source = quantise(values, plan.options.quantize, transposed=stores_transposed(model, placement.name))
         if placement.geometry is None:
             if (data := _filled(parameter, placement.dtype, plan.device, source)) is not parameter:
                 replace_data(parameter, data)

@@ -113,22 +113,18 @@ class BaseFile(NamedTuple):
 class BaseRecord:
     """The model in the folder `path`, whose files hold the `keys` of the state dict that a checkpoint leaves out.
 
-    Those in `quantized` have the values that `quantize="nf4"` makes of the files'.
+    Those in `quantized` have the values that the option `quantize` makes of the files'.
     """
 
     path: str
     files: tuple[BaseFile, ...]
     keys: tuple[str, ...]
     quantized: tuple[str, ...]
-
-    @property
-    def quantize(self) -> str | None:
-        """The option that the model was prepared with, as far as it changed any weight."""
-        return "nf4" if self.quantized else None
+    quantize: str | None  # None if it changed no weight
 
     def as_json(self) -> dict[str, Any]:
         files = [{"name": file.name, "bytes": file.nbytes, "checksum": file.checksum} for file in self.files]
-        return {"path": self.path, "files": files, "keys": self.keys, "nf4": self.quantized}
+        return {"path": self.path, "files": files, "keys": self.keys, self.quantize or "nf4": self.quantized}
 
 
 @dataclass(frozen=True)
@@ -185,10 +181,12 @@ def _manifest(document: Any) -> Manifest:
 
 def _base(fields: Any) -> BaseRecord:
     match fields:
-        case {"path": str(path), "files": [_, *_] as files, "keys": list(keys), "nf4": list(quantized)} if (
-            "\0" not in path and all(isinstance(key, str) for key in (*keys, *quantized))
-        ):
-            return BaseRecord(path, tuple(map(_base_file, files)), tuple(keys), tuple(quantized))
+        case {"path": str(path), "files": [_, *_] as files, "keys": list(keys)} if "\0" not in path:
+            quantize = "int8" if "int8" in fields else "nf4"
+            quantized = fields.get(quantize)
+            if isinstance(quantized, list) and all(isinstance(key, str) for key in (*keys, *quantized)):
+                listed = tuple(map(_base_file, files))
+                return BaseRecord(path, listed, tuple(keys), tuple(quantized), quantize if quantized else None)
     raise ValueError("its base is malformed")
 
 

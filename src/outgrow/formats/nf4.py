@@ -1,4 +1,4 @@
-"""`quantize="nf4"`: which weights it takes, and their values as bitsandbytes quantises them on a CPU.
+"""`quantize="nf4"`: the values of a weight as bitsandbytes quantises it on a CPU.
 
 A weight is cut into blocks of 64 values, in row-major order. Each value becomes the nearest of NF4's 16 levels, times
 the block's largest magnitude. Those scales are then quantised in turn ("double quantisation"): less their mean, in
@@ -10,12 +10,10 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections import Counter
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from outgrow.formats.quantised import QuantisedTensor, covering_blocks, nested_scales, quantised_tensor
 from outgrow.formats.tensors import LazyTensor, flattened, in_memory, read_box
@@ -28,51 +26,8 @@ _CHUNK_BLOCKS = 1 << 13
 _TINY = 1e-38  # stands for the scale of a block of zeros
 
 
-def quantisable_weights(model: nn.Module) -> dict[str, bool]:
-    """The weights of linear layers and experts, but not of the output layer, an adapter or anything tied.
-
-    With each name is whether its layer `stores_transposed`.
-    """
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    spared = {id(parameter) for layer in _output_layers(model) for parameter in layer.parameters()}
-    found = {}
-    for name, parameter in model.named_parameters():
-        owner, _, attribute = name.rpartition(".")
-        layer = model.get_submodule(owner)
-        transposed = stores_transposed(model, name)
-        # As in transformers, a subclass of Linear is left alone.
-        linear = (type(layer) is nn.Linear or transposed) and attribute == "weight"
-        experts = parameter.dim() == 3 and "expert" in f"{owner} {type(layer).__name__}".lower()
-        own = "lora_" not in name and ".modules_to_save." not in name
-        free = uses[id(parameter)] == 1 and id(parameter) not in spared
-        if (linear or experts) and own and free and parameter.numel():
-            found[name] = transposed
-    return found
-
-
-def _output_layers(model: nn.Module) -> list[nn.Module]:
-    layers: list[Any] = [module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"]
-    for module in model.modules():
-        if hasattr(type(module), "get_output_embeddings"):
-            layers.append(module.get_output_embeddings())  # type: ignore[operator]
-        if getattr(module, "base_model", module) is not module and hasattr(type(module), "base_model_prefix"):
-            layers += list(module.children())[-1:]  # the head of a classifier, unless the body comes last
-            layers = [layer for layer in layers if layer is not module.base_model]
-    return [layer for layer in layers if layer is not None]
-
-
-def stores_transposed(model: nn.Module, name: str) -> bool:
-    """Whether the weight is of GPT-2's `Conv1D`, which bitsandbytes quantises as the linear layer that it is."""
-    owner = model.get_submodule(name.rpartition(".")[0])
-    return type(owner).__name__ == "Conv1D" and hasattr(owner, "nf")
-
-
-def to_nf4(source: LazyTensor, *, transposed: bool = False) -> LazyTensor:
-    """The source in NF4, unless it is quantised already. Nothing is read until the result is."""
-    if isinstance(source, QuantisedTensor):
-        return source
-    if transposed:
-        return to_nf4(source.transpose(0, 1)).transpose(0, 1)
+def to_nf4(source: LazyTensor) -> QuantisedTensor:
+    """The source in NF4. Nothing is read until the result is."""
     quantiser = _Quantiser(flattened(source))
     codes = LazyTensor((math.ceil(quantiser.numel / 2),), torch.uint8, quantiser.read_codes)
     scales = LazyTensor((quantiser.blocks,), torch.float32, quantiser.read_scales)

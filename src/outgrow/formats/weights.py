@@ -17,8 +17,8 @@ from outgrow.errors import InputError
 from outgrow.formats.checkpoint_reader import Checkpoint
 from outgrow.formats.huggingface import sort_unplaced, under_model_names
 from outgrow.formats.manifest import BaseRecord, is_checkpoint
-from outgrow.formats.nf4 import quantisable_weights, stores_transposed, to_nf4
 from outgrow.formats.quantised import QuantisedTensor, check_scheme, decoded_tensors, settings_beside
+from outgrow.formats.quantising import quantisable_weights, stores_transposed, with_quantised
 from outgrow.formats.safetensors import main_dtype
 from outgrow.formats.sources import weight_files
 from outgrow.formats.tensors import LazyTensor, Reader, read_box
@@ -83,11 +83,7 @@ class PretrainedWeights:
             if self._settings:  # a better reason, if it has one
                 check_scheme(self._source, self._settings)
             raise
-        if quantize is not None:
-            for key, transposed in quantisable_weights(model).items():
-                if key in matched:
-                    matched[key] = to_nf4(matched[key], transposed=transposed)
-        return matched
+        return with_quantised(matched, model, quantisable_weights(model, quantize) if quantize else (), quantize)
 
     def left_out_by(self, record: BaseRecord, model: nn.Module) -> dict[str, LazyTensor]:
         """The source of each key of the model that a checkpoint leaves to these files."""
@@ -95,9 +91,7 @@ class PretrainedWeights:
         found, _ = self._paired(model, state)
         by_tensor = {id(state[key]): stored for key, stored in found.items()}  # a file has tied weights once
         sources = {key: by_tensor[id(state[key])] for key in record.keys if id(state.get(key)) in by_tensor}
-        for key in sources.keys() & set(record.quantized):
-            sources[key] = to_nf4(sources[key], transposed=stores_transposed(model, key))
-        return sources
+        return with_quantised(sources, model, record.quantized, record.quantize)
 
     def _paired(self, model: nn.Module, state: dict[str, Tensor]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
         # A model with quantised layers of its own has places for the codes and the scales.

@@ -19,6 +19,7 @@ import torch
 
 from outgrow import comm
 from outgrow.errors import InputError
+from outgrow.kernels.int8 import Int8Matrix
 from outgrow.kernels.layers import exp_shifted_, softmax_chunk_
 from outgrow.memory import Store
 from outgrow.parallel import made_whole
@@ -184,7 +185,7 @@ class _SummedLoss(torch.autograd.Function):
 class _Chunk(NamedTuple):
     tokens: slice
     classes: slice  # within the slab
-    rows: torch.Tensor  # the weight's, for those classes
+    rows: torch.Tensor | Int8Matrix  # the weight's, for those classes
     logits: torch.Tensor
     at_targets: tuple[torch.Tensor, torch.Tensor]  # where in `logits` the targets are
 
@@ -234,12 +235,13 @@ class _Chunks:
         for tile, targets in enumerate(self._targets):
             tokens = slice(tile * self._tokens, (tile + 1) * self._tokens)
             hidden = self.hidden[tokens].to(self.dtype)
-            for first in range(0, len(slab), step):
-                rows = slab[first : first + step]
+            first = 0
+            for rows in slab.split(step):
                 out = buffer[: len(hidden) * len(rows)].view(len(hidden), len(rows))
                 at_targets = targets.within(classes.start + first, len(rows))
                 add_product(out, hidden, rows.T, 1, 0)
                 yield _Chunk(tokens, slice(first, first + len(rows)), rows, out, at_targets)
+                first += len(rows)
 
 
 def _cap_(logits: torch.Tensor, cap: float) -> torch.Tensor | None:

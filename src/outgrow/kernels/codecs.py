@@ -3,6 +3,7 @@
 - NF4: codes of 4 bits, the high half of a byte first, and fp32 scales.
 - MXFP4: codes of 4 bits (E2M1), the low half first. A scale is one byte `e`, for `2 ** (e - 127)`.
 - FP8: codes of 8 bits (E4M3), and fp32 scales.
+- INT8: codes of 8 bits from -127 to 127, and fp32 scales. `kernels/int8.py` multiplies by them without decoding.
 
 Each function has a native kernel, and a twin in PyTorch operators that gives the same bits on any device.
 """
@@ -38,10 +39,11 @@ class Scheme(IntEnum):
     NF4 = 0
     MXFP4 = 1
     FP8 = 2
+    INT8 = 3
 
     @property
     def values_per_byte(self) -> int:
-        return 1 if self is Scheme.FP8 else 2
+        return 1 if self in (Scheme.FP8, Scheme.INT8) else 2
 
     @property
     def scale_dtype(self) -> torch.dtype:
@@ -96,6 +98,8 @@ def _levels_by_byte(scheme: Scheme, device: torch.device) -> Tensor:
     every_byte = torch.arange(256, device="cpu")
     if scheme is Scheme.FP8:
         return every_byte.to(torch.uint8).view(torch.float8_e4m3fn).float().to(device)
+    if scheme is Scheme.INT8:
+        return every_byte.to(torch.uint8).view(torch.int8).float().to(device)
     halves = [every_byte >> 4, every_byte & 15]
     if scheme is Scheme.MXFP4:
         halves.reverse()

@@ -44,6 +44,16 @@ def _has_pairs() -> bool:
     return (core := _load()) is not None and bool(core.og_supports(b"avx512_bf16"))
 
 
+def has_int8_dot() -> bool:
+    """Whether the path in use has an instruction that adds four products of bytes: AVX-512's VNNI, or Arm's SDOT."""
+    return isa() in ("avx512", "neon") and _has_int8_dot()
+
+
+@functools.cache
+def _has_int8_dot() -> bool:
+    return (core := _load()) is not None and bool(core.og_supports(b"int8_dot"))
+
+
 def kernel(name: str, result_type: Any, *argument_types: Any) -> Any:
     """The function that C++ exports as `OG_KERNEL(name)`, for the path in use; None on PyTorch operators."""
     chosen = isa()

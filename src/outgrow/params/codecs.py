@@ -16,6 +16,7 @@ import torch
 from outgrow.formats.quantised import Packing
 from outgrow.formats.tensors import SCRATCH_BYTES, cut, read_box
 from outgrow.kernels.codecs import Scheme, decode
+from outgrow.kernels.int8 import Int8Matrix
 from outgrow.layout import Box
 from outgrow.memory import Access
 from outgrow.params.geometry import Geometry
@@ -76,6 +77,12 @@ class BlockCodec:
     def decode(self, stored: torch.Tensor, values: torch.Tensor) -> None:
         if values.numel():
             decode(self.scheme, *self._parts(stored), values.view(-1, self.width))
+
+    def as_matrix(self, stored: torch.Tensor, shape: tuple[int, ...]) -> Int8Matrix:
+        """A slab of that shape in the scheme INT8, still encoded."""
+        codes, scales = self._parts(stored)
+        rows = (*shape[:-2], -1)
+        return Int8Matrix(codes.view(torch.int8).unflatten(0, rows), scales[:, 0].unflatten(0, rows), self.transposed)
 
     def pack(self, packing: Packing, box: Box, stored: torch.Tensor) -> None:
         """Fills `stored`, which is in RAM, with a box of a quantised source."""
@@ -168,6 +175,20 @@ class Encoded(Slabs):
         # Every view of the weight refers to this object, so it is the one that has to change.
         self.__class__, decoded.__class__ = type(decoded), type(self)  # type: ignore[assignment]
         self.__dict__, decoded.__dict__ = decoded.__dict__, self.__dict__
+
+
+def int8_slab(weight: Slabs, index: int) -> Int8Matrix | None:
+    """A slab as the operand of a product in 8 bits, or None unless the weight is kept in the scheme INT8."""
+    if not (
+        isinstance(weight, Encoded) and isinstance(weight.codec, BlockCodec) and weight.codec.scheme is Scheme.INT8
+    ):
+        return None
+    box = weight.geometry.boxes[index]
+    if weight.on_compute is not None:
+        weight.on_compute(box.numel)
+    if weight.turn is not None and weight.collective:
+        return weight.codec.as_matrix(weight.turn.read(weight.stored, index), box.shape)
+    return weight.codec.as_matrix(weight.stored.read(index), box.shape)
 
 
 def held_here(weight: Slabs) -> Stored:

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from outgrow import _torch
+from outgrow.kernels.int8 import Int8Matrix
 from outgrow.memory import Store
 from outgrow.params.gradient import Gradient, LazyGrad, gradient_dtype
 from outgrow.params.handle import Handle, whole_source
@@ -180,7 +181,7 @@ class _Layer:
         self.stored = whole_source(stack)
         self._source: Slabs = self.stored or Plain(Store(), stack)
         self._starts = [box.start[0] for box in self._source.geometry.boxes]
-        self._slab: tuple[int, Tensor] | None = None
+        self._slab: tuple[int, Tensor | Int8Matrix] | None = None
         self._settings = settings
         self._scaling = scaling
         self._dtype = matmul_dtype(settings.dtype, stack.device)
@@ -196,13 +197,14 @@ class _Layer:
         if self._source.collective:
             self._matrix(expert)
 
-    def _matrix(self, expert: int) -> Tensor:
+    def _matrix(self, expert: int) -> Tensor | Int8Matrix:
         """As (inputs, outputs)."""
         index = bisect.bisect_right(self._starts, expert) - 1
         if self._slab is None or self._slab[0] != index:
             self._slab = None  # before the next one is read
             self._slab = (index, matrix_slab(self._source, index, self._settings.dtype))
-        return self._oriented(self._slab[1][expert - self._starts[index]])
+        matrix = self._slab[1][expert - self._starts[index]]
+        return matrix if self._settings.transposed else matrix.T
 
     def _oriented(self, matrices: Tensor) -> Tensor:
         return matrices if self._settings.transposed else matrices.mT
@@ -211,12 +213,14 @@ class _Layer:
         """As (inputs, rank) and (rank, outputs)."""
         return (lhs[expert], rhs[expert]) if self._settings.transposed else (rhs[expert].T, lhs[expert].T)
 
-    def _product(self, a: Tensor, b: Tensor, out: Tensor | None = None, alpha: float = 1) -> Tensor:
+    def _product(self, a: Tensor, b: Tensor | Int8Matrix, out: Tensor | None = None, alpha: float = 1) -> Tensor:
         """`a @ b`, which is added to `out` if there is one."""
         beta = int(out is not None)
         if out is None:
             out = a.new_empty((len(a), b.shape[1]), dtype=self._sum_dtype)
-        add_product(out, a.to(self._dtype), b if b.itemsize < self._dtype.itemsize else b.to(self._dtype), alpha, beta)
+        if isinstance(b, Tensor) and b.itemsize >= self._dtype.itemsize:
+            b = b.to(self._dtype)
+        add_product(out, a.to(self._dtype), b, alpha, beta)
         return out
 
     def forward(self, expert: int, rows: Tensor) -> Tensor:

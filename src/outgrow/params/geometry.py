@@ -45,10 +45,10 @@ class Geometry:
     bounds: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, slab_numel: int | None = None) -> Geometry:
+    def of(cls, tensor: torch.Tensor, slab_numel: int | None = None, row_unit: int = 1) -> Geometry:
         """Cuts `tensor` into slabs of about `slab_numel` elements, keeping its order of dims in memory.
 
-        A tensor whose rows are not consecutive is one slab.
+        Slabs begin at multiples of `row_unit` rows. A tensor whose rows are not consecutive is one slab.
         """
         if not is_dense(tensor.shape, tensor.stride()):
             tensor = torch.empty(tensor.shape, device="meta")
@@ -60,7 +60,7 @@ class Geometry:
             return cls(shape, stride, (whole,), (0, numel))
         rows = shape[0]
         row_numel = stride[0]
-        aligned_rows = ALIGNMENT // math.gcd(ALIGNMENT, row_numel)
+        aligned_rows = math.lcm(row_unit, ALIGNMENT // math.gcd(ALIGNMENT, row_numel))
         most_rows = max(1, slab_numel // (aligned_rows * row_numel)) * aligned_rows
         slabs = math.ceil(rows / most_rows)
         rows_per_slab = math.ceil(rows / (slabs * aligned_rows)) * aligned_rows  # equal slabs, as far as can be

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from outgrow._torch import in_transform, is_legacy_batchedtensor
 from outgrow.devices import GPU_TYPE, is_gpu
 from outgrow.devices.upcast import is_slow
+from outgrow.kernels.int8 import Int8Matrix, add_int8_product
 from outgrow.kernels.matmul import addmm_, takes
+from outgrow.params.codecs import int8_slab
 from outgrow.params.gradient import HALF, Gradient, LazyGrad, blend, gradient_dtype
 from outgrow.params.handle import Handle, whole_source
 from outgrow.params.reruns import is_skipped
@@ -24,9 +26,11 @@ def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float32 if dtype in HALF and device.type == "cpu" and is_slow(dtype) else dtype
 
 
-def add_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float) -> None:
+def add_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor | Int8Matrix, alpha: float, beta: float) -> None:
     """`out = beta * out + alpha * a @ b`, with no temporary where the dtypes allow. `b` may be narrower than `a`."""
-    if out.dtype == a.dtype or (out.dtype == torch.float32 and takes(a, b)):
+    if isinstance(b, Int8Matrix):
+        add_int8_product(out, a, b, alpha, beta)
+    elif out.dtype == a.dtype or (out.dtype == torch.float32 and takes(a, b)):
         addmm_(out, a, b, alpha, beta)
     elif out.dtype == torch.float32 and _multiplies_into_fp32(a.dtype, a.device):
         torch.addmm(out, a, b.to(a.dtype), out_dtype=torch.float32, beta=beta, alpha=alpha, out=out)
@@ -65,8 +69,10 @@ def matrix_source(weight: torch.Tensor, *inputs: torch.Tensor) -> Slabs | None:
     return source if all(usable) and all(x.device == weight.device for x in inputs) else None
 
 
-def matrix_slab(source: Slabs, index: int, dtype: torch.dtype) -> torch.Tensor:
+def matrix_slab(source: Slabs, index: int, dtype: torch.dtype) -> torch.Tensor | Int8Matrix:
     """A slab of a matrix, rounded to `dtype`. One of fewer bits stays so: the product upcasts it as it reads."""
+    if (encoded := int8_slab(source, index)) is not None:
+        return encoded
     flat = source.read_for_matmul(index)
     return source.geometry.shaped(index, flat if flat.dtype.itemsize < dtype.itemsize else flat.to(dtype))
 
@@ -185,10 +191,10 @@ class _Embedding(torch.autograd.Function):
         result = torch.empty((*ids.shape, weight.shape[1]), dtype=weight.dtype, device=weight.device)
         reached = ctx.reached = _by_slab(source, ids.flatten().long())
         for index in range(len(source.geometry)) if source.collective else reached:
-            slab = source.geometry.shaped(index, source.read_for_compute(index))
+            slab = int8_slab(source, index) or source.geometry.shaped(index, source.read_for_compute(index))
             if index in reached:
                 at, rows = reached[index]
-                result.view(-1, weight.shape[1])[at] = slab.index_select(0, rows)
+                result.view(-1, weight.shape[1])[at] = slab.index_select(0, rows).to(weight.dtype)
         return result
 
     @staticmethod

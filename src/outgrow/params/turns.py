@@ -45,7 +45,7 @@ class GatheredWeights:
 
     def __init__(self) -> None:
         self.module: ModuleTurn | None = None
-        self.slabs: dict[tuple[Hashable, int], Stored] = {}
+        self.slabs: dict[tuple[Hashable, torch.dtype, int], Stored] = {}
 
 
 class ModuleTurn(Turn):
@@ -60,12 +60,13 @@ class ModuleTurn(Turn):
         if gathered.module is not self:
             gathered.module = self
             gathered.slabs.clear()
-        if (copy := gathered.slabs.get((weight.key, index))) is not None:
+        key = (weight.key, weight.dtype, index)  # an encoded weight and its codes differ only in their dtype
+        if (copy := gathered.slabs.get(key)) is not None:
             return copy.read(0)
         values = weight.read(index)
         # In the store, so that it can make way if the budget is tight.
         geometry = weight.geometry.runs([len(values)])
         copy = Stored(weight.store, geometry, weight.dtype, "other", (weight.key, "gathered", index))
         copy.write(0, values)
-        gathered.slabs[weight.key, index] = copy
+        gathered.slabs[key] = copy
         return values

@@ -10,8 +10,9 @@ from torch import nn
 
 from outgrow._patterns import matches
 from outgrow.errors import InputError
-from outgrow.formats.nf4 import NF4_BLOCK, quantisable_weights
+from outgrow.formats.nf4 import NF4_BLOCK
 from outgrow.formats.quantised import FP8_BLOCK, MXFP4_BLOCK, QuantisedTensor, packed_block
+from outgrow.formats.quantising import quantisable_weights
 from outgrow.formats.tensors import LazyTensor
 from outgrow.kernels.codecs import Scheme
 from outgrow.params import BlockCodec
@@ -50,16 +51,22 @@ def with_frozen_forms(
     inventory: Inventory, model: nn.Module, options: Options, file_codecs: FileCodecs, in_files: Collection[str]
 ) -> Inventory:
     """Sets `codec`, `quantized` and `in_place` of each frozen entry. `in_files` are those that can be read in place."""
-    quantisable = quantisable_weights(model) if options.quantize else {}
+    quantisable = quantisable_weights(model, options.quantize) if options.quantize else {}
     entries = []
     for entry in inventory.entries:
         name = entry.names[0]
         if not entry.trains and entry.obstacle is None:
             shape = model.get_parameter(name).shape
             codec = file_codecs.get(name)
-            exempt = name in file_codecs or any(matches(name, pattern) for pattern in options.keep_fp32)
+            exempt = name in file_codecs or any(matches(each, p) for each in entry.names for p in options.keep_fp32)
             if name in quantisable and not exempt:
-                codec = _codec(Scheme.NF4, shape, transposed=quantisable[name])
+                scheme = Scheme.INT8 if options.quantize == "int8" else Scheme.NF4
+                if scheme is Scheme.INT8 and entry.layout is not None:
+                    raise InputError(
+                        f"og.prepare(): quantize='int8' does not work with tensor parallelism, which cuts {name}. "
+                        "Use data-parallel ranks alone, or quantize='nf4'."
+                    )
+                codec = _codec(scheme, shape, transposed=quantisable[name])
                 entry = replace(entry, quantized=True, source_dtype=torch.float32)
             else:
                 entry = replace(entry, in_place=options.weights_in_place and name in in_files)
@@ -76,7 +83,7 @@ def with_frozen_forms(
 
 def _codec(scheme: Scheme, shape: torch.Size, *, transposed: bool) -> BlockCodec | None:
     width = shape[-2 if transposed else -1]
-    block = packed_block(_BLOCKS[scheme], width)
+    block = packed_block(width if scheme is Scheme.INT8 else _BLOCKS[scheme], width)
     return None if block is None else BlockCodec(scheme, block, width, transposed)
 
 

@@ -70,7 +70,7 @@ class Options:
         _choose("activations", self.activations, ("auto", "keep", "spill", "recompute"))
         _choose("zero", self.zero, ("auto", 0, 1, 2, 3))
         _choose("weights_in_place", self.weights_in_place, (False, True))
-        _choose("quantize", self.quantize, (None, "nf4"))
+        _choose("quantize", self.quantize, (None, "nf4", "int8"))
         if self.mesh is not None and not (isinstance(self.mesh, Mesh) and set(self.mesh.axes) <= {"dp", "tp"}):
             raise InputError(f"og.prepare(): got mesh={self.mesh!r}. Pass an og.Mesh with the axes 'dp', 'tp' or both.")
         if not isinstance(self.tensor_parallel, Mapping | None) and self.tensor_parallel != "auto":

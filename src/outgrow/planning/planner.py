@@ -13,6 +13,8 @@ from outgrow._patterns import matches
 from outgrow.devices import Accelerator
 from outgrow.devices.upcast import SCRATCH_BYTES
 from outgrow.errors import InputError
+from outgrow.kernels import int8
+from outgrow.kernels.codecs import Scheme
 from outgrow.memory import KIB, MARGIN_BYTES, MIB
 from outgrow.optim import pieces
 from outgrow.parallel import BUCKET_BYTES
@@ -173,8 +175,12 @@ def _all_stored(entries: Sequence[Entry], options: Options, machine: Machine, ze
 def _place(entry: Entry, options: Options, machine: Machine, zero: int) -> Placement:
     dtype = _dtype(entry, options)
     numel = math.prod(entry.shape)
-    master = pieces.master_dtype(dtype) if entry.trains and entry.obstacle is None else None
-    geometry = None if entry.obstacle else _geometry(entry.shape, entry.stride, _slab_numel(options, machine))
+    roomy = machine.gpu and options.device_memory is None
+    master = pieces.master_dtype(dtype, on_roomy_gpu=roomy) if entry.trains and entry.obstacle is None else None
+    # In backward a matrix's rows lie along the sum, and a slab that began inside a block would round it otherwise.
+    in_blocks = entry.codec is not None and entry.codec.scheme is Scheme.INT8 and len(entry.shape) == 2
+    cuts = (_slab_numel(options, machine), int8.BLOCK if in_blocks else 1)
+    geometry = None if entry.obstacle else _geometry(entry.shape, entry.stride, *cuts)
     state_itemsize = gradient_itemsize = gradient_dtype(dtype).itemsize
     if master is not None and options.master_bits == 16:
         master = None
@@ -219,8 +225,8 @@ def _slab_numel(options: Options, machine: Machine) -> int | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _geometry(shape: tuple[int, ...], stride: tuple[int, ...], slab_numel: int | None) -> Geometry:
-    return Geometry.of(torch.empty_strided(shape, stride, device="meta"), slab_numel)
+def _geometry(shape: tuple[int, ...], stride: tuple[int, ...], slab_numel: int | None, row_unit: int = 1) -> Geometry:
+    return Geometry.of(torch.empty_strided(shape, stride, device="meta"), slab_numel, row_unit)
 
 
 def _dtype(entry: Entry, options: Options) -> torch.dtype:

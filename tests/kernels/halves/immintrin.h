@@ -37,15 +37,28 @@ Floats dot_pairs(const Floats& a, const Floats& b, const Floats& c) {
   return c + (Floats)(x >> 16 << 16) * (Floats)(y >> 16 << 16) + (Floats)(x << 16) * (Floats)(y << 16);
 }
 
+// vpdpbusd adds the four products of a lane's unsigned bytes in `a` and its signed bytes in `b`, without saturating.
+template <class Ints>
+Ints dot_bytes(Ints sum, const Ints& a, const Ints& b) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xFF) * ((Ints)((__v16su)b << (24 - shift)) >> 24);
+  return sum;
+}
+
 }  // namespace halves
 
 #define ON_HALVES(Whole, Half, function, x) \
   halves::join<Whole>(function(halves::half<Half>(x, 0)), function(halves::half<Half>(x, 1)))
+#define ON_BOTH_HALVES(function, x, y)                                                  \
+  halves::join<__m512i>(function(halves::half<__m256i>(x, 0), halves::half<__m256i>(y, 0)), \
+                        function(halves::half<__m256i>(x, 1), halves::half<__m256i>(y, 1)))
 #define FMADD_HALF(a, b, c, i) \
   _mm256_fmadd_ps(halves::half<__m256>(a, i), halves::half<__m256>(b, i), halves::half<__m256>(c, i))
 #define CVTPS_HALF(x, rounding, i) _mm256_cvtps_ph(halves::half<__m256>(x, i), rounding)
 
 #define OG_DOT_PAIRS halves::dot_pairs
+#define OG_DOT_BYTES halves::dot_bytes
+#define _mm512_maddubs_epi16(x, y) ON_BOTH_HALVES(_mm256_maddubs_epi16, x, y)
+#define _mm512_madd_epi16(x, y) ON_BOTH_HALVES(_mm256_madd_epi16, x, y)
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, rounding) halves::join<__m256i>(CVTPS_HALF(x, rounding, 0), CVTPS_HALF(x, rounding, 1))
 #define _mm512_fmadd_ps(a, b, c) halves::join<__m512>(FMADD_HALF(a, b, c, 0), FMADD_HALF(a, b, c, 1))

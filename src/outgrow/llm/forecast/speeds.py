@@ -18,6 +18,7 @@ import torch
 
 from outgrow import devices, system
 from outgrow.kernels import timing
+from outgrow.kernels.int8 import Int8Matrix, add_int8_product, round_rows
 from outgrow.kernels.library import isa
 from outgrow.kernels.matmul import addmm_, backend
 from outgrow.memory import MIB, trim_heap
@@ -40,6 +41,7 @@ class Speeds:
     """One rank's share, in a second: floating-point operations for `matmul`, and bytes for the rest."""
 
     matmul: float
+    int8_matmul: float | None = None  # with a weight in 8 bits, where that has been measured
     memory: float
     disk_read: float
     disk_write: float
@@ -80,6 +82,9 @@ class SpeedMeter:
         dtype = DTYPES[precision]
         name = f"{precision} matmul as {matmul_dtype(dtype, device)} on {_name(device)}"
         return self._rates(name, 1, lambda: [matmul_flops(device, dtype)])[0]
+
+    def int8_matmul(self) -> float:
+        return self._rates(f"int8 matmul on {_name(CPU)}", 1, lambda: [int8_matmul_flops()])[0]
 
     def memory(self, device: torch.device) -> float:
         return self._rates(f"memory of {_name(device)}", 1, lambda: [memory_rate(device)])[0]
@@ -131,6 +136,14 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         for a, b in ((x, weight.T), (y, weight), (y.T, x))
     ]
     return 3 * 2 * tokens * inputs * outputs / _best_seconds(device, *products)
+
+
+def int8_matmul_flops() -> float:
+    """On the CPU, over the two products of a frozen linear layer."""
+    x, y = torch.full((2, 1024, 1024), 0.5, dtype=torch.float32, device=CPU)
+    weight = Int8Matrix(*round_rows(x))
+    products = [partial(add_int8_product, y, x, b, 1, 0) for b in (weight.T, weight)]
+    return 2 * 2 * 1024**3 / _best_seconds(CPU, *products)
 
 
 def memory_rate(device: torch.device) -> float:
