@@ -14,6 +14,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TypeVar
 
+import torch
+
 import outgrow as og
 from outgrow.checkpoint.randomness import random_state, set_random_state
 from outgrow.comm.world import world
@@ -23,6 +25,8 @@ from outgrow.llm.data.files import Notify
 from outgrow.llm.run.job import PreparedJob
 
 T = TypeVar("T")
+# On a GPU the ceiling also binds PyTorch's allocator, which may be the first to meet it.
+_AT_THE_CEILING = (BudgetError, torch.OutOfMemoryError)
 
 
 class Recovery:
@@ -68,7 +72,7 @@ class Recovery:
         """Raises the ranks' errors as one, unless they only met the ceiling: the next work then gets no cache."""
         group = self._job.group
         is_own = error is not None and (group.all_know(error) or not isinstance(error, og.RankError))
-        kinds = group.gather(isinstance(error, BudgetError) if is_own else None)
+        kinds = group.gather(isinstance(error, _AT_THE_CEILING) if is_own else None)
         if any(kinds) and False not in kinds and self.is_whole and not self._retrying:
             self._notify("The run met its memory ceiling, and tries with less cached.")
             self._retry_next = True
