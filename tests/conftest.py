@@ -27,10 +27,11 @@ for _number, _handler in ((signal.SIGINT, signal.default_int_handler), (signal.S
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process gets the files that need many ranks, and starts those once. Any other file stays in one piece."""
+    """Files that share ranks, or the GPU, go to one process, which starts those once. No other file is split."""
     for item in items:
         file = item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group("ranks" if any(part in file for part in _ON_SHARED_RANKS) else file))
+        group = "ranks" if any(part in file for part in _ON_SHARED_RANKS) else file
+        item.add_marker(pytest.mark.xdist_group("gpu" if file.startswith("tests/gpu/") else group))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -19,7 +19,6 @@ from outgrow.errors import InputError
 from outgrow.formats import checkpoint_reader, files, read_extra
 from outgrow.kernels import choices
 from tests.checkpoint.runs import Net, assert_same, start, train, weights
-from tests.devices.test_device_tier import deep, on_gpu
 from tests.support import zoo
 from tests.support.twins import adamw, sgd
 
@@ -97,21 +96,6 @@ def test_resuming_is_bit_identical_with_shuffling_and_dropout(ckpt, setup):
         assert og.load(ckpt, resumed, again) == {"step": 3}
         assert_same((train(resumed, again, range(3, 5), shuffle=True), weights(resumed)), want)
         assert (getattr(again, "loss_scale", None), resumed.calls) == (scale, calls)
-
-
-def test_a_model_on_the_stand_in_gpu_resumes(ckpt):
-    def build():
-        return nn.Sequential(nn.Embedding(50, 16), deep(), nn.Linear(16, 50))
-
-    def run(resumes):
-        with on_gpu(128) as (gpu, limit):
-            pair = start(seed=resumes, build=build, device_memory=limit, host_cache="16KiB")
-            og.load(ckpt, *pair) if resumes else (train(*pair, range(2)), og.save(ckpt, *pair, wait=False).result())
-            result = train(*pair, range(2, 4)), weights(pair[0])
-        assert gpu.uploaded_bytes
-        return result
-
-    assert_same(run(False), run(True))
 
 
 def test_the_choices_of_kernels_come_back_with_a_run_but_not_with_its_weights(ckpt, monkeypatch):

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. tests/devices/test_device_tier.py tests the same logic with a stand-in."""
+"""Training in every tier at a size that suits a real GPU, and NCCL. On the emulated GPU all sizes shrink."""
 
 import copy
 
@@ -11,11 +11,31 @@ from torch.testing import assert_close
 
 import outgrow as og
 from outgrow import devices
-from outgrow.memory import MIB
+from outgrow.activations import spill
+from outgrow.memory import MIB, budget
 from outgrow.memory.pool import Buffer
+from outgrow.optim import fused
+from outgrow.planning import planner
+from tests.gpu.small import patched
+from tests.support import emulator
 from tests.support.twins import adamw, built, data, sgd
 
-LIMIT = 384 * MIB
+SHRINK = 16 if emulator.is_possible() else 1  # divides widths and rows, and its square divides bytes
+WIDTH = 1024 // SHRINK
+LIMIT = 384 * MIB // SHRINK**2
+needs_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs NCCL")
+
+
+@pytest.fixture(autouse=True)
+def shrunk_constants():
+    sizes = {
+        planner: ("_GPU_WORKSPACE_BYTES", "MARGIN_BYTES", "SLAB_NUMEL"),
+        budget: ("MARGIN_BYTES", "_PROFILING_RESERVE_BYTES"),
+        fused: ("_BATCH_NUMEL",),
+        spill: ("_SMALLEST_BYTES",),
+    }
+    with patched(*((module, name, getattr(module, name) // SHRINK**2) for module in sizes for name in sizes[module])):
+        yield
 
 
 @pytest.mark.parametrize("wrap", [lambda tensor: tensor, og.Block], ids=["tensor", "block"])
@@ -55,14 +75,16 @@ class Residual(nn.Sequential):
 
 def wide(layers=16):
     """1 GiB of training state."""
-    return nn.Sequential(*(Residual(nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 1024)) for _ in range(layers)))
+    return nn.Sequential(
+        *(Residual(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)) for _ in range(layers))
+    )
 
 
 def train(model, optimizer, backward=torch.Tensor.backward, clip=False):
     losses = []
     for step, rows in enumerate((64, 64, 2048, 2048, 64)):
         for call in range(1 + step % 2):
-            x = data(2 * step + call, rows, 1024).cuda()
+            x = data(2 * step + call, rows // SHRINK, WIDTH).cuda()
             backward(loss := F.mse_loss(model(x), x))
         if clip:
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
@@ -75,7 +97,7 @@ def train(model, optimizer, backward=torch.Tensor.backward, clip=False):
 @pytest.mark.parametrize("make_optimizer", [sgd, adamw])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"device_memory": LIMIT}, {"device_memory": LIMIT, "host_cache": "128MiB", "activations": "spill"}],
+    [{}, {"device_memory": LIMIT}, {"device_memory": LIMIT, "host_cache": LIMIT // 3, "activations": "spill"}],
     ids=["resident", "host", "disk"],
 )
 def test_offloaded_training_is_plain_pytorchs_within_the_limit(options, make_optimizer):
@@ -103,7 +125,7 @@ def test_16_bits_follow_fp32(precision, options):
     weights, model = plain.cpu().state_dict(), built(wide)
     model, optimizer = og.prepare(model, sgd(model.parameters()), device="cuda", precision=precision, **options)
     assert train(model, optimizer, optimizer.backward) == pytest.approx(want, rel=2e-2)
-    assert_close(og.state_dict(model), weights, rtol=1e-3, atol=1e-4)
+    assert_close(og.state_dict(model), weights, rtol=1e-3, atol=1e-4 * SHRINK**0.5)  # as the weights grow
 
 
 def _train_on_own_gpu(zero):
@@ -117,6 +139,7 @@ def _train_on_own_gpu(zero):
     return dist.get_backend_config(), og.device().index, total.item()
 
 
+@needs_nccl
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each of two ranks")
 @pytest.mark.parametrize("zero", [1, 3])
 def test_ranks_start_nccl_and_train(zero):
@@ -130,6 +153,7 @@ def _reduce_alone():
     return dist.get_backend_config(), total.item()
 
 
+@needs_nccl
 def test_one_rank_starts_nccl():
     ((backend, total),) = og.spawn(_reduce_alone, 1)
     assert "cuda:nccl" in backend and total == 1

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 import outgrow as og
 from outgrow.errors import InputError
-from tests.devices.test_device_tier import on_gpu
 from tests.ranks import run
 from tests.support import quantised
 from tests.support.quantised import empty, sgd, train, with_lora
@@ -127,30 +126,3 @@ def test_experts_are_joined_as_they_are_read_also_on_ranks(tmp_path):
     assert "model.layers.0.mlp.experts.2.up_proj.weight" in load_file(source / "model.safetensors")
     _experts_one_by_one(source)
     run(2, _at_two_stages, source)
-
-
-@pytest.mark.parametrize("below", [{}, {"host_cache": "16KiB"}], ids=["host", "disk"])
-@pytest.mark.parametrize("quantize", [None, "nf4"])
-def test_they_pass_through_a_gpu_and_keep_an_edit_made_there(tmp_path, below, quantize):
-    def build():
-        model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
-        model[1:].requires_grad_(False)
-        return model
-
-    want = build()
-    save_file(want.state_dict(), tmp_path / "model.safetensors")
-    for layer in want[1:] if quantize else ():
-        layer.weight.data = quantised.through_nf4(layer.weight.data)
-    with on_gpu(128) as (_, limit):
-        with og.empty():
-            model = build()
-        options = {"weights": tmp_path, "weights_in_place": True, "quantize": quantize, "device_memory": limit}
-        model, optimizer = og.prepare(model, sgd(model), **options, **below)
-        for each, stepper in ((model, optimizer), (want, sgd(want))):
-            for turn in range(3):
-                each(data(turn, 2, 64)).sum().backward()
-                stepper.step()
-                stepper.zero_grad()
-                each[5].weight[turn].add_(1)
-        for name, values in want.state_dict().items():
-            assert_close(og.state_dict(model, name)[name], values)

@@ -45,7 +45,7 @@ class Recurrent(nn.Module):
         self.mix = nn.Linear(16, 16)
 
     def forward(self, x):
-        x, state = self.gru(self.lstm(x)[0], torch.zeros(1, len(x), 16))[0], torch.zeros(len(x), 16)
+        x, state = self.gru(self.lstm(x)[0], x.new_zeros(1, len(x), 16))[0], x.new_zeros(len(x), 16)
         for position in x.unbind(1):
             state = self.mix(self.cell(position, state))
         return state
