@@ -30,6 +30,7 @@ struct Meeting {
 struct Attention {
   const float *q, *k, *v;
   const float* mask;
+  const int64_t* ends;  // if given, for each key the first query that no longer sees it
   int64_t batches, heads, kv_heads, queries, keys, width, causal, threads;
   Strides of_q, of_k, of_v, of_mask, of_logsumexp;
 
@@ -41,7 +42,8 @@ struct Attention {
   int64_t keys_for(int64_t query_end) const { return causal ? std::min(keys, query_end) : keys; }
 
   Sight sight(const Meeting& m) const {
-    const int64_t end = causal ? std::clamp<int64_t>(m.query + m.queries - m.key, 0, m.keys) : m.keys;
+    int64_t end = causal ? std::clamp<int64_t>(m.query + m.queries - m.key, 0, m.keys) : m.keys;
+    while (ends && end && ends[m.key + end - 1] <= m.query) --end;
     Sight sight{end, end};
     if (!mask || !end) return sight;
     int32_t seen[kKeys] = {}, changed[kKeys] = {};
@@ -54,7 +56,7 @@ struct Attention {
     return sight;
   }
 
-  // Adds the mask to a panel's scores, and makes them -inf for keys that lie in a query's future.
+  // Adds the mask to a panel's scores, and makes them -inf for keys that lie in a query's future or have ended.
   void hide(const Meeting& m, const Sight& sight, float* scores, int64_t step) const {
     if (const int64_t count = sight.end - sight.plain) {
       alignas(64) float terms[kKeys * kColumns];
@@ -67,9 +69,17 @@ struct Attention {
         }
       }
     }
-    if (!causal) return;
     Ints lane = {};
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    for (int64_t j = 0; ends && j < sight.end; ++j) {
+      const int64_t seeing = std::max<int64_t>(0, ends[m.key + j] - m.query);
+      if (seeing >= m.queries) continue;
+      OG_UNROLL for (int64_t i = 0; i < kColumns; i += kLanes) {
+        float* at = scores + j * step + i;
+        store(at, lane < int32_t(seeing - i) ? load<Floats>(at) : spread(-kInf));
+      }
+    }
+    if (!causal) return;
     for (int64_t j = std::max<int64_t>(0, m.query + 1 - m.key); j < sight.end; ++j) {
       OG_UNROLL for (int64_t i = 0; i < kColumns; i += kLanes) {
         float* at = scores + j * step + i;

@@ -18,6 +18,10 @@ MASKS = {
     "whole queries": lambda b, h, t, s: torch.rand(h, t, 1) < 0.7,
     "window": lambda b, h, t, s: (torch.arange(t)[:, None] - torch.arange(s)).abs() < 20,
 }
+ENDS = {
+    "random ends": lambda key, queries: torch.randint(-2, queries + 2, key.shape),
+    "packed after a prefix": lambda key, queries: torch.where(key < 20, queries, (key // 70 + 1) * 70),
+}
 
 
 def additive(mask):
@@ -39,8 +43,13 @@ def check_attention(batches, kv_heads, group, queries, keys, width, causal, mask
     torch.manual_seed(0)
     q, grad = (heads(batches, kv_heads * group, queries, width, order) for order in by_token)
     k, v = (heads(batches, kv_heads, keys, width, order) for order in by_token)
-    mask, scale = additive(MASKS[mask_kind](*q.shape[:3], keys)), 1.5 * width**-0.5
-    *got, logsumexp = both_passes(grad, q, k, v, causal=causal, scale=scale, mask=mask)
+    scale = 1.5 * width**-0.5
+    if mask_kind in ENDS:
+        hiding = {"ends": ENDS[mask_kind](torch.arange(keys), queries)}
+        mask = additive(torch.arange(queries)[:, None] < hiding["ends"])
+    else:
+        hiding = {"mask": (mask := additive(MASKS[mask_kind](*q.shape[:3], keys)))}
+    *got, logsumexp = both_passes(grad, q, k, v, causal=causal, scale=scale, **hiding)
 
     bias = additive(torch.ones(queries, keys).tril(0 if causal else keys).bool()) + (0 if mask is None else mask)
     exact = [tensor.double().requires_grad_() for tensor in (q, k, v)]
@@ -60,7 +69,7 @@ class TestOnEveryPath:
         sizes = st.tuples(few, few, st.integers(1, 3), tokens, tokens, st.sampled_from([1, 5, 16, 24, 33]))
 
         @examples(path, 30)
-        @given(sizes, flags, st.sampled_from(list(MASKS)), st.tuples(flags, flags))
+        @given(sizes, flags, st.sampled_from([*MASKS, *ENDS]), st.tuples(flags, flags))
         def check(sizes, causal, mask_kind, by_token):
             check_attention(*sizes, causal, mask_kind, by_token)
 
@@ -73,6 +82,7 @@ class TestOnEveryPath:
             ((1, 1, 1, 530, 100, 3), True, "left padding", 1),
             ((1, 1, 1, 140, 300, 7), False, "window", 2),
             ((1, 1, 1, 20, 200, 4), True, "random", 2),
+            ((1, 1, 1, 330, 330, 4), True, "packed after a prefix", 2),
             ((1, 1, 1, 130, 5, 256), False, "none", 1),
         ],
     )

@@ -60,6 +60,8 @@ def _figures(estimate: Estimate) -> dict[str, Any]:
         "micro_batch_size": job.passes.rows,
         "micro_batches": job.passes.count,
         "waves": job.passes.waves(job.work),
+        "packed": job.work.lengths.sharing.obstacle is None,
+        "computed_token_share": job.passes.computed_share(job.work),
         "seq_len": job.work.lengths.longest,
         "activations": job.activations,
         "blocks": len(job.work.blocks),
@@ -108,6 +110,7 @@ def _rows(model: str, estimate: Estimate) -> list[tuple[str, str]]:
         fate += f" in {job.recomputed_blocks} of {len(job.work.blocks)} blocks, else {rest}"
     rows += [
         ("Step", f"{batches} of {job.passes.rows}{pairs} x {job.work.lengths.longest} tokens{each}{turns}"),
+        ("Rows", job.work.lengths.sharing.describe(job.passes.computed_share(job.work))),
         ("Holds", ", ".join(f"{kind} {format_size(nbytes)}" for kind, nbytes in kinds.items()) + each),
         ("Activations", f"{fate}, {format_size(job.size.saved_bytes)} saved"),
         ("Memory", _tier(estimate.peak_memory_bytes, cluster.memory.machine_bytes, estimate.min_memory_bytes)),

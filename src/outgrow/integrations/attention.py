@@ -4,6 +4,8 @@ transformers makes one mask for all layers of a kind, and each layer hands it to
 registries, under the name in the model's config. Our mask is a tensor without memory, which only says what it would
 hold. Our attention function reads that. Whatever else uses the mask gets the model's own, which is built at that
 moment, and whatever the tiles do not cover goes to the model's own attention.
+
+Inside `packed_row`, the model's input is the one row of a `Forest`, and its masks are those of that forest.
 """
 
 from __future__ import annotations
@@ -11,7 +13,9 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,7 +24,9 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 from outgrow import _torch
-from outgrow.fused.attention import CausalMask, tiled_attention
+from outgrow.fused.attention import CausalMask, PackedMask, tiled_attention
+from outgrow.fused.forest import Forest, on_device
+from outgrow.fused.unpacked import unpacked_attention
 from outgrow.integrations import internals
 from outgrow.params import HALF
 
@@ -28,6 +34,8 @@ aten = torch.ops.aten
 _EAGER = "eager_attention_forward"
 # A CPU's flash attention takes fp32 copies of 16-bit operands. From this many elements of queries on, it gets tiles.
 _LARGEST_UPCAST_NUMEL = 16 << 20
+# Each micro-batch that takes turns has its own value.
+_forest: ContextVar[Forest | None] = ContextVar("forest", default=None)
 
 
 def use_tiled_attention(model: nn.Module) -> None:
@@ -37,6 +45,25 @@ def use_tiled_attention(model: nn.Module) -> None:
             own = internals.attention_implementation(part.config)
             if not isinstance(own, _Name) and (own == "sdpa" or (own == "eager" and _needs_eager(part))):
                 internals.set_attention_implementation(part.config, _Name(f"outgrow_{own}"))
+
+
+def has_tiled_attention(config: Any) -> bool:
+    return isinstance(internals.attention_implementation(config), _Name)
+
+
+@contextmanager
+def packed_row(forest: Forest) -> Iterator[dict[str, Tensor]]:
+    """Gives the model's inputs for `forest`. They are valid inside the block, for a model that has tiled attention."""
+    token = _forest.set(forest)
+    try:
+        yield {
+            "input_ids": torch.from_numpy(forest.tokens)[None],
+            "position_ids": torch.from_numpy(forest.positions)[None],
+            # Any mask keeps transformers from taking each jump of the positions for the start of a sequence.
+            "attention_mask": torch.ones(1, 1, dtype=torch.bool),
+        }
+    finally:
+        _forest.reset(token)
 
 
 def _needs_eager(model: nn.Module) -> bool:
@@ -59,9 +86,9 @@ class _Name(str):
 
 
 class _MaskSource:
-    """What one mask says, and the way to the model's own form of it."""
+    """What one mask says, if tiles can follow it, and the way to the model's own form of it."""
 
-    def __init__(self, mask: CausalMask, build: Callable[[], Tensor]) -> None:
+    def __init__(self, mask: CausalMask | None, build: Callable[[], Tensor]) -> None:
         self.mask = mask
         self._build = build
         self._dense: Tensor | None = None
@@ -103,14 +130,25 @@ class _LazyMask(Tensor):
 def _mask(own: str, /, **settings: Any) -> Any:
     """Takes the arguments of transformers' `sdpa_mask`."""
     build = functools.partial(masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own], **settings)
-    if torch.compiler.is_compiling() or (mask := _described(settings)) is None:
+    if (forest := _forest.get()) is not None:
+        sees = functools.partial(_sees_in_forest, forest, settings["mask_function"])
+        build = functools.partial(build, mask_function=sees, attention_mask=None, kv_length=len(forest))
+        mask = _described(settings | {"kv_length": len(forest), "attention_mask": None})
+        mask = mask and PackedMask(forest, mask.window)
+    elif torch.compiler.is_compiling() or (mask := _described(settings)) is None:
         return build()
-    if own == "sdpa" and settings.get("allow_is_causal_skip", True) and not (mask.window or mask.has_padding):
+    elif own == "sdpa" and settings.get("allow_is_causal_skip", True) and not (mask.window or mask.has_padding):
         return None
-    length = settings["kv_length"]
+    length = settings["q_length"]
     dtype = torch.bool if own == "sdpa" else settings["dtype"]
     source = _MaskSource(mask, functools.partial(build, allow_is_causal_skip=False))
     return _LazyMask(source, (settings["batch_size"], 1, length, length), dtype, settings["device"])
+
+
+def _sees_in_forest(forest: Forest, sees: Any, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+    """A mask function of transformers for the packed row, from `sees`, which is the one for a single sequence."""
+    ends, positions = (on_device(values, query.device) for values in (forest.ends, forest.positions))
+    return (key <= query) & (query < ends[key]) & sees(row, head, positions[query], positions[key])
 
 
 def _described(settings: dict[str, Any]) -> CausalMask | None:
@@ -162,6 +200,8 @@ def _attention(
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         query, key, value = (tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in (query, key, value))
     scale = query.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+    if isinstance(mask, PackedMask) and own == "sdpa" and mask.window is None and not query.is_cpu:
+        return unpacked_attention(query, key, value, mask.forest, scale), None
     cap = kwargs.get("softcap")
     return tiled_attention(query, key, value, mask, scale=scale, cap=cap, sinks=kwargs.get("s_aux")), None
 
@@ -180,9 +220,9 @@ def _mask_for_tiles(
     """The mask with which tiles give what the model's own attention would. None where they would not, or not help."""
     query = operands[0]
     if isinstance(given, _LazyMask):
-        if not _tiles_cover(own, module, operands, kwargs) or given.source.was_edited():
-            return None
         mask = given.source.mask
+        if mask is None or not _tiles_cover(own, module, operands, kwargs) or given.source.was_edited():
+            return None
         # Padding on the left sees no key. Eager attention then averages all values, and the first token is predicted
         # from that.
         averages = own == "eager" and kwargs.get("s_aux") is None

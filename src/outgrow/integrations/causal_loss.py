@@ -3,10 +3,13 @@
 The model's forward pass always runs as written, so its auxiliary losses and logit scaling apply by themselves. Only
 its output layer is deferred: it returns a stand-in, which reaches the chunked cross-entropy through the model's loss
 function. A model that does anything to its logits but scale and cap them keeps the real ones.
+
+Sequences are packed into one row, with each shared prefix once, wherever that gives the same numbers as padded rows.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,12 +20,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from outgrow.fused.forest import Forest
 from outgrow.fused.loss import extended_cross_entropy
 from outgrow.integrations import internals
+from outgrow.integrations.attention import packed_row
+from outgrow.integrations.packing import TENSOR_PARALLEL, PackedTargets, has_dropout, obstacle_to_packing
+from outgrow.tensor import DTensor
 
 _IGNORE_INDEX = -100
 # Whether the model's "loss" is one sum for each sequence. Each micro-batch that takes turns has its own value.
 _by_sequence = ContextVar("by_sequence", default=False)
+# What the model's row predicts, if it is packed. That then stands in for its labels.
+_packed_targets: ContextVar[PackedTargets | None] = ContextVar("packed_targets", default=None)
+# Attention is a little faster on rows that lie side by side, so packing has to spare more than this share of tokens.
+_LEAST_SAVING = 1 / 32
 
 
 class CausalLoss:
@@ -34,8 +45,25 @@ class CausalLoss:
         self._deferral = ExitStack()
         self._users = 0  # of `without_logits`
 
+    def obstacle_to_packing(self, *, training: bool | None = None) -> str | None:
+        """Why sequences are padded in that mode, by default the model's present one. None if they are packed."""
+        if any(isinstance(parameter, DTensor) for parameter in self._model.parameters()):  # only once it is prepared
+            return TENSOR_PARALLEL
+        training = self._model.training if training is None else training
+        return self._obstacle or ("the model has dropout" if training and self._has_dropout else None)
+
+    @functools.cached_property
+    def _obstacle(self) -> str | None:
+        return obstacle_to_packing(self._model)
+
+    @functools.cached_property
+    def _has_dropout(self) -> bool:
+        return has_dropout(self._model)
+
     def __call__(self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]) -> Tensor:
         """Takes sequences of any lengths, with unshifted labels."""
+        if (forest := self._forest(input_ids)) is not None:
+            return self._packed_loss(forest, PackedTargets(forest, labels), by_sequence=False)
         inputs = self._inputs(input_ids, balances=self._balances_routers)
         with self.without_logits():
             loss: Tensor = self._model(**inputs, labels=_padded(labels, _IGNORE_INDEX)).loss
@@ -54,6 +82,9 @@ class CausalLoss:
     def _log_probs(
         self, input_ids: Sequence[list[int]], labels: Sequence[list[int]], *, balances: bool
     ) -> tuple[Tensor, Tensor]:
+        if (forest := self._forest(input_ids)) is not None:
+            sums = self._packed_loss(forest, PackedTargets(forest, labels), by_sequence=True)
+            return -sums, sums.new_zeros(())
         inputs = self._inputs(input_ids, balances=balances)
         if self._balances_routers:
             inputs["output_router_logits"] = balances
@@ -66,13 +97,27 @@ class CausalLoss:
             if balances:
                 added = output.aux_loss * self._model.config.get_text_config().router_aux_loss_coef
             return -losses.view(padded_labels.shape).sum(1), added
-        earlier = _by_sequence.set(True)
-        try:
-            with self.without_logits():
-                sums = self._model(**inputs, labels=padded_labels).loss
-        finally:
-            _by_sequence.reset(earlier)
+        with self.without_logits(), _set(_by_sequence, True):
+            sums = self._model(**inputs, labels=padded_labels).loss
         return sums[-1] - sums[:-1], sums[-1]
+
+    def _forest(self, input_ids: Sequence[list[int]]) -> Forest | None:
+        """The sequences as a packed row, if that is exact and less work."""
+        if self.obstacle_to_packing():
+            return None
+        forest = Forest(input_ids)
+        return forest if 1 < len(forest) < (1 - _LEAST_SAVING) * len(input_ids) * forest.longest else None
+
+    def _packed_loss(self, forest: Forest, targets: PackedTargets, *, by_sequence: bool) -> Tensor:
+        """The mean over all targets, or the sum for each sequence."""
+        with packed_row(forest) as inputs:
+            call = functools.partial(self._model, **inputs, use_cache=False, return_dict=True)
+            if not self.chunked:
+                losses = targets.losses(call().logits.flatten(0, 1))
+                return targets.sums(losses) if by_sequence else targets.mean(losses)
+            with self.without_logits(), _set(_by_sequence, by_sequence), _set(_packed_targets, targets):
+                loss: Tensor = call(labels=torch.full((1, 1), _IGNORE_INDEX)).loss
+        return loss
 
     def _inputs(self, input_ids: Sequence[list[int]], *, balances: bool) -> dict[str, Any]:
         inputs = {"input_ids": _padded(input_ids, 0), "use_cache": False, "return_dict": True}
@@ -102,6 +147,15 @@ class CausalLoss:
             self._users -= 1
             if not self._users:
                 self._deferral.close()
+
+
+@contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    earlier = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(earlier)
 
 
 def _padded(rows: Sequence[list[int]], filler: int) -> Tensor:
@@ -150,12 +204,18 @@ def _chunked_loss(
     **__: Any,
 ) -> Tensor:
     """Takes the arguments of transformers' `ForCausalLMLoss`."""
-    targets = _shifted(labels) if shift_labels is None else shift_labels
-    targets = targets.flatten().to(logits.hidden.device)
     hidden = logits.hidden.flatten(0, 1)
+    if (packed := _packed_targets.get()) is not None:
+        hidden, targets = packed.select(hidden)
+    else:
+        targets = _shifted(labels) if shift_labels is None else shift_labels
+        targets = targets.flatten().to(hidden.device)
     hidden, extension = _with_adapters(logits.head, hidden)
     if (scale := logits.scale * (logits.cap or 1)) != 1:
         hidden = hidden * scale
+    if packed is not None and (_by_sequence.get() or not packed.are_distinct):
+        losses = extended_cross_entropy(hidden, logits.head.weight, extension, targets, "none", logits.cap)
+        return packed.sums(losses) if _by_sequence.get() else packed.mean(losses)
     if _by_sequence.get():
         losses = extended_cross_entropy(hidden, logits.head.weight, extension, targets, "none", logits.cap)
         return F.pad(losses.view(labels.shape).sum(1), (0, 1))  # the last shows what the model adds to its loss

@@ -3,6 +3,8 @@
 `q` is (B, H, T, D); `k` and `v` are (B, H / n, S, D), and each of their heads serves n adjacent heads of `q`. As in
 PyTorch's CPU flash attention, `causal` lets query i see the keys up to i, `mask` is added to the scores, and a query
 that sees no key gets zeros and a logsumexp of zero. Results lie in memory as (B, T, H, D) and (B, T, H).
+
+`ends` (S,) hides key j from the queries from `ends[j]` on, as packed sequences need. Hidden blocks are not computed.
 """
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from outgrow.errors import InputError
 from outgrow.kernels.launch import launch, runs_natively
-from outgrow.kernels.library import isa
+from outgrow.kernels.library import OPERATORS, isa
 
 _WIDEST = 256  # kWidest
 # With fewer, most lanes are idle, or the call from Python is most of the time.
@@ -24,14 +26,26 @@ def supports(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> boo
     return q.shape[2] >= _LEAST_QUERIES and q.numel() * k.shape[2] >= _LEAST_MULTIPLICATIONS
 
 
+def has_kernel_for(q: Tensor) -> bool:
+    """Whether there are vector kernels for queries of this width, once they are in fp32."""
+    return q.is_cpu and q.itemsize <= 4 and q.shape[-1] <= _WIDEST and isa() not in ("scalar", OPERATORS)
+
+
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float, mask: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool,
+    scale: float,
+    mask: Tensor | None = None,
+    ends: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The result (B, H, T, D), and the logsumexp (B, H, T) of each query's scores."""
-    _check(q, k, v, mask)
+    _check(q, k, v, mask, ends)
     _, heads, queries, _ = q.shape
     out, logsumexp = _by_token(q), q.new_empty_strided(q.shape[:3], (queries * heads, 1, heads))
-    read, sizes = _describe(q, k, v, mask, logsumexp, causal)
+    read, sizes = _describe(q, k, v, mask, ends, logsumexp, causal)
     launch("attention_forward", (out, logsumexp), read, sizes, (scale,))
     return out, logsumexp
 
@@ -47,9 +61,10 @@ def backward(
     causal: bool,
     scale: float,
     mask: Tensor | None = None,
+    ends: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k` and `v`, from that of `out` and what `forward` took and gave."""
-    _check(q, k, v, mask)
+    _check(q, k, v, mask, ends)
     if not (grad.shape == out.shape == q.shape and logsumexp.shape == q.shape[:3]):
         raise InputError(f"attention: grad, out and logsumexp are {_show(grad, out, logsumexp)}, and q {_show(q)}.")
     grad, out = (_with_dense_rows(tensor.resolve_neg()) for tensor in (grad, out))
@@ -58,7 +73,7 @@ def backward(
             f"attention: grad, out and logsumexp must be plain fp32 on the CPU: {_show(grad, out, logsumexp)}."
         )
     dq, dk, dv = map(_by_token, (q, k, v))
-    read, sizes = _describe(q, k, v, mask, logsumexp, causal)
+    read, sizes = _describe(q, k, v, mask, ends, logsumexp, causal)
     sizes += (*grad.stride()[:3], *out.stride()[:3])
     launch("attention_backward", (dq, dk, dv), (grad, out, logsumexp, *read), sizes, (scale,))
     return dq, dk, dv
@@ -76,11 +91,13 @@ def _fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     return runs_natively(mask) and mask.dim() <= 4 and all(size in (1, full) for size, full in pairs)
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, ends: Tensor | None) -> None:
     if not _fit(q, k, v, mask):
         raise InputError(
             f"attention: the kernels do not take {_show(q, k, v, mask)} with OUTGROW_ISA={isa()}. Ask supports() first."
         )
+    if ends is not None and not (runs_natively(ends, dtype=torch.int64) and ends.shape == k.shape[2:3]):
+        raise InputError(f"attention: ends is {_show(ends)}. Pass an int64 on the CPU for each of {k.shape[2]} keys.")
 
 
 def _show(*tensors: Tensor | None) -> str:
@@ -97,7 +114,7 @@ def _by_token(like: Tensor) -> Tensor:
 
 
 def _describe(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, logsumexp: Tensor, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, ends: Tensor | None, logsumexp: Tensor, causal: bool
 ) -> tuple[tuple[Tensor | None, ...], list[int]]:
     """The tensors and the numbers of `struct Attention`."""
     (batches, heads, queries, width), (_, kv_heads, keys, _) = q.shape, k.shape
@@ -107,4 +124,4 @@ def _describe(
     sizes = [batches, heads, kv_heads, queries, keys, width, causal, torch.get_num_threads()]
     for tensor in (*read, logsumexp):
         sizes += (0, 0, 0) if tensor is None else tensor.stride()[:3]
-    return read, sizes
+    return (*read, None if ends is None else ends.contiguous()), sizes

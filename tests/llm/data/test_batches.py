@@ -59,6 +59,23 @@ def test_ranks_get_every_row_once_in_equally_many_passes(lengths, rows, ranks, e
         assert max(loads) - min(loads) <= max(lengths)
 
 
+ROWS = st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=9), min_size=2, max_size=2)
+
+
+@given(st.lists(ROWS, min_size=1, max_size=30), st.integers(1, 3), st.integers(1, 2))
+def test_packed_micro_batches_hold_every_row_and_no_more_distinct_prefixes_than_their_limit(batch, rows, per_row):
+    groups = MicroBatching(rows=rows, width=9, packs=lambda row: row[:per_row]).split(batch)
+    assert sorted(id(row) for group in groups for row in group) == sorted(map(id, batch))
+    for group in groups:
+        prefixes = {tuple(ids[: at + 1]) for row in group for ids in row[:per_row] for at in range(len(ids))}
+        assert len(prefixes) <= rows * per_row * 9
+
+
+def test_rows_with_the_same_prefix_meet():
+    batch = [[prompt] * 8 + [own] for own in range(3) for prompt in (7, 8)]
+    assert MicroBatching(rows=1, width=11, packs=lambda row: [row]).split(batch) == [batch[::2], batch[1::2]]
+
+
 def test_short_rows_are_not_padded_to_a_long_one():
     batch = [of_length(length) for length in (20, 500, 22, 21)]
     assert MicroBatching(rows=4, width=500).split(batch) == [[batch[1]], [batch[2], batch[3], batch[0]]]

@@ -269,7 +269,7 @@ def test_the_plan_is_the_fastest_that_keeps_to_the_wear_or_else_writes_least(job
 
     least, fastest = chosen(0), chosen(1 << 50)
     between = chosen(limit := (least[0] + fastest[0]) // 2)
-    assert 4 * least[0] < fastest[0] and least[0] < between[0] <= limit
+    assert 4 * least[0] < fastest[0] and least[0] < between[0] <= 0.87 * limit
     assert least[1] > between[1] > fastest[1]
     assert 12 >= least[2] > between[2] > fastest[2]
 

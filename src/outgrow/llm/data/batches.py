@@ -3,12 +3,16 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from outgrow.llm.data.tokenising import shared_length
 
 # One more micro-batch is one more pass over the weights. It is worth that if it saves this much padding.
 _PASS_COST_TOKENS = 256
+# A packed row is tried in so many of the latest micro-batches.
+_OPEN_MICRO_BATCHES = 16
 
 
 class HasLength(Protocol):
@@ -66,6 +70,9 @@ class MicroBatching:
     """The longest sequence of the data."""
     exact: bool = False
     """Take `rows` sequences in their order. Otherwise group by length, up to rows x width tokens with padding."""
+    packs: Callable[[Any], Sequence[list[int]]] | None = None
+    """If the model packs its rows: gives a row's sequences. Rows are then grouped by their prefixes, and padding and
+    shared tokens take no room."""
 
     def deal(self, batch: Sequence[RowT], ranks: int) -> list[list[list[RowT]]]:
         """Each rank's micro-batches. Ranks may have to run in step, so one that is short gets empty ones."""
@@ -83,6 +90,8 @@ class MicroBatching:
     def split(self, batch: Sequence[RowT]) -> list[list[RowT]]:
         if self.exact:
             return [list(batch[start : start + self.rows]) for start in range(0, len(batch), self.rows)]
+        if self.packs is not None:
+            return self._split_packed(batch, self.packs)
         groups: list[list[RowT]] = []
         room = width = 0
         for index, tokens in enumerate(sorted(batch, key=lambda tokens: -tokens.length)):
@@ -93,3 +102,31 @@ class MicroBatching:
             groups[-1].append(tokens)
             room -= 1
         return groups
+
+    def _split_packed(
+        self, batch: Sequence[RowT], sequences_of: Callable[[RowT], Sequence[list[int]]]
+    ) -> list[list[RowT]]:
+        """In sorted order, each row joins the micro-batch to which it adds least, of those that have room."""
+        groups: list[list[RowT]] = []
+        sizes: list[int] = []
+        for row in sorted(batch, key=lambda row: min(sequences_of(row))):
+            sequences = sequences_of(row)
+            room = self.rows * self.width * len(sequences)
+            alone = packed_length(sequences)
+            offers = []
+            for index in range(len(groups))[-_OPEN_MICRO_BATCHES:]:
+                added = alone - shared_length(min(sequences), min(sequences_of(groups[index][-1])))
+                if sizes[index] + added <= room:
+                    offers.append((added, index))
+            added, index = min(offers, default=(alone, len(groups)))
+            if index == len(groups):
+                groups.append([])
+                sizes.append(0)
+            groups[index].append(row)
+            sizes[index] += added
+        return groups
+
+
+def packed_length(sequences: Sequence[Any]) -> int:
+    """How many tokens the sequences have, with each shared prefix counted once."""
+    return sum(map(len, sequences)) - sum(itertools.starmap(shared_length, itertools.pairwise(sorted(sequences))))

@@ -86,8 +86,10 @@ def job_with(options: JobOptions, plan: Plan, work: Workload, passes: Passes) ->
 def _passes(options: JobOptions, plan: Plan, work: Workload, rows: int, activations: Activations) -> Passes:
     share = math.ceil(options.batch_size / plan.dp_size)
     rows = min(rows, share)
-    # Unless the user has set the micro-batch, more sequences go into it when they are shorter.
-    sequences = rows if options.micro_batch_size else int(rows * work.lengths.longest / work.lengths.mean)
+    sequences = rows
+    if not options.micro_batch_size:  # More rows then go into a micro-batch when they are shorter, or share a prefix.
+        rows = min(rows, work.lengths.room_for(share))
+        sequences = work.lengths.rows_in(rows)
     count = math.ceil(share / sequences)
     return Passes(rows=rows, count=count, step_rows=share, activations=activations)
 
@@ -150,7 +152,7 @@ class _Search:
         if len(fitting) < 2:
             return next(iter(fitting), None)
         forecasts = [forecast for job in fitting for forecast in self._mixes(job)]
-        allowed = [forecast for forecast in forecasts if forecast.run_bytes <= self._wear.limit_bytes]
+        allowed = [forecast for forecast in forecasts if forecast.run_bytes <= self._wear.aim_bytes]
         if allowed:
             shortest = min(forecast.seconds for forecast in allowed)
             forecasts = [forecast for forecast in allowed if forecast.seconds <= _TIE * shortest]
@@ -213,7 +215,7 @@ class _Search:
             return forecast.run_bytes > most_bytes or (plan.in_memory and forecast.job.size.evicts)
 
         counts = range(1, len(self._work.blocks) + 1)
-        for most_bytes in (plain.run_bytes, self._wear.limit_bytes):
+        for most_bytes in (plain.run_bytes, self._wear.aim_bytes):
             kept = bisect.bisect(counts, False, key=functools.partial(is_beyond, most_bytes))
             if 0 < kept < len(counts):  # Keeping all is a way of its own.
                 yield keeping(kept)

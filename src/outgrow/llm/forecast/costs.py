@@ -68,8 +68,13 @@ class Passes:
         if self.wave_rows(work) == self.step_rows and self.turns.input_bytes:
             return 1
         # A wave admits another micro-batch for as long as one like its largest would have room.
-        mean_rows = self.step_rows * work.lengths.mean / work.lengths.longest / self.count
+        mean_rows = _mean_rows(work, self) / self.count
         return math.ceil(self.count / (1 + int((self.wave_rows(work) - self.rows) / mean_rows)))
+
+    def computed_share(self, work: Workload) -> float:
+        """Of a step's tokens. The others are in prefixes that another sequence has computed."""
+        lengths = work.lengths
+        return lengths.computed_tokens(self.step_rows, self.count) / (self.step_rows * lengths.per_row * lengths.mean)
 
     def route(self, work: Workload) -> Route | None:
         """In the plain order, as in a step of one micro-batch, that is the route of whole blocks."""
@@ -223,8 +228,8 @@ def fitting_turns(plan: Plan, work: Workload, passes: Passes, plain: Footprint) 
 
 
 def _mean_rows(work: Workload, passes: Passes) -> float:
-    """A step's tokens, in rows of the longest."""
-    return passes.step_rows * work.lengths.mean / work.lengths.longest
+    """The tokens that a step computes, in rows of the longest."""
+    return work.lengths.computed_tokens(passes.step_rows, passes.count) / work.lengths.row_tokens
 
 
 def _pass_bytes(work: Workload, passes: Passes) -> int:
@@ -460,6 +465,7 @@ def _pass_seconds(plan: Plan, work: Workload, passes: Passes, size: Footprint, s
     memory_rate = speeds.device_memory if size.device else speeds.memory
     product_rate = speeds.matmul * _MATMUL_SHARE
     attention_flops = rows * work.attention_flops * work.lengths.mean / work.lengths.longest
+    attention_flops *= 2 - passes.computed_share(work)  # The tokens that remain are those that see the most keys.
     attention = attention_flops / (speeds.matmul * _ATTENTION_SHARE)
     elementwise = _ACTIVATION_TRIPS * rows * work.saved_bytes / memory_rate
     forward = rows * work.forward_flops / product_rate + attention + elementwise

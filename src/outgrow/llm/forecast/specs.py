@@ -5,6 +5,7 @@ import math
 import os
 import re
 import tempfile
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -25,6 +26,7 @@ from outgrow.llm.data.examples import sequences_of
 from outgrow.llm.forecast import needs
 from outgrow.llm.forecast.dry_run import hollow
 from outgrow.llm.forecast.hardware import Hardware
+from outgrow.llm.forecast.sharing import measure_sharing
 from outgrow.llm.forecast.speeds import CPU, SpeedMeter, Speeds
 from outgrow.llm.forecast.workload import Lengths, Workload, trace_workload
 from outgrow.llm.models.hub import model_folder
@@ -32,6 +34,7 @@ from outgrow.llm.models.lora import tokenizer_source
 from outgrow.llm.models.pretrained import load_config, load_encoder
 from outgrow.llm.models.trainable import TrainableModel, choose_device, empty_trainable_model
 from outgrow.llm.options import JobOptions
+from outgrow.llm.tasks import TASKS
 from outgrow.memory import MIB, format_size, parse_size, spill_folder, trim_heap
 from outgrow.params import replace_data
 from outgrow.planning.frozen import FileCodecs, codecs_of, usual_codecs
@@ -41,6 +44,8 @@ _SIZE = re.compile(r"(\d{1,6}(?:\.\d{1,6})?)([MBT])", re.IGNORECASE | re.ASCII)
 _UNITS = {"M": 1e6, "B": 1e9, "T": 1e12}
 # Data is read this far, which takes a few seconds.
 _MOST_TOKENS = 1 << 20
+# So many rows of it are kept for a moment, to find what they share.
+_MOST_KEPT_ROWS = 4096
 # What reading and tokenising data leaves in a process, for a plan that is given none.
 _READING_BYTES = 24 * MIB
 
@@ -67,11 +72,16 @@ class JobSpec:
         # Building a model overwrites it.
         self._dtype = self._config.dtype if isinstance(self._config.dtype, torch.dtype) else torch.float32
         self._encoder = load_encoder(tokenizer_source(options), self._config, options.reading)
-        self._lengths, self.sequences = self._read(options, notes)  # `sequences` is None if they were not counted
+        rows: list[list[array[int]]] = []
+        lengths, self.sequences = self._read(options, notes, rows)  # `sequences` is None if they were not counted
         self._models: dict[int | None, EmptyModel] = {}
         self._traces: dict[object, Workload] = {}
         self._workloads: dict[object, Workload] = {}
         trainable, dtypes, codecs = self.model(options)
+        task = TASKS["dpo" if lengths.per_row > 1 else "sft"](options)
+        sharing = measure_sharing(options, trainable.loss, len(rows), rows.__getitem__, trains=task.uses_dropout)
+        self._lengths = replace(lengths, sharing=sharing)
+        rows.clear()
         named = trainable.model.named_parameters()
         stored_dtype = main_dtype((dtypes[name], p.shape) for name, p in named if name in dtypes)
         self.source_dtype = torch.bfloat16 if codecs else stored_dtype  # What is quantised is exported in 16 bits.
@@ -115,7 +125,10 @@ class JobSpec:
             self._workloads[placed] = self._traces[trace].placed(trainable.model, plan)
         return self._workloads[placed]
 
-    def _read(self, options: JobOptions, notes: list[str]) -> tuple[Lengths, int | None]:
+    def _read(
+        self, options: JobOptions, notes: list[str], kept: "list[list[array[int]]]"
+    ) -> tuple[Lengths, int | None]:
+        """Adds the sequences of the first training rows to `kept`."""
         limit = self._encoder.seq_len
         if options.data is None:
             notes.append(f"Every sequence is taken to have {limit:,} tokens. Name the data for their real lengths.")
@@ -128,6 +141,8 @@ class JobSpec:
                 total += tokens.length
                 count += 1
                 per_row = len(sequences_of(tokens))
+                if sources is options.data and len(kept) < _MOST_KEPT_ROWS:
+                    kept.append([array("i", sequence.input_ids) for sequence in sequences_of(tokens)])
                 if total > _MOST_TOKENS:
                     read = f"The first {count:,} sequences were read."
                     notes.append(f"{read} The longest is taken to have {limit:,} tokens.")

@@ -23,6 +23,7 @@ from outgrow.fused.stand_in import StandIn
 from outgrow.fused.tokenwise import is_tokenwise
 from outgrow.llm.forecast.dry_run import DryRun, hollow, is_computed, meta_like
 from outgrow.llm.forecast.routes import ModuleCosts, Route, find_routes
+from outgrow.llm.forecast.sharing import Sharing
 from outgrow.llm.models.trainable import TrainableModel
 from outgrow.memory import Store
 from outgrow.params.experts import is_stack_of_experts
@@ -44,11 +45,34 @@ class Lengths:
     longest: int
     mean: float
     per_row: int = 1
+    sharing: Sharing = field(default_factory=Sharing)
 
     @property
     def row_tokens(self) -> int:
         """Of the longest row."""
         return self.per_row * self.longest
+
+    def computed_tokens(self, rows: float, micro_batches: int) -> float:
+        """What so many mean rows come to, when each micro-batch computes its shared prefixes once."""
+        common, own = self._parts
+        return min(micro_batches, rows) * common + rows * own
+
+    def rows_in(self, room: int) -> int:
+        """How many mean rows go into a micro-batch that has `room` for so many of the longest."""
+        common, own = self._parts
+        return max(room, int((room * self.row_tokens - common) / own))
+
+    def room_for(self, rows: int) -> int:
+        """How much room, in rows of the longest, any `rows` need as one micro-batch."""
+        prefix = min(self.sharing.by_all, self.longest - 1)
+        return math.ceil((prefix + rows * self.per_row * (self.longest - prefix)) / self.row_tokens)
+
+    @property
+    def _parts(self) -> tuple[float, float]:
+        """The tokens that a mean row shares with the others of its micro-batch, and those that it adds."""
+        packed = max(self.per_row * self.mean - self.sharing.within_row, self.mean)
+        common = min(self.sharing.between_rows, packed - 1)
+        return common, packed - common
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,7 +212,7 @@ def _traced(work: Workload, model: Any, loss: Any, plan: Plan, *, cuts_layers: b
         if type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None:
             vars(module)["forward"] = _Observer(module, name, work, run, tiles=context.tiles, streams=cuts_layers)
     model.train(on_cpu)  # Dropout keeps a CPU from fused attention, but not a GPU.
-    tokens = [[0] * work.lengths.longest] * work.lengths.per_row
+    tokens = [[token] * work.lengths.longest for token in range(work.lengths.per_row)]  # They share nothing.
     with run, torch.enable_grad():
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack), torch.autocast("cpu", dtype, dtype.itemsize == 2):
             value = loss(tokens, tokens)

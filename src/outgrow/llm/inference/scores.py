@@ -1,7 +1,7 @@
 """A model's loss on a data set, and its replies beside those in the data.
 
-Rows are read from disk a window at a time and grouped by length. A group may take half of the spare memory,
-since each pass over the weights serves all of its rows. The other half caches weights.
+Rows are read from disk a window at a time and grouped by prefix or by length. A group may take half of the spare
+memory, since each pass over the weights serves all of its rows. The other half caches weights.
 """
 
 import json
@@ -149,7 +149,12 @@ class _Evaluation:
     def _mean_loss(self, room_bytes: int) -> tuple[float, int]:
         longest = self._data.longest
         fitting = max(1, min(room_bytes // self._row_bytes, _MOST_PASS_TOKENS // longest))
-        batching = MicroBatching(rows=self._rows_per_pass or fitting, width=longest, exact=bool(self._rows_per_pass))
+        batching = MicroBatching(
+            rows=self._rows_per_pass or fitting,
+            width=longest,
+            exact=bool(self._rows_per_pass),
+            packs=None if self._loss.obstacle_to_packing() else lambda row: [row.input_ids],
+        )
         total = 0.0
         tokens = 0
         for window in self._windows():

@@ -22,6 +22,7 @@ from outgrow.llm.data.files import Notify
 from outgrow.llm.export.tuned import GENERATION_FILE, export_tuned, with_source_files
 from outgrow.llm.forecast import agreement, needs
 from outgrow.llm.forecast.choice import JobPlan
+from outgrow.llm.forecast.sharing import measure_sharing
 from outgrow.llm.forecast.workload import Lengths
 from outgrow.llm.models.end_token import count_twins
 from outgrow.llm.models.generation import end_ids
@@ -188,7 +189,18 @@ def _plan(inputs: Inputs, memory: needs.Memory, earlier: Choices | None) -> JobP
     if earlier and options.precision == "auto":
         options = replace(options, precision=earlier.precision)
     corpus = inputs.corpus
-    lengths = Lengths(longest=corpus.longest, mean=corpus.mean_length, per_row=2 if corpus.training.holds_pairs else 1)
+
+    def row_at(number: int) -> list[list[int]]:
+        return [sequence.input_ids for sequence in inputs.task.sequences(corpus.training[number])]
+
+    loss = inputs.trainable.loss
+    sharing = measure_sharing(options, loss, len(corpus.training), row_at, trains=inputs.task.uses_dropout)
+    lengths = Lengths(
+        longest=corpus.longest,
+        mean=corpus.mean_length,
+        per_row=2 if corpus.training.holds_pairs else 1,
+        sharing=sharing,
+    )
     rows = earlier.rows if earlier else None
     return agreement.agreed_plan(
         options,
@@ -237,6 +249,7 @@ def _describe(inputs: Inputs, chosen: JobPlan, memory: needs.Memory, spill_bytes
     pairs = " x 2" * inputs.corpus.training.holds_pairs
     batches = f"micro-batches of {chosen.passes.rows}{pairs} x {inputs.corpus.longest} tokens"
     yield f"Training {what} in {plan.precision} on {inputs.device}, with {isa()} kernels and {batches}."
+    yield f"Rows are {chosen.work.lengths.sharing.describe(chosen.passes.computed_share(chosen.work))}."
     if options.adapter:
         yield f"The run starts from the adapter {options.adapter}, on the base model {options.model}."
     if options.lora_dropout and not inputs.task.uses_dropout:

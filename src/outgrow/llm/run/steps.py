@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from outgrow.llm.options import JobOptions
 from outgrow.llm.run.job import PreparedJob
 
 _DEFAULT_WARMUP_SHARE = 0.03
-_WINDOW_ROWS = 256  # An evaluation groups so many rows by length at a time.
+_WINDOW_ROWS = 256  # An evaluation groups so many rows at a time.
 
 
 class _Example(NamedTuple):
@@ -53,8 +54,8 @@ def train(
     tracer, optimizer = job.tracer, job.optimizer
     clock = _StepClock(job)
     batch = _read(job.corpus.training, numbers)
-    micro_batches = _own_micro_batches(job, batch)
     job.model.train(job.task.uses_dropout)
+    micro_batches = _own_micro_batches(job, batch)
     means = _Means(job)
     reported: dict[int, dict[str, float]] = {}  # by micro-batch, since one that is run again must count once
 
@@ -221,7 +222,13 @@ def _read(data: TokenCache, numbers: Sequence[int]) -> list[_Example]:
 
 
 def _own_micro_batches(job: PreparedJob, batch: Sequence[_Example]) -> list[list[_Example]]:
-    return job.micro_batching.deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")]
+    """For the model in its present mode, which decides whether it packs them."""
+
+    def sequences_of(example: _Example) -> list[list[int]]:
+        return [sequence.input_ids for sequence in job.task.sequences(example.row)]
+
+    packs = None if job.trainable.loss.obstacle_to_packing() else sequences_of
+    return replace(job.micro_batching, packs=packs).deal(batch, job.mesh.size("dp"))[job.mesh.rank("dp")]
 
 
 def _rows(job: PreparedJob, examples: Sequence[_Example]) -> list[Any]:
