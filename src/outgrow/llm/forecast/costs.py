@@ -463,7 +463,7 @@ def _pass_seconds(plan: Plan, work: Workload, passes: Passes, size: Footprint, s
     rows = _mean_rows(work, passes) / passes.count
     tokens = rows * work.lengths.row_tokens
     memory_rate = speeds.device_memory if size.device else speeds.memory
-    product_rate = speeds.matmul * _MATMUL_SHARE
+    product_rate = (speeds.int8_matmul or speeds.matmul) * _MATMUL_SHARE
     attention_flops = rows * work.attention_flops * work.lengths.mean / work.lengths.longest
     attention_flops *= 2 - passes.computed_share(work)  # The tokens that remain are those that see the most keys.
     attention = attention_flops / (speeds.matmul * _ATTENTION_SHARE)

@@ -256,9 +256,11 @@ class ClusterSpec:
         self.disk_space_bytes = math.inf if hardware.ranks else None  # None for what this machine's disks have free
         if hardware.disk_space is not None:
             self.disk_space_bytes = parse_size(hardware.disk_space, "--disk-space")
-        self.speeds = self._speeds(hardware, meter, gpu_is_described=gpu_is_described)
+        self.speeds = self._speeds(
+            hardware, meter, gpu_is_described=gpu_is_described, in_int8=options.quantize == "int8"
+        )
 
-    def _speeds(self, hardware: Hardware, meter: SpeedMeter, *, gpu_is_described: bool) -> Speeds:
+    def _speeds(self, hardware: Hardware, meter: SpeedMeter, *, gpu_is_described: bool, in_int8: bool) -> Speeds:
         def rate(flag: str, given: str | None, usual: str = "", what: str = "") -> int:
             if given is None:
                 self.notes.append(f"{what} is taken to move {usual} a second. Pass {flag}.")
@@ -273,6 +275,8 @@ class ClusterSpec:
             if local > 1 and "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(threads_per_rank(local))
             speeds = meter.speeds(device, precision, self.disk, local)
+            if in_int8 and not devices.is_gpu(self.device):
+                speeds = replace(speeds, int8_matmul=meter.int8_matmul())
         finally:
             torch.set_num_threads(threads)
         if meter.busy:
