@@ -17,6 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from outgrow.params.layers import upload_indices
+
 Integers = NDArray[np.int64]
 
 
@@ -52,6 +54,6 @@ class Forest:
         return np.flatnonzero(self.ends[:place] > place)
 
 
-def on_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
+def on_device(values: Integers, device: torch.device) -> Tensor:
     """The values as a tensor. The host does not wait for a GPU."""
-    return torch.from_numpy(values).to(device, non_blocking=True)
+    return upload_indices(torch.from_numpy(values), device)

@@ -55,8 +55,12 @@ def extended_cross_entropy(
     labels: torch.Tensor,
     reduction: str,
     cap: float,
+    counts: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`linear_cross_entropy` for a weight with the columns of `extension` added, as a low-rank adapter adds them."""
+    """`linear_cross_entropy` for a weight with the columns of `extension` added, as a low-rank adapter adds them.
+
+    `counts` says for each label, on the host, how many times it enters a mean or a sum.
+    """
     call = "og.linear_cross_entropy()"
     added = 0 if extension is None else extension.shape[1]
     if reduction not in ("mean", "sum", "none"):
@@ -74,6 +78,11 @@ def extended_cross_entropy(
     targets = flat[counted]
     if len(bad := targets[(targets < 0) | (targets >= len(weight))]):
         raise InputError(f"{call}: got label {int(bad[0])}. Labels are {IGNORED} or 0 to {len(weight) - 1}.")
+    terms = len(counted)
+    if counts is not None:
+        counts = counts.flatten()[counted]
+        terms = int(counts.sum())
+        counts = upload_indices(counts, hidden.device)
     counted = upload_indices(counted, hidden.device)
     rows = hidden.reshape(-1, hidden.shape[-1]).index_select(0, counted)
     ranks = None
@@ -96,8 +105,8 @@ def extended_cross_entropy(
         and _fits_whole(weight, rows)
     ):
         targets = upload_indices(targets, rows.device)
-        total: torch.Tensor = _SummedLoss.apply(rows, weight, targets)  # type: ignore[no-untyped-call]
-        return total / len(rows) if reduction == "mean" else total
+        total: torch.Tensor = _SummedLoss.apply(rows, weight, targets, counts)  # type: ignore[no-untyped-call]
+        return total / terms if reduction == "mean" else total
 
     def losses_of(rows: torch.Tensor, targets: torch.Tensor) -> Any:
         return _Loss.apply(rows, *made_whole((weight, extension)), targets, wants_grad, ranks, cap)  # type: ignore[no-untyped-call]
@@ -108,7 +117,8 @@ def extended_cross_entropy(
         losses = batcher.run((_Loss, id(weight), id(extension), cap), losses_of, [rows, targets], 12 * rows.shape[1])
     if reduction == "none":
         return losses.new_zeros(len(flat)).index_put((counted,), losses).view(labels.shape)  # type: ignore[no-any-return]
-    return losses.mean() if reduction == "mean" else losses.sum()  # type: ignore[no-any-return]
+    total = torch.sum(losses if counts is None else losses * counts)
+    return total / terms if reduction == "mean" else total
 
 
 def _fits_whole(weight: torch.Tensor, hidden: torch.Tensor) -> bool:
@@ -131,7 +141,9 @@ def _chunk_size(total: int, most: int) -> int:
     return math.ceil(total / math.ceil(total / most)) if total else 1
 
 
-def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _sum_and_gradients(
+    hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor | None
+) -> tuple[torch.Tensor, ...]:
     weight = weight.fetched() if isinstance(weight, Handle) else weight
     dtype = matmul_dtype(weight.dtype, hidden.device)
     hidden = hidden.to(dtype)
@@ -155,6 +167,9 @@ def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torc
         softmax_chunk_(logits, top, total)
         losses[part] = top + total.log() - chosen
         logits[at_targets] -= total
+        if counts is not None:
+            losses[part] *= counts[part]
+            total /= counts[part]  # Both gradients are divided by it.
         errors = logits.to(dtype)
         add_product(grad_hidden[part], errors, weight, 1, 0)
         grad_hidden[part] /= total[:, None]
@@ -165,9 +180,11 @@ def _sum_and_gradients(hidden: torch.Tensor, weight: torch.Tensor, targets: torc
 
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(hidden, weight, targets)
-        total, *ctx.gradients = _sum_and_gradients(hidden, weight, targets)
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight, targets, counts)
+        total, *ctx.gradients = _sum_and_gradients(hidden, weight, targets, counts)
         return total
 
     @staticmethod
@@ -179,7 +196,7 @@ class _SummedLoss(torch.autograd.Function):
         grad_hidden, grad_weight = (gradient.mul_(grad) for gradient in gradients)
         if (stored := matrix_source(saved[1])) is not None:  # autograd would round an ordinary tensor to 16 bits
             grad_weight = Handle(Gradient.lazy(stored, [LazyGrad.of_tensor(grad_weight, stored.geometry)]))
-        return grad_hidden, grad_weight, None
+        return grad_hidden, grad_weight, None, None
 
 
 class _Chunk(NamedTuple):

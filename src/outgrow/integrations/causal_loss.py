@@ -213,14 +213,14 @@ def _chunked_loss(
     hidden, extension = _with_adapters(logits.head, hidden)
     if (scale := logits.scale * (logits.cap or 1)) != 1:
         hidden = hidden * scale
-    if packed is not None and (_by_sequence.get() or not packed.are_distinct):
-        losses = extended_cross_entropy(hidden, logits.head.weight, extension, targets, "none", logits.cap)
-        return packed.sums(losses) if _by_sequence.get() else packed.mean(losses)
     if _by_sequence.get():
         losses = extended_cross_entropy(hidden, logits.head.weight, extension, targets, "none", logits.cap)
+        if packed is not None:
+            return packed.sums(losses)
         return F.pad(losses.view(labels.shape).sum(1), (0, 1))  # the last shows what the model adds to its loss
     reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = extended_cross_entropy(hidden, logits.head.weight, extension, targets, reduction, logits.cap)
+    counts = None if packed is None else torch.from_numpy(packed.counts)
+    loss = extended_cross_entropy(hidden, logits.head.weight, extension, targets, reduction, logits.cap, counts)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
 
 

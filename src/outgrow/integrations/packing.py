@@ -62,7 +62,10 @@ def has_dropout(model: nn.Module) -> bool:
 
 
 class PackedTargets:
-    """What a forest predicts. Where sequences have the same label after the same tokens, they share one target."""
+    """What a forest predicts. Where sequences have the same label after the same tokens, they share one target.
+
+    `counts` has the number of sequences of each target.
+    """
 
     def __init__(self, forest: Forest, labels: Sequence[list[int]]) -> None:
         """Takes the unshifted labels of each of the forest's sequences."""
@@ -70,15 +73,10 @@ class PackedTargets:
         shifted = np.concatenate([np.array(row[1:], dtype=np.int64) for row in labels])
         counted = shifted != IGNORED
         pairs = shifted[counted] * len(forest) + places[counted]
-        distinct, self._uses, self._counts = np.unique(pairs, return_inverse=True, return_counts=True)
+        distinct, self._uses, self.counts = np.unique(pairs, return_inverse=True, return_counts=True)
         self._labels, self._places = np.divmod(distinct, len(forest))
         self._sequences = len(labels)
         self._owners = np.repeat(np.arange(len(labels)), [len(row) - 1 for row in labels])[counted]
-
-    @property
-    def are_distinct(self) -> bool:
-        """Whether each target belongs to one sequence."""
-        return len(self._labels) == len(self._uses)
 
     def select(self, by_token: Tensor) -> tuple[Tensor, Tensor]:
         """For each target, the row of `by_token` that predicts it, and its label."""
@@ -91,7 +89,7 @@ class PackedTargets:
 
     def mean(self, losses: Tensor) -> Tensor:
         """Of the targets' losses, with each counted once for each of its sequences."""
-        return (losses * on_device(self._counts, losses.device)).sum() / len(self._uses)
+        return (losses * on_device(self.counts, losses.device)).sum() / len(self._uses)
 
     def sums(self, losses: Tensor) -> Tensor:
         """Of the targets' losses, for each sequence."""
