@@ -82,15 +82,21 @@ int64_t even_part(int64_t count, int64_t most, int64_t unit) {
   return round_up(divide_up(count, divide_up(count, most / unit * unit)), unit);
 }
 
-void multiply_across(int64_t rows, int64_t columns, const Reach& reach, const Left& left, const float* panels,
-                     const Target& out) {
-  for (int64_t j = 0; j < columns; j += kColumns) {
-    const Panel panel{panels + j * reach.steps};
-#if defined(OG_ISA_AVX512)
-    if (reach.paired) multiply_band<Paired>(rows, columns - j, reach.steps, left, panel, out.at(0, j));
-    else
-#endif
-      multiply_band(rows, columns - j, reach.steps, left, panel, out.at(0, j));
+// The product of one band with all panels of a block.
+template <class Step>
+OG_APART void multiply_across(int64_t rows, int64_t columns, int64_t depth, const Left left, const float* panels,
+                              const Target out) {
+  int64_t j = 0;
+  for (; rows == kRows && j + kColumns <= columns; j += kColumns) {
+    prefetch_target(kRows, out.at(0, j));
+    // The next band's rows are too short for the hardware to prefetch. Each panel asks for a part of them.
+    for (int64_t k = 2 * j; left.step == 1 && k < std::min(2 * (j + kColumns), depth); k += 16) {
+      OG_UNROLL for (int64_t i = 0; i < kRows; ++i) __builtin_prefetch(left.from_band(1).data + i * left.row + k, 0, 2);
+    }
+    multiply_tile<Step, kRows, kVectors>(depth, left, {panels + j * depth}, out.at(0, j));
+  }
+  for (; j < columns; j += kColumns) {
+    multiply_band<Step>(rows, columns - j, depth, left, {panels + j * depth}, out.at(0, j));
   }
 }
 
@@ -122,6 +128,10 @@ void multiply_rectangle(const Product& p, const Rectangle& r, float alpha, float
     const int64_t steps = std::min(most, (p.depth - k) / (1 + paired));
     const Reach reach{k, steps, paired};
     k += steps * (1 + paired);
+    auto multiply = multiply_across<Single>;
+#if defined(OG_ISA_AVX512)
+    if (paired) multiply = multiply_across<Paired>;
+#endif
     // Sums that are complete after one pass all use the same few lines of the cache.
     const bool fleeting = rounds && !reach.first && k == p.depth;
     const Left left = Block(p.a, p.left, r.top, r.rows, reach).as_left(is_read_in_place(p), scratch + kPanelValues);
@@ -131,7 +141,7 @@ void multiply_rectangle(const Product& p, const Rectangle& r, float alpha, float
       for (int64_t i = 0; i < r.rows; i += kRows) {
         const int64_t rows = std::min(kRows, r.rows - i);
         const Target band = fleeting ? sums : sums.at(i, j);
-        multiply_across(rows, columns, reach, left.from_band(i / kRows), scratch, band);
+        multiply(rows, columns, steps, left.from_band(i / kRows), scratch, band);
         if (rounds && k == p.depth) round_into(out + (i * p.out_row + j), p.out_row, beta, band, rows, columns);
       }
     }

@@ -119,14 +119,18 @@ OG_INLINE void multiply_narrow(int64_t rows, int64_t columns, int64_t depth, con
   for (int64_t i = 0; i < rows; ++i) std::memcpy(out.at(i, 0).data, room[i], 4 * columns);
 }
 
+// A tile's target is seldom in the cache, and is not needed until the last step.
+OG_INLINE void prefetch_target(int64_t rows, const Target& out) {
+  for (int64_t i = 0; i < rows; ++i) {
+    OG_UNROLL for (int64_t j = 0; j < kColumns; j += 16) __builtin_prefetch(out.at(i, kColumns - 1 - j).data, 1);
+  }
+}
+
 // The product of one band with a panel, of which the target has room for the first `columns` only.
 template <class Step = Single>
 OG_INLINE void multiply_band(int64_t rows, int64_t columns, int64_t depth, const Left& left, const Panel& right,
                              const Target& out) {
-  // The target is seldom in the cache, and is not needed until the last step.
-  for (int64_t i = 0; i < rows; ++i) {
-    OG_UNROLL for (int64_t j = 0; j < kColumns; j += 16) __builtin_prefetch(out.at(i, kColumns - 1 - j).data, 1);
-  }
+  prefetch_target(rows, out);
   if (columns >= kColumns) multiply_panel<Step>(rows, depth, left, right, out);
   else multiply_narrow<Step>(rows, columns, depth, left, right, out);
 }
