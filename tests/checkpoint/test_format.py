@@ -1,4 +1,4 @@
-"""Format 1 opens for ever, and is what docs/checkpoints.md says."""
+"""Formats 1 and 2 open for ever, and are what docs/checkpoints.md says."""
 
 import json
 
@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import outgrow as og
-from tests.checkpoint import first_release, format_1
+from tests.checkpoint import first_release, format_1, format_2
 from tests.checkpoint.runs import assert_same, start, weights
 
 
@@ -53,5 +53,16 @@ def test_a_checkpoint_of_the_first_release_resumes_the_unbroken_run(kind):
     first_release.train(*unbroken, range(4))
     model, optimizer = og.prepare(*first_release.built(kind, phase=9), precision="fp32", host_cache=0)
     assert og.load(first_release.FOLDER / kind, model, optimizer) == {"step": 2}
+    first_release.train(model, optimizer, range(2, 4))
+    assert_close(weights(model), weights(unbroken[0]))
+
+
+def test_the_committed_checkpoint_of_format_2_resumes_on_its_base():
+    manifest = json.loads((format_2.FOLDER / "lora/manifest.json").read_bytes())
+    assert manifest["format"] == 2 and all("lora_" in key for key in manifest["state"]["model"])
+    unbroken = first_release.built("lora")
+    first_release.train(*unbroken, range(4))
+    model, optimizer = format_2.prepared(format_2.FOLDER, phase=9)
+    assert og.load(format_2.FOLDER / "lora", model, optimizer) == {"step": 2}
     first_release.train(model, optimizer, range(2, 4))
     assert_close(weights(model), weights(unbroken[0]))
