@@ -173,6 +173,7 @@ def _behaves_like_a_tensor():
         with pytest.raises(og.OutgrowError, match="to_global"):
             export(x)
 
+    torch.manual_seed(0)  # The bias is a plain tensor, which must be the same on all ranks.
     layer = nn.Linear(2, 5)
     layer.weight = nn.Parameter(x)
     layer(data(3, 2)).sum().backward()
@@ -183,7 +184,9 @@ def _behaves_like_a_tensor():
     leaf.square().sum().backward()
     assert_close(whole(copy.deepcopy(leaf).grad), 2 * plain)
     assert isinstance(twin.double().weight, nn.Parameter) and twin.weight.dist_layout == twin.weight.grad.dist_layout
-    assert_close(whole([twin.weight, twin.weight.grad]), [plain.double(), whole(layer.weight.grad).double()])
+    assert_close(whole(twin.weight), plain.double())
+    # Two products in fp32 need not agree in their last bit, which fp64's own tolerance would ask.
+    assert_close(whole(twin.weight.grad), whole(layer.weight.grad).double(), rtol=1.3e-6, atol=1e-5)
     layer.weight.data = plain * 2
     layer.weight.redistribute_(og.Layout(line(), {1: "x"}))
     layer(data(3, 2)).sum().backward()
