@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import typer
 
+from outgrow.cli.commands import app
 from tests import manual
 
 ROOT = Path(__file__).parent.parent
@@ -30,6 +32,17 @@ def anchors(page):
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if python_blocks(page)])
 def test_a_pages_python_runs(name, tmp_path):
     manual.run(python_blocks(PAGES[name]), tmp_path)
+
+
+def test_every_command_in_the_manual_has_flags_that_exist():
+    """`python -m benchmarks.walkthrough` runs one page's commands in earnest."""
+    commands = typer.main.get_command(app).commands
+    code = [block for page in PAGES.values() for block in re.findall(r"^```.*?^```", page.read_text(), re.S | re.M)]
+    lines = re.findall(r"^(?:\$ )?outgrow ([a-z]+) (.*--.*)", "\n".join(code), re.M)
+    assert len(lines) > 10
+    for name, rest in lines:
+        known = {flag for parameter in commands[name].params for flag in (*parameter.opts, *parameter.secondary_opts)}
+        assert set(re.findall(r"--[\w-]+", rest.partition(" #")[0])) <= known, f"outgrow {name} {rest}"
 
 
 def test_a_broken_block_fails(tmp_path):
