@@ -16,6 +16,7 @@ NAMES = """Anna Ben Carla David Emma Felix Grace Henry Iris Jack Karen Leo Maria
 CITIES = """Paris Rome Berlin Madrid Lisbon Vienna Prague Dublin Oslo Athens Cairo Tokyo Seoul Delhi Lima Boston Denver
     Toronto Sydney Nairobi London Warsaw Munich Milan Geneva Dubai Bangkok Manila Chicago Seattle Miami
     Havana""".split()  # noqa: SIM905
+COUNTS = range(2, 42)
 REQUESTS = (
     "{name} needs {count} tickets to {city}.",
     "Book {count} seats to {city} for {name}.",
@@ -24,12 +25,14 @@ REQUESTS = (
 )
 
 
+def own_part(values, held_out):
+    """Every fourth value is kept for the test."""
+    return [value for at, value in enumerate(values) if (at % 4 == 0) == held_out]
+
+
 def chats(count, held_out):
-    """Every fourth name, city and count is kept for the test."""
     draw = random.Random(held_out)
-    pools = [
-        [v for at, v in enumerate(values) if (at % 4 == 0) == held_out] for values in (NAMES, CITIES, range(2, 42))
-    ]
+    pools = [own_part(values, held_out) for values in (NAMES, CITIES, COUNTS)]
     for _ in range(count):
         name, city, seats = map(draw.choice, pools)
         yield [
