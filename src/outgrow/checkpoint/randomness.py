@@ -36,7 +36,7 @@ def usable(state: dict[str, Any]) -> dict[str, Any]:
     kept = {key: state[key] for key in ("python", "numpy")}
     try:
         set_random_state(kept)
-        for key in state.keys() & {"torch", devices.GPU_TYPE}:
+        for key in state.keys() & {"torch", *devices.ACCELERATORS}:
             try:
                 set_random_state(kept | {key: state[key]})
                 kept[key] = state[key]

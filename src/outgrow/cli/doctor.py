@@ -72,7 +72,7 @@ def _examine(folder: Path) -> SimpleNamespace:
         direct_io=direct_io,
         disk_read_bytes_per_second=disk_read,
         disk_write_bytes_per_second=disk_write,
-        gpus=[_examine_gpu(device, meter) for device in devices.gpus()],
+        gpus=[_examine_gpu(device, meter) for kind in devices.ACCELERATORS for device in devices.gpus(kind)],
         shared_memory=SharedMemory.create(0, 2) is not None,
         busy=meter.busy or not has_remeasured,
     )

@@ -1,11 +1,11 @@
 """Any device that `torch.accelerator` knows. Its copies block, because PyTorch cannot pin pages in place for it."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 
-from outgrow import _torch
-from outgrow.devices.interface import DeviceInterface, Event, Precision
+from outgrow.devices.interface import DeviceInterface, Event, Precision, Undo
 
 
 @dataclass
@@ -37,8 +37,6 @@ class Accelerator(DeviceInterface):
         return "fp32"
 
     def generator(self) -> torch.Generator:
-        if self.device.type == "mps":
-            return _torch.get_default_mps_generator()  # type: ignore[no-any-return]
         module = torch.get_device_module(self.device)
         module.init()  # until then its tuple of generators is empty
         index = module.current_device() if self.device.index is None else self.device.index
@@ -59,6 +57,15 @@ class Accelerator(DeviceInterface):
 
     def ceiling_bytes(self) -> int:
         return self.free_bytes() + torch.accelerator.memory_reserved(self.device)
+
+    def limit(self, limit_bytes: int) -> Undo:
+        module = torch.get_device_module(self.device)
+        if not hasattr(module, "get_per_process_memory_fraction"):  # `torch.accelerator` has no such call
+            return lambda: None
+        before = module.get_per_process_memory_fraction(self.device)
+        module.empty_cache()
+        module.set_per_process_memory_fraction(min(before, limit_bytes / self.total_bytes()), self.device)
+        return functools.partial(module.set_per_process_memory_fraction, before, self.device)
 
     def make_current(self) -> None:
         if self.device.index is not None:

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -15,25 +14,9 @@ GPU_TYPE = "cuda"
 _REGISTER_PORTABLE = 1
 
 
-def gpus() -> list[torch.device]:
-    """The devices of `GPU_TYPE` that PyTorch finds."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [torch.device(GPU_TYPE, index) for index in range(count)]
-
-
 def gpu_in_use() -> torch.device | None:
     """The current GPU, or None if this process has not yet used any."""
     return torch.device(GPU_TYPE, torch.cuda.current_device()) if torch.cuda.is_initialized() else None
-
-
-def gpu_random_state() -> dict[str, torch.Tensor]:
-    """The state of the current GPU's generator, under the key `GPU_TYPE`. Empty if no GPU is in use."""
-    return {GPU_TYPE: torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
-
-
-def set_gpu_random_state(state: Mapping[str, Any]) -> None:
-    if GPU_TYPE in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state[GPU_TYPE])
 
 
 def process_group_backend() -> str:
@@ -45,6 +28,9 @@ class Cuda(Accelerator):
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
+
+    def shares_ram(self) -> bool:
+        return bool(torch.cuda.get_device_properties(self.device).is_integrated)
 
     def uuid(self) -> str:
         return str(torch.cuda.get_device_properties(self.device).uuid)
@@ -84,12 +70,6 @@ class Cuda(Accelerator):
 
     def current_stream(self) -> torch.Stream:
         return torch.cuda.current_stream(self.device)
-
-    def limit(self, limit_bytes: int) -> Undo:
-        before = torch.cuda.get_per_process_memory_fraction(self.device)
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(min(before, limit_bytes / self.total_bytes()), self.device)
-        return functools.partial(torch.cuda.set_per_process_memory_fraction, before, self.device)
 
     def pin(self, host: torch.Tensor) -> Undo:
         # In place: `pin_memory()` would copy into a second pool, which rounds sizes up to powers of two.

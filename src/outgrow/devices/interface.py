@@ -1,4 +1,4 @@
-"""All that outgrow asks of a kind of device. To add a kind, subclass this and list the class in `__init__.py`.
+"""All that outgrow asks of a kind of device. To add a kind, subclass this and list the class in `discovery.py`.
 
 The defaults describe a device that does its work in the order of the calls, and whose copies block.
 """
@@ -49,6 +49,10 @@ class DeviceInterface(Protocol):
 
     def ceiling_bytes(self) -> int | None:
         """The most that other processes now leave this one, whatever its budget. May be slow."""
+
+    def shares_ram(self) -> bool:
+        """Whether this is a GPU whose memory is part of the machine's RAM: unified memory."""
+        return False
 
     def uuid(self) -> str | None:
         """Tells apart the GPUs between which ranks can communicate directly. None for any other device."""

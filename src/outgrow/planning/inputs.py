@@ -14,17 +14,19 @@ from outgrow import comm, devices, system
 from outgrow.errors import InputError
 from outgrow.formats.weights import exact_dtype, open_weights
 from outgrow.layout import Grid
-from outgrow.memory import Store, spill_folder, trim_heap
+from outgrow.memory import MIB, Store, spill_folder, trim_heap
 from outgrow.params import page_out_if_mapped
 from outgrow.planning.frozen import FileCodecs, codecs_of, with_frozen_forms
 from outgrow.planning.inventory import Entry, Inventory, check_kinds, take_inventory
 from outgrow.planning.options import Options
-from outgrow.planning.planner import make_plan
+from outgrow.planning.planner import GPU_SHARE, make_plan
 from outgrow.planning.plans import Machine, Plan
 from outgrow.tensor import DTensor
 
 # These options place nothing, so `prepare` takes them beside a plan that was made without them.
 _LATE_OPTIONS = ("scaler", "max_grad_norm", "weights")
+_UNIFIED_GPU_SHARE = 0.75
+_UNIFIED_RESERVE_BYTES = 128 * MIB  # for what the process takes once it has warmed up
 
 
 def plan_for(model: nn.Module, optimizers: Sequence[Optimizer], options: Options, shared_store: Store | None) -> Plan:
@@ -34,16 +36,35 @@ def plan_for(model: nn.Module, optimizers: Sequence[Optimizer], options: Options
     options = within_container(options)
     if options.precision == "auto":
         options = replace(options, precision=devices.interface_for(device).fastest_precision())
-    plan = make_plan(inventory, options, _measure(model, options, device, shared_store))
+
+    def plan_with(options: Options) -> Plan:
+        machine = _measure(model, options, device, shared_store)
+        return make_plan(inventory, _divided(options, machine) if shared_store is None else options, machine)
+
+    plan = plan_with(options)
+    if plan.machine.unified and options.memory is None and plan.device_memory_bytes is not None and not shared_store:
+        # What leaves such a GPU for RAM frees nothing, so RAM needs a ceiling too, and a disk below it.
+        free_bytes = int(GPU_SHARE * system.available_bytes()) // comm.local_world_size()
+        return plan_with(within_container(replace(options, memory=system.resident_bytes() + free_bytes)))
 
     # The container's limit is a budget whether or not it was named, and a model that nears it must keep to it.
     limit = _container_share()
     in_ram = not plan.machine.gpu or plan.device_memory_bytes is not None
     model_bytes = sum(placement.nbytes for placement in plan.placements)
     if limit is not None and options.memory is None and in_ram and 2 * model_bytes > limit - plan.process_bytes:
-        options = replace(options, memory=limit)
-        return make_plan(inventory, options, _measure(model, options, device, shared_store))
+        return plan_with(replace(options, memory=limit))
     return plan
+
+
+def _divided(options: Options, machine: Machine) -> Options:
+    """On unified memory `memory` bounds the GPU and RAM together, so each gets a part of it."""
+    if not machine.unified or options.memory is None:
+        return options
+    room = max(0, options.memory - machine.process_bytes - _UNIFIED_RESERVE_BYTES)
+    wanted = options.device_memory or int(GPU_SHARE * machine.available_bytes)
+    device_memory = min(wanted, int(_UNIFIED_GPU_SHARE * room))
+    host_cache = min(room - device_memory, room if options.host_cache is None else options.host_cache)
+    return replace(options, device_memory=device_memory, host_cache=host_cache)
 
 
 def imagine(
@@ -58,7 +79,9 @@ def imagine(
     grid = _FirstRanksGrid({"dp": machine.dp_size, "tp": machine.tp_size})
     inventory = take_inventory(model, [optimizer], grid, options.tensor_parallel, 0, file_dtypes)
     inventory = with_frozen_forms(inventory, model, options, file_codecs or {}, file_dtypes)
-    return make_plan(inventory, options, machine)
+    if machine.gpu and devices.gpus(machine.device.type):
+        machine = replace(machine, unified=devices.interface_for(machine.device).shares_ram())
+    return make_plan(inventory, _divided(options, machine), machine)
 
 
 class _FirstRanksGrid(Grid):
@@ -175,6 +198,7 @@ def _measure(model: nn.Module, options: Options, device: torch.device, shared_st
         disk=disk,
         disk_free_bytes=system.free_disk_bytes(disk) // neighbours if disk else 0,
         gpu=gpu is not None,
+        unified=gpu is not None and gpu.shares_ram(),
         dp_size=mesh.size("dp") if "dp" in mesh.axes else 1,
         tp_size=mesh.size("tp") if "tp" in mesh.axes else 1,
     )

@@ -27,7 +27,8 @@ class Machine:
     available_bytes: int  # this rank's share of what is free where it computes
     disk: Path | None
     disk_free_bytes: int
-    gpu: bool = False  # whether `device` has a memory of its own
+    gpu: bool = False  # whether `device` has a tier of its own
+    unified: bool = False  # whether that tier is a part of RAM
     dp_size: int = 1
     tp_size: int = 1
 
@@ -138,9 +139,10 @@ class Plan:
                 self.min_memory_bytes,
             )
         if self.device_memory_bytes is not None and self.device_memory_bytes < self.min_device_memory_bytes:
+            shared = " This GPU's memory is a part of memory=, so raise that." if self.machine.unified else ""
             return BudgetError(
                 f"device_memory={format_size(self.device_memory_bytes)} is too little. It needs at least "
-                f"{format_size(self.min_device_memory_bytes)}, and more for one layer's activations.",
+                f"{format_size(self.min_device_memory_bytes)}, and more for one layer's activations.{shared}",
                 self.min_device_memory_bytes,
             )
         if self.disk_bytes > self.disk_free_bytes:

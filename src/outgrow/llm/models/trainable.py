@@ -65,17 +65,21 @@ def empty_trainable_model(
 
 
 def choose_device(name: str | None, local_ranks: int = 1) -> torch.device:
-    """The device that --device names, or by default a GPU if the machine has one for each rank."""
-    gpus = len(devices.gpus())
-    name = name or (devices.GPU_TYPE if gpus >= local_ranks else "cpu")
+    """The device that --device names, or by default a CUDA GPU if the machine has one for each rank."""
+    name = name or (devices.GPU_TYPE if len(devices.gpus()) >= local_ranks else "cpu")
     try:
         device = torch.device(name)
     except RuntimeError:
         device = None
-    if device is None or device.type not in ("cpu", devices.GPU_TYPE):
-        raise InputError(f"--device is {name!r}. Pass cpu, cuda or cuda:N.")
-    if device.type == devices.GPU_TYPE and (device.index or 0) >= gpus:
+    if device is None or device.type not in ("cpu", *devices.ACCELERATORS):
+        raise InputError(f"--device is {name!r}. Pass cpu, cuda, cuda:N, mps or xpu.")
+    if device.type == "cpu":
+        return device
+    gpus = len(devices.gpus(device.type))
+    if (device.index or 0) >= gpus:
         raise InputError(f"--device is {name}, and PyTorch finds {gpus} GPUs. Pass --device cpu.")
+    if device.type != devices.GPU_TYPE and local_ranks > 1:
+        raise InputError(f"--device {name} runs one process, and this job has {local_ranks} ranks. Pass --nproc 1.")
     if name != devices.GPU_TYPE or og.world_size() == 1:
         return device
     if gpus < local_ranks:
