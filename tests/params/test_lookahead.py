@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import outgrow as og
 from outgrow.params import lookahead
 from outgrow.planning import planner
-from outgrow.step import fused
+from outgrow.step.slab_updates import SlabUpdate
 from tests.support.twins import adamw, built, data
 
 BLOCKS = 8
@@ -35,14 +35,14 @@ def train(monkeypatch):
     model = built(lambda: nn.Sequential(*(Block(lambda at=at: turns.append(at)) for at in range(BLOCKS))))
     model, optimizer = og.prepare(model, adamw(model.parameters()), host_cache="320KiB")
     touched = collections.Counter()
-    run_update = fused._Update.__call__
+    run_update = SlabUpdate._run
 
     def counted(update):
         touched[len(turns) - 1] += update.extra_bytes
         run_update(update)
 
     with monkeypatch.context() as patch:
-        patch.setattr(fused._Update, "__call__", counted)
+        patch.setattr(SlabUpdate, "_run", counted)
         for step in range(4):
             turns.clear()
             touched.clear()

@@ -68,6 +68,10 @@ class AccessTrace:
         at = bisect.bisect_left(times, self.now)
         return times[at] if at < len(times) else NEVER - self._uses
 
+    def expects(self, key: Hashable) -> bool:
+        """Whether a use of `key` is still to come in this phase."""
+        return self.next_use(key) < self._phase_end
+
 
 class Queue(Generic[T]):
     """Items in the order of their next use."""
@@ -91,6 +95,9 @@ class Queue(Generic[T]):
 
     def before(self, time: int) -> list[T]:
         return [item for _, _, item in self._entries[: bisect.bisect_left(self._entries, (time,))]]
+
+    def soonest_first(self) -> Iterator[tuple[int, T]]:
+        return ((time, item) for time, _, item in self._entries)
 
     def latest_first(self) -> Iterator[tuple[int, T]]:
         return ((time, item) for time, _, item in reversed(self._entries))

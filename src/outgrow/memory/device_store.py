@@ -6,7 +6,8 @@ import contextlib
 import gc
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -24,18 +25,32 @@ _HOST_BOUND = 2 * NEVER  # from here on, a block's place in the queue says that 
 _InFlight = deque[tuple[Event, StoreBlock, torch.Tensor]]
 
 
+class _HostJob(Event):
+    """Work on the store's thread. Its error is for whoever started it."""
+
+    def __init__(self, future: Future[None]) -> None:
+        self._future = future
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def synchronize(self) -> None:
+        self._future.exception()
+
+
 class Copies:
-    """The copies that are in flight between host and device.
+    """The copies that are in flight between host and device, and the jobs that the host runs beside them.
 
     Two rules keep them safe. Before a block's device memory is used or freed, its copy is made to precede compute,
     which costs the host nothing. Before its host memory is touched, the host waits for the copy; until then a view of
-    that memory keeps the tiers below from moving it.
+    that memory keeps the tiers below from moving it. A job counts as a copy.
     """
 
     def __init__(self, accelerator: DeviceInterface) -> None:
         self._accelerator = accelerator
         self._uploads: _InFlight = deque()
         self._downloads: _InFlight = deque()
+        self._jobs: _InFlight = deque()
 
     def upload(self, block: StoreBlock) -> None:
         host, device = self._ends(block)
@@ -46,6 +61,11 @@ class Copies:
         host, device = self._ends(block)
         block.copy = self._accelerator.download(host, device)
         self._downloads.append((block.copy, block, host))
+
+    def add_job(self, job: _HostJob, block: StoreBlock) -> None:
+        assert block.buffer is not None
+        block.copy = job
+        self._jobs.append((job, block, block.buffer.view(block.dtype, block.numel)))
 
     def _ends(self, block: StoreBlock) -> tuple[torch.Tensor, torch.Tensor]:
         assert block.buffer is not None and block.device_buffer is not None
@@ -62,8 +82,8 @@ class Copies:
             self.reap()
 
     def wait_for_one(self) -> bool:
-        """Waits for the oldest download, or else upload. False if none is in flight."""
-        copies = self._downloads or self._uploads
+        """Waits for the oldest download, or else upload or job. False if none is in flight."""
+        copies = self._downloads or self._uploads or self._jobs
         if not copies:
             return False
         copies[0][0].synchronize()
@@ -72,7 +92,7 @@ class Copies:
 
     def reap(self) -> None:
         """Lets go of the host memory of those that have ended."""
-        for copies in (self._uploads, self._downloads):
+        for copies in (self._uploads, self._downloads, self._jobs):
             while copies and copies[0][0].done():
                 copy, block, _ = copies.popleft()
                 if block.copy is copy:
@@ -92,8 +112,12 @@ class DeviceStore(Store):
         self._on_device: Queue[StoreBlock] = Queue()
         self._off_device: Queue[StoreBlock] = Queue()  # blank blocks are in neither
         self._copies = Copies(accelerator)
+        # Each thread has its own count of OpenMP threads, which PyTorch sets when it is first asked for it.
+        self._thread = ThreadPoolExecutor(1, "outgrow-update", initializer=torch.get_num_threads)
+        self._prefetched: set[StoreBlock] = set()  # uploaded ahead, and not used since
         self._ahead_bytes = self._device_bytes_since_work = self._most_activation_bytes = 0
         self._has_offloaded = False  # in this phase
+        self._follows_trace = False  # whether the last fetch was expected
         self._device_limit = self._allocator_patches.enter_context(contextlib.ExitStack())
 
     def limit_device(self, limit_bytes: int) -> Budget:
@@ -118,10 +142,12 @@ class DeviceStore(Store):
         with self._lock:
             self._collect()
             blank = block.residency is Residency.BLANK
+            self._follows_trace = self._trace.expects(block.key)
             if block.device_buffer is None:
                 self._make_device_space(block.page_bytes, what)
                 self._onload(block, copy=not blank and access is not Access.REPLACE)
             assert block.device_buffer is not None
+            self._prefetched.discard(block)
             self._copies.precede_compute(block)
             flat = block.device_buffer.view(block.dtype, block.numel)
             if blank and access is not Access.REPLACE:
@@ -147,26 +173,56 @@ class DeviceStore(Store):
             self._note(block, (block.key, "host"))
             return flat
 
+    def run_on_host(self, job: Callable[[], None], blocks: Sequence[StoreBlock]) -> Future[None]:
+        """Runs `job` on the store's thread, after the earlier ones. It holds what `fetch_to_host` gave for `blocks`.
+
+        Until it ends they stay in RAM, and an upload or a fetch of one waits.
+        """
+        with self._lock:
+            future = self._thread.submit(job)
+            for block in blocks:
+                self._copies.add_job(_HostJob(future), block)
+            return future
+
+    def next_read(self, block: StoreBlock) -> int:
+        """When the device is expected to use the block next. Only the order of such times means anything."""
+        return self._trace.next_use(block.key)
+
     def begin(self, phase: Hashable) -> None:
         with self._lock:
             self._collect()
             # A model that only gave way while the device was being measured stops paying for it.
             self.has_evicted = self._has_offloaded or bool(self._off_device)
             self._has_offloaded = False
+            self._prefetched.clear()
             super().begin(phase)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        super().close()
 
     def settle(self) -> None:
         with self._lock:
             self._collect()
+            self._follows_trace = False
             self._make_device_space(0, IN_USE)
             super().settle()
 
     def make_compute_room(self, nbytes: int, what: str) -> None:
-        if (budget := self.device_budget) is None:
-            return
+        if self.device_budget is not None and not (self._repeats_a_call and nbytes <= self._ahead_bytes):
+            self._make_measured_room(self.device_budget, nbytes, what)
+
+    @property
+    def _repeats_a_call(self) -> bool:
+        """Whether the budget knows the peak of what is running. The allocator's statistics are slow to read."""
+        return self._follows_trace and self.device_budget is not None and not self.device_budget.profiling
+
+    def _make_measured_room(self, budget: Budget, nbytes: int, what: str) -> None:
         with self._lock:
             self._collect()
-            self._offload_down_to(self.device_pool.nbytes + budget.spare_bytes() - nbytes)
+            if (spare_bytes := budget.spare_bytes()) >= nbytes:
+                return
+            self._offload_down_to(self.device_pool.nbytes + spare_bytes - nbytes)
             if not budget.holds(nbytes):
                 gc.collect()
                 self._collect()
@@ -226,21 +282,38 @@ class DeviceStore(Store):
         excess = self.device_pool.nbytes + 2 * ahead - capacity
         for block in sorted(self._leaving(excess, horizon, anyway_from=_HOST_BOUND), key=self._host_use):
             self._download(block)
-        for block in self._off_device.before(horizon):
+        for time, block in self._due(ahead - sum(block.page_bytes for block in self._prefetched)):
+            if isinstance(block.copy, _HostJob):  # the GPU has what was queued before to go on with
+                self._copies.wait_for(block)
             # Host memory that is in use is being copied, or is about to be written.
             if block.residency is Residency.RESIDENT and block.buffer is not None and not block.buffer.in_use:
-                self._offload_down_to(capacity - block.page_bytes, after=horizon)
+                self._offload_down_to(capacity - block.page_bytes, after=max(time, horizon))
                 if self.device_pool.nbytes + block.page_bytes > capacity:
                     break
                 if block.residency is Residency.RESIDENT:  # making room may have sent it to disk
                     self._onload(block, copy=True)
+                    self._prefetched.add(block)
+
+    def _due(self, nbytes: int) -> list[tuple[int, StoreBlock]]:
+        """The next `nbytes` that will have to be uploaded, with their times.
+
+        The bus is slow by the byte, so the uses of what is on the device do not count, however many they are.
+        """
+        due = []
+        for time, block in self._off_device.soonest_first():
+            if nbytes <= 0 or time >= NEVER // 2:
+                break
+            due.append((time, block))
+            nbytes -= block.page_bytes
+        return due
 
     def _make_device_space(self, nbytes: int, what: str) -> None:
         if self.device_budget is not None:
-            self.device_budget.measure()
+            if not self._repeats_a_call:
+                self.device_budget.measure()
             self._offload_down_to(self.device_budget.store_bytes - nbytes)
             if self.device_pool.nbytes + nbytes > self.device_budget.store_bytes:
-                self.make_compute_room(nbytes, what)
+                self._make_measured_room(self.device_budget, nbytes, what)
 
     def _offload_down_to(self, target_bytes: int, after: int = -1) -> None:
         """Evicts blocks that are not needed until `after`."""
@@ -297,6 +370,7 @@ class DeviceStore(Store):
         block.device_buffer = None
         self.device_pool.trim(0)  # PyTorch's allocator keeps it, for activations too
         self._on_device.discard(block)
+        self._prefetched.discard(block)
         if block.residency is not Residency.RELEASED:
             self._count(block, "disk" if block.buffer is None else "host")
             self._requeue(block)

@@ -151,8 +151,7 @@ class Handle(torch.Tensor):
         source = self.source
         if not isinstance(source, Stored) or len(source.geometry) > 1 or source.blocks[0].dtype != source.dtype:
             self.storage()
-        source.pinned = source.fetch(0, Access.UPDATE)
-        return self.view_of(source.pinned, 0).data_ptr()
+        return self.view_of(source.pin(), 0).data_ptr()
 
     def storage(self) -> NoReturn:
         raise OutgrowError(
@@ -190,10 +189,23 @@ class Handle(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A pickler keeps every tensor until it ends, so a model that does not fit is refused here, by the budget.
         self.source.store.make_room(self.numel() * self.dtype.itemsize, "Pickling (og.export() streams instead)")
-        values = self.detach().to(self.dtype, copy=True)  # clone() would give the master
+        if self.source.store.device_budget is None:
+            values = self.detach().to(self.dtype, copy=True)  # clone() would give the master
+        else:
+            values = self._copy_in_ram()
         if isinstance(self, torch.nn.Parameter):
             values = torch.nn.Parameter(values, self.requires_grad)
         return values.__reduce_ex__(protocol)
+
+    def _copy_in_ram(self) -> torch.Tensor:
+        """Slab by slab where it can, since the GPU may not have room for all of it."""
+        if not self.is_whole:
+            return self.fetched().to("cpu", copy=True)
+        geometry = self.source.geometry
+        flat = torch.empty(geometry.numel, dtype=self.dtype, device="cpu")
+        for index, part in enumerate(flat.split([box.numel for box in geometry.boxes])):
+            part.copy_(self.source.read(index))
+        return flat.as_strided(geometry.shape, geometry.stride)
 
 
 def _copy_of(source: Slabs) -> Slabs:

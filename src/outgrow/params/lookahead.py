@@ -50,8 +50,9 @@ class UpdateLookahead:
         while self._waiting and self._count - len(self._waiting) < self._count * turns_done / self._turns:
             weight, index = self._waiting.popleft()
             if index in weight.deferred:
-                # The store must not take this early use for the weight's own turn, and skip ahead in its trace.
-                weight.blocks[index].partner = weight.blocks[index].key
+                if weight.store.accelerator is None:  # beside a GPU, the trace tells the host's uses apart
+                    # The store must not take this early use for the weight's own turn, and skip ahead in its trace.
+                    weight.blocks[index].partner = weight.blocks[index].key
                 weight.finish_update(index)
 
 

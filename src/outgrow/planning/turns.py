@@ -18,6 +18,8 @@ SAVED_PER_BLOCK = 24
 _CACHE_SHARE_OF_BUDGET = 0.5
 _CACHE_SHARE_OF_HOST_CACHE = 0.6  # the store keeps a third of that free, to read ahead
 _WAVE_SHARE = 0.4
+# Of the wave's. The peak of such a call is kept from the store all the time, and a bus is cheaper to cross than a disk.
+_GPU_ROWS_SHARE = 0.25
 # What a waiting micro-batch holds, as a multiple of a block's input. Between blocks that is the input or its gradient.
 # Inside one it is also the residual and what the next part takes.
 _WAITING_BETWEEN_BLOCKS = 2
@@ -60,7 +62,9 @@ def wave_input_bytes(plan: Plan, limits: TurnLimits, *, blocks: int, splits_bloc
 
 def rows_bytes(plan: Plan, limits: TurnLimits) -> int:
     """The most that the operands and results of one call on the rows of several micro-batches may take."""
-    return limits.wave_bytes if plan.turns is None else plan.turns.rows_bytes
+    if plan.turns is not None:
+        return plan.turns.rows_bytes
+    return int(limits.wave_bytes * _GPU_ROWS_SHARE) if plan.machine.gpu else limits.wave_bytes
 
 
 def turn_bytes(model: nn.Module, plan: Plan) -> dict[Tensor, int]:

@@ -1,7 +1,7 @@
 """The update rule for the optimizers that the native kernels run.
 
 A parameter in the store is updated slab by slab. While the store spills, a slab's update is deferred to whoever next
-touches the slab, as a rule the next forward pass, which has to read the weight anyway.
+touches the slab, as a rule the next forward pass, which has to read the weight anyway (`slab_updates.py`).
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from outgrow.memory import MIB, Access, DeviceStore, Store
+from outgrow.memory import MIB, DeviceStore, Store
 from outgrow.optim import fused, pieces, state_dicts
 from outgrow.optim.algorithms import family_of
 from outgrow.optim.classes import runs_natively
@@ -33,66 +33,11 @@ from outgrow.optim.state import (
 )
 from outgrow.parallel import Replicated, Sharded, local_part, shaped_like
 from outgrow.params import Geometry, Handle, Slabs, Stored, stored_gradient, storing_results, whole_source
+from outgrow.step import eight_bit
 from outgrow.step.rounding import StochasticRounding
+from outgrow.step.slab_updates import HostUpdates, SlabUpdate
 
 _BATCH_BYTES = 32 * MIB
-
-
-@dataclass(eq=False)
-class _Update:
-    """One slab's update, with everything that it depends on captured at `step()`, so that it can run later."""
-
-    algorithm: pieces.Algorithm
-    settings: pieces.Settings
-    step: int
-    multiplier: float
-    weight: Stored
-    grad: Stored
-    state: dict[str, Stored]
-    on_tear: Callable[[], None]
-    index: int = 0
-    noise: int | None = None
-
-    @property
-    def _touched(self) -> list[Stored]:
-        return [self.weight, self.grad, *self.state.values(), *filter(None, [self.weight.master])]
-
-    def defer(self) -> None:
-        """Leaves the update to the next use of its slab. It then runs on the host, while a GPU is busy."""
-        for slabs in self._touched:
-            slabs.finish_update(self.index)
-        for slabs in self._touched:
-            slabs.deferred[self.index] = self
-        for slabs in self._touched[1:]:
-            slabs.blocks[self.index].partner = self.weight.blocks[self.index].key
-
-    def __call__(self) -> None:
-        for slabs in self._touched:
-            del slabs.deferred[self.index]
-        try:
-            piece = self.fetch(to_host=True)
-        except BaseException:
-            self.defer()
-            raise
-        try:
-            self.algorithm.update([piece], self.multiplier)
-        except BaseException:
-            self.on_tear()
-            raise
-
-    @property
-    def extra_bytes(self) -> int:
-        """The memory that the update needs beside the weight."""
-        return sum(slabs.blocks[self.index].page_bytes for slabs in self._touched[1:])
-
-    def fetch(self, *, to_host: bool = False) -> pieces.Piece:
-        def slab(slabs: Stored, access: Access = Access.UPDATE) -> torch.Tensor:
-            return slabs.geometry.shaped(self.index, slabs.fetch(self.index, access, to_host=to_host))
-
-        master = None if self.weight.master is None else slab(self.weight.master)
-        state = {name: slab(slabs) for name, slabs in self.state.items()}
-        weight = slab(self.weight)
-        return pieces.Piece(weight, slab(self.grad, Access.READ), master, state, self.step, self.settings, self.noise)
 
 
 def _owned(slabs: Slabs) -> Stored:
@@ -130,7 +75,7 @@ class FusedStep:
     def _update(self, groups: Sequence[GroupTensors], multiplier: float) -> None:
         states = self._optimizer.state
         plain: list[pieces.Piece] = []
-        updates: list[_Update] = []
+        updates: list[SlabUpdate] = []
         replicated: list[Replicated] = []
         for group in groups:
             for param, grad in zip(group.params, group.grads, strict=True):
@@ -156,7 +101,7 @@ class FusedStep:
 
     def _slab_updates(
         self, param: torch.Tensor, weight: Slabs, grad: torch.Tensor, group: GroupTensors, multiplier: float
-    ) -> list[_Update]:
+    ) -> list[SlabUpdate]:
         state = self._optimizer.state[param] if group.needed else {}
         step = next_step(state, group)
         arrays = self.stored_state(param, weight, state, group.settings)
@@ -164,12 +109,12 @@ class FusedStep:
         if not isinstance(gradient, Sharded):
             gradient = stored_gradient(weight, grad)
         torch.autograd.graph.increment_version(param)
-        first = _Update(
+        first = SlabUpdate(
             self._algorithm, group.settings, step, multiplier, _owned(weight), _owned(gradient), arrays, self._on_tear
         )
         return [replace(first, index=index, noise=noise) for index, noise in enumerate(self._rounding.noises(weight))]
 
-    def _run(self, updates: Sequence[_Update], multiplier: float) -> None:
+    def _run(self, updates: Sequence[SlabUpdate], multiplier: float) -> None:
         batch: list[pieces.Piece] = []
         nbytes = 0
         limit = min(_BATCH_BYTES, self._store.capacity_bytes // 16)
@@ -187,7 +132,7 @@ class FusedStep:
 
     @staticmethod
     def _run_on_device(
-        store: DeviceStore, batch: list[pieces.Piece], updates: Sequence[_Update], multiplier: float
+        store: DeviceStore, batch: list[pieces.Piece], updates: Sequence[SlabUpdate], multiplier: float
     ) -> None:
         """The first slabs stay on the GPU, as many as fit: it then has work while the host begins on the rest."""
         if store.device_budget is not None:
@@ -196,22 +141,25 @@ class FusedStep:
         numel = sum(piece.param.numel() for piece in batch)
 
         def run() -> None:
-            store.make_compute_room(fused.scratch_bytes(numel), "The optimizer's update")
-            fused.update(batch, multiplier)
+            if (scratch_bytes := fused.scratch_bytes(numel)) > store.spare_bytes:
+                store.make_compute_room(scratch_bytes, "The optimizer's update")
+            fused.update(batch, multiplier, roomy=store.device_budget is None)
             batch.clear()
 
+        on_host = []
         for update in updates:
             room -= update.extra_bytes
             if room < 0 and update.weight.pinned is None:
-                update.defer()
+                on_host.append(update)
                 continue
             batch.append(update.fetch())
             numel += batch[-1].param.numel()
-            if 4 * numel > min(_BATCH_BYTES, room // 16):
+            if store.device_budget is not None and 4 * numel > min(_BATCH_BYTES, room // 16):
                 run()
                 numel = 0
         if batch:
             run()
+        HostUpdates(store).start(on_host)
 
     def stored_state(
         self, param: torch.Tensor, weight: Slabs, state: dict[str, Any], settings: pieces.Settings
@@ -240,12 +188,23 @@ class FusedStep:
         return replace(geometry, stride=torch.empty(geometry.shape, device="meta").stride())
 
     def saving(self, groups: Sequence[ParamGroup]) -> contextlib.AbstractContextManager[None]:
-        return state_dicts.saving(self._optimizer, groups)
+        return state_dicts.saving(self._optimizer, groups, eight_bit.decoded if self._store.spills else None)
 
     @contextlib.contextmanager
     def loading(self, groups: Sequence[ParamGroup]) -> Iterator[None]:
-        with storing_results(), state_dicts.loading(self._optimizer, groups):
+        with storing_results(), state_dicts.loading(self._optimizer, groups, self._encoded):
             yield
+
+    def _encoded(
+        self, param: torch.Tensor, moments: dict[str, Any], settings: pieces.Settings
+    ) -> dict[str, Any] | None:
+        """The 8-bit state of a stored parameter, made in the store from its saved `moments`."""
+        if (weight := whole_source(param)) is None:
+            return None
+        state: dict[str, Any] = {}
+        self.stored_state(param, weight, state, settings)
+        eight_bit.encode(moments, state, self._algorithm, settings)
+        return state
 
     @torch.no_grad()
     def adopt_state(self, groups: Sequence[ParamGroup]) -> None:
