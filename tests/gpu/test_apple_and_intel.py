@@ -4,8 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tests.devices.contract import *  # noqa: F403
-from tests.gpu.small import HostTwins, deep, deep_loss, on_gpu
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -19,6 +17,8 @@ from outgrow.devices.xpu import Xpu
 from outgrow.errors import BudgetError, InputError
 from outgrow.llm.models.trainable import choose_device
 from outgrow.memory import GIB, MIB
+from tests.devices.contract import *  # noqa: F403
+from tests.gpu.small import HostTwins, deep, deep_loss, on_gpu
 from tests.support.twins import adamw
 
 CARD = torch.device("cuda", 0)

@@ -3,13 +3,13 @@
 import threading
 
 import pytest
-from tests.gpu.small import BELOW, HostTwins, deep, deep_loss, on_gpu, patched
 from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
 from outgrow.errors import InputError
 from outgrow.optim.algorithms import Algorithm
+from tests.gpu.small import BELOW, HostTwins, deep, deep_loss, on_gpu, patched
 from tests.support import emulator
 from tests.support.twins import adamw, built, data
 

@@ -4,11 +4,11 @@ import io
 
 import pytest
 import torch
-from tests.gpu.small import BELOW, on_gpu
 from torch import nn
 from torch.testing import assert_close
 
 import outgrow as og
+from tests.gpu.small import BELOW, on_gpu
 from tests.support.twins import built, data
 
 pytestmark = pytest.mark.usefixtures("gpu")
