@@ -20,6 +20,7 @@
 
 #ifdef __linux__
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -62,6 +63,7 @@ struct Header {
   char note[kNoteBytes];
   Call calls[2];
   alignas(kLine) Counter latest_slot;
+  alignas(kLine) std::atomic<int32_t> cpu;  // where the rank last ran, counted from 1; 0 if that is unknown
 };
 static_assert(sizeof(Header) <= kPage);
 
@@ -97,6 +99,9 @@ class Cursor {
     }
   }
 
+  // Whether all the bytes that are left lie in one run.
+  bool is_contiguous() const { return left > 0 && piece_->run - offset_ == left; }
+
   int64_t total = 0, left = 0;
 
  private:
@@ -117,6 +122,14 @@ void relax() {
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
+#endif
+}
+
+int32_t current_cpu() {
+#ifdef __linux__
+  return sched_getcpu() + 1;
+#else
+  return 0;
 #endif
 }
 
@@ -186,6 +199,9 @@ class Endpoint {
         if (&member != own_) member.receive.total = member.receive.left = own_->send.total;
       }
     }
+    auto gets_own_bytes = [&](const Member& member) { return member.same_as >= 0 && &members_[member.same_as] == own_; };
+    reads_own_in_place_ = kernel_ && own_->same_as < 0 && own_->send.is_contiguous() &&
+                          std::none_of(members_.begin(), members_.end(), gets_own_bytes);
     chunk_bytes_ = slot_bytes_ / std::max<int64_t>(streams, 1) / kLine * kLine;
     call_.assign(call, std::min(call_length, kCallBytes));
     first_round_ = true;
@@ -229,7 +245,9 @@ class Endpoint {
     Clock::time_point began = Clock::now();
     while (Clock::now() - began < spin_) {
       if (counter.load(std::memory_order_acquire) >= target) return true;
-      relax();
+      // The system often wakes a rank on the core of the one that woke it. Spinning there would only hold the peer up.
+      const int32_t cpu = publish_cpu();
+      cpu && cpu == header(peer).cpu.load(std::memory_order_relaxed) ? std::this_thread::yield() : relax();
     }
     // Sequential consistency here and in `signal`: either the peer sees the flag, or this rank sees the count.
     std::atomic<uint32_t>& asleep = mailbox(rank_, peer).asleep;
@@ -239,6 +257,12 @@ class Endpoint {
     asleep = 0;
     culprit = peer;
     return seen >= target;
+  }
+
+  int32_t publish_cpu() {
+    const int32_t cpu = current_cpu();
+    if (header(rank_).cpu.load(std::memory_order_relaxed) != cpu) header(rank_).cpu = cpu;
+    return cpu;
   }
 
   void signal(int64_t peer, Counter Mailbox::*which) {
@@ -257,6 +281,7 @@ class Endpoint {
   }
 
   void post() {
+    publish_cpu();
     if (first_round_) {
       Call& call = header(rank_).calls[slot_];
       call.length = call_.copy(call.text, kCallBytes);
@@ -269,6 +294,8 @@ class Endpoint {
       if (member.same_as >= 0) {
         member.mail.offset = members_[member.same_as].mail.offset;
         member.send.left -= length;
+      } else if (&member == own_ && reads_own_in_place_) {
+        member.send.advance(length, [&](const char* from, int64_t) { own_term_ = from; });
       } else if (length > 0) {
         char* to = end;
         member.send.advance(length, [&](const char* from, int64_t bytes) {
@@ -327,7 +354,7 @@ class Endpoint {
     terms_.clear();
     for (Member& member : members_) {
       const Mail& mail = mail_from(member.rank);
-      terms_.push_back(slot(member.rank, mail.slot) + mail.offset);
+      terms_.push_back(&member == own_ && reads_own_in_place_ ? own_term_ : slot(member.rank, mail.slot) + mail.offset);
       if (&member != own_) member.receive.left -= length;
     }
     own_->receive.advance(length / how_->term_size * how_->out_size, [&](char* out, int64_t bytes) {
@@ -360,6 +387,8 @@ class Endpoint {
   og::ReduceKernel kernel_ = nullptr;
   const og::Reduction* how_ = nullptr;
   std::vector<const char*> terms_;
+  bool reads_own_in_place_ = false;  // this rank's own term of a reduction, which then takes no turn through the slot
+  const char* own_term_ = nullptr;
   int64_t chunk_bytes_ = 0;
   bool first_round_ = false, posted_ = false;
 };

@@ -22,7 +22,7 @@ from outgrow.kernels.library import library
 
 # Two slots a rank. They stay in the cache between the write and the read, and larger ones measure no faster.
 SLOT_BYTES = 256 << 10
-_SPIN_NS = 200_000
+_SPIN_NS = 1_000_000
 _CROWDED_SPIN_NS = 2_000
 _GOODBYE = b"left"
 

@@ -145,5 +145,5 @@ def require_present(spec: Spec, call: str) -> None:
     if not spec.present:
         raise InputError(
             f"{call}(): needs the values of a tensor on {spec.mesh}, and rank {comm.rank()} is not on that mesh. "
-            "OpCall it on the mesh's ranks only, or redistribute the tensor to a mesh with this rank."
+            "Call it on the mesh's ranks only, or redistribute the tensor to a mesh with this rank."
         )
