@@ -223,6 +223,22 @@ def test_a_job_that_is_asked_to_stop_saves_its_last_step(tmp_path, launcher, eve
     verify(tmp_path / "out" / "checkpoints" / f"step-{last:06d}")
 
 
+AS_ON_WINDOWS = """
+import subprocess
+from outgrow import system
+for module in (system, system.platforms):
+    module.LINUX, module.WINDOWS = False, True
+subprocess.Popen.terminate = subprocess.Popen.kill
+"""
+
+
+def test_ranks_that_no_signal_can_reach_save_their_last_step_too(tmp_path):
+    with endless_job(tmp_path, "--nproc", AS_ON_WINDOWS) as (job, _):
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.wait(60) == 1 and job.stderr.endswith("outgrow: Interrupted.\n") and not job.strays()
+    verify(tmp_path / "out" / "checkpoints" / f"step-{metrics(tmp_path / 'out')[-1]['step']:06d}")
+
+
 SLOW_TO_STOP = """
 import time
 from outgrow.llm.run.loop import Loop

@@ -18,6 +18,7 @@ from importlib import metadata
 import psutil
 from packaging.requirements import Requirement
 
+from outgrow import system
 from outgrow.cli.text import say
 from outgrow.comm import RankError, Ranks
 from outgrow.errors import InputError, OutgrowError
@@ -66,13 +67,8 @@ def _under_torchrun() -> bool:
 
 
 def _supervise(ranks: Ranks, options: JobOptions) -> None:
-    """Runs the job on `ranks`. They ignore Ctrl-C, and hear of it from here: first by SIGTERM, then by SIGKILL."""
-
-    def send(number: int) -> None:
-        for process in ranks.processes:
-            process.send_signal(number)
-
-    stop = StopRequest(lambda: send(signal.SIGTERM), lambda: send(signal.SIGKILL))
+    """Runs the job on `ranks`. They ignore Ctrl-C, and hear of it from here: first by SIGTERM, then by a kill."""
+    stop = StopRequest(ranks.request_stop, ranks.kill)
     try:
         with stop.listening(stop_signals()):
             ranks.run(_run_as_own_rank, options)
@@ -127,13 +123,13 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 def _die_with(parent: int) -> None:
     """Ends this process with its parent, since a torchrun that is killed leaves its ranks running."""
-    while os.getppid() == parent:
+    while os.getppid() == parent and psutil.pid_exists(parent):  # on Windows an orphan keeps its parent's number
         time.sleep(0.5)
     os._exit(1)
 
 
 def _parent_bytes() -> int:
-    return int(psutil.Process(os.getppid()).memory_info().rss) + _LAUNCHER_SLACK_BYTES
+    return system.resident_bytes(os.getppid()) + _LAUNCHER_SLACK_BYTES
 
 
 def _reported(error: RankError, *, stopping: bool) -> BaseException:

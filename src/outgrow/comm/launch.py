@@ -1,7 +1,7 @@
 """Starting local ranks and running functions on them.
 
-Each rank is a new interpreter that runs `worker.serve`. A pipe carries tasks to it and results back. All ranks also
-hold the reading end of the *lifeline*, a pipe that closes when the launcher dies.
+Each rank is a new interpreter that runs `worker.serve`. A pipe carries tasks to it and results back. Each also holds
+the reading end of a *lifeline*, a pipe that closes when the launcher dies.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self, TypeVar
 
+import psutil
+
 from outgrow import system
 from outgrow.comm import pickling
 from outgrow.comm.failure import RankError
@@ -28,12 +30,16 @@ T = TypeVar("T")
 MAX_LOCAL_RANKS = 1024
 LAUNCHER_HAS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _GRACE_SECONDS = 2.0
+# Windows waits for at most 63 things at once.
+_MOST_WATCHED_PIPES = 60 if system.WINDOWS else MAX_LOCAL_RANKS
 # Ctrl-C is the launcher's to handle. The path comes first, because outgrow itself may be found only through it.
 _BOOT = (
     "import signal; signal.signal(signal.SIGINT, lambda *_: None); "
-    "import sys; from multiprocessing.connection import Connection; pipe = Connection(int(sys.argv[1])); "
-    "sys.path[:], sys.argv[:], *ends = *pipe.recv(), *map(int, sys.argv[2:]); "
-    "from outgrow.comm.worker import serve; serve(pipe, *ends)"
+    "import sys; from multiprocessing import connection; "
+    "End = connection.PipeConnection if sys.platform == 'win32' else connection.Connection; "
+    "handles = list(map(int, sys.argv[1:])); pipe, lifeline = map(End, handles[:2]); "
+    "sys.path[:], sys.argv[:] = pipe.recv(); "
+    "from outgrow.comm.worker import serve; serve(pipe, lifeline, *handles[2:])"
 )
 
 
@@ -64,9 +70,9 @@ class Ranks:
             raise InputError(f"spawn(): got world_size={world_size!r}. Pass a number from 1 to {MAX_LOCAL_RANKS}.")
         self.processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
+        self._lifelines: list[Connection] = []
         self._store: object = None
         self._running = False
-        lifeline, self._lifeline = Pipe(duplex=False)
         listener = None
         try:
             variables = _environment(world_size)
@@ -76,23 +82,23 @@ class Ranks:
                 host, port = listener.getsockname()
                 variables.update({"MASTER_ADDR": host, "MASTER_PORT": str(port), LAUNCHER_HAS_STORE: "True"})
                 if not light:
-                    from outgrow._torch import TCPStore
+                    from outgrow.comm.stores import open_store
 
-                    self._store = TCPStore(
-                        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-                    )
+                    self._store = open_store(host, port, serves=True, listener=listener.detach())
             variables.update(env or {})
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             for rank in range(world_size):
                 mine, theirs = Pipe()
                 self._pipes.append(mine)
-                with theirs:
+                lifeline, held = Pipe(duplex=False)
+                self._lifelines.append(held)
+                with theirs, lifeline:
                     ends = [theirs.fileno(), lifeline.fileno()]
                     if listener is not None and light and rank == 0:
                         ends.append(listener.fileno())
-                    command = [sys.executable, *flags, "-P", "-c", _BOOT, *map(str, ends)]
+                    arguments = [*flags, "-P", "-c", _BOOT, *map(str, ends)]
                     own = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                    self.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=own, pass_fds=ends))
+                    self.processes.append(system.start_python(arguments, own, ends))
                 with suppress(OSError):  # a dead rank is reported by the first run
                     mine.send((sys.path, sys.argv))
         except BaseException:
@@ -100,7 +106,6 @@ class Ranks:
             self.close()
             raise
         finally:
-            lifeline.close()
             if listener is not None:
                 listener.close()
 
@@ -118,7 +123,7 @@ class Ranks:
                     pipe.send_bytes(task)
             results: dict[int, Any] = {}
             while waiting := {pipe: rank for rank, pipe in enumerate(self._pipes) if rank not in results}:
-                ready = wait(list(waiting), timeout=0.2)
+                ready = wait(list(waiting)[:_MOST_WATCHED_PIPES], timeout=0.2)
                 errors = []
                 for pipe, rank in waiting.items():
                     # A child of the rank can hold the pipe open after its death.
@@ -162,6 +167,19 @@ class Ranks:
                 return error if isinstance(own.__cause__, RankError) else own
         return error
 
+    def request_stop(self) -> None:
+        """Send every rank SIGTERM, which it may handle."""
+        for process, lifeline in zip(self.processes, self._lifelines, strict=False):
+            if system.WINDOWS:  # where a signal from outside ends a process at once, so the rank raises it itself
+                with suppress(OSError):
+                    lifeline.send_bytes(b"stop")
+            else:
+                process.terminate()
+
+    def kill(self) -> None:
+        for process in self.processes:
+            process.kill()
+
     def close(self) -> None:
         """End the ranks: by letting them exit if they are idle, by signal if they are in mid-run."""
         try:
@@ -172,18 +190,18 @@ class Ranks:
                         pipe.send_bytes(b"")
                 pipe.close()
             if self._running:
-                for process in self.processes:
-                    process.terminate()
+                self.request_stop()
             # An idle rank may still be finishing its threads and exit handlers.
             deadline = time.monotonic() + (_GRACE_SECONDS if self._running else 600)
             for process in self.processes:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(max(deadline - time.monotonic(), 0))
         finally:
+            self.kill()
             for process in self.processes:
-                process.kill()
                 process.wait()
-            self._lifeline.close()
+            for lifeline in self._lifelines:
+                lifeline.close()
             self._pipes = []
             self._store = None
 
@@ -199,8 +217,9 @@ def _environment(world_size: int) -> dict[str, str]:
     variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = str(world_size)
     if world_size > 1:
         variables.setdefault("OMP_NUM_THREADS", str(threads_per_rank(world_size)))
-        if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
-            variables.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == "127.0.0.1" for each in addresses):
+                variables.setdefault("GLOO_SOCKET_IFNAME", interface)
     return variables
 
 

@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 import os
 import pickle
+import signal
 import sys
 import threading
 import traceback
 from contextlib import suppress
-from datetime import timedelta
 from multiprocessing.connection import Connection
 
-from outgrow._torch import HashStore, TCPStore
+from outgrow import system
 from outgrow.comm import pickling
-from outgrow.comm.world import DEFAULT_TIMEOUT, join, leave
+from outgrow.comm.stores import DEFAULT_TIMEOUT, open_store, private_store
+from outgrow.comm.world import join, leave
 
 
-def serve(pipe: Connection, lifeline: int, listener: int | None = None) -> None:
+def serve(pipe: Connection, lifeline: Connection, listener: int | None = None) -> None:
     """Join the job and run the launcher's tasks. Each answer is a traceback or `None`, and a pickled value."""
-    os.set_inheritable(pipe.fileno(), False)
-    os.set_inheritable(lifeline, False)
-    threading.Thread(target=_die_with_launcher, args=(lifeline,), name="outgrow-lifeline", daemon=True).start()
+    system.keep_from_children(pipe.fileno())
+    system.keep_from_children(lifeline.fileno())
+    threading.Thread(target=_follow_launcher, args=(lifeline,), name="outgrow-lifeline", daemon=True).start()
     try:
         # Read before joining: the launcher cannot watch for a dead rank while it is stuck in a write.
         if task := _next_task(pipe):
@@ -45,12 +46,10 @@ def _join_job(listener: int | None) -> None:
     """Join from the launcher's variables. A rank that is given the socket `listener` serves the job's store."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if size == 1:
-        join(HashStore, rank, size, DEFAULT_TIMEOUT)
+        join(private_store, rank, size, DEFAULT_TIMEOUT)
         return
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    serves = listener is not None
-    patience = timedelta(seconds=DEFAULT_TIMEOUT)
-    store = functools.partial(TCPStore, host, port, None, serves, patience, False, master_listen_fd=listener)
+    store = functools.partial(open_store, host, port, serves=listener is not None, listener=listener)
     join(store, rank, size, DEFAULT_TIMEOUT)
 
 
@@ -70,6 +69,9 @@ def _answer(pipe: Connection, trace: str | None, payload: bytes) -> None:
         pipe.send((trace, payload))
 
 
-def _die_with_launcher(lifeline: int) -> None:
-    os.read(lifeline, 1)  # nothing is ever written: this returns when the launcher's end closes
+def _follow_launcher(lifeline: Connection) -> None:
+    """A message on the lifeline stands for SIGTERM. The lifeline closes when the launcher dies, and this rank too."""
+    with suppress(EOFError, OSError):
+        while lifeline.recv_bytes():
+            signal.raise_signal(signal.SIGTERM)
     os._exit(1)

@@ -15,14 +15,14 @@ import torch
 import torch.distributed as dist
 
 from outgrow import _torch, devices
-from outgrow._torch import HashStore, PrefixStore, Store, TCPStore
+from outgrow._torch import PrefixStore, Store
 from outgrow.comm.failure import RankError, group_key, name_ranks
 from outgrow.comm.launch import LAUNCHER_HAS_STORE, threads_per_rank
+from outgrow.comm.stores import DEFAULT_TIMEOUT, open_store, private_store
 from outgrow.comm.transports import CPU, Transports
 from outgrow.errors import InputError
 from outgrow.layout.grid import is_integer
 
-DEFAULT_TIMEOUT = 600.0
 _LONGEST_TIMEOUT = 365 * 86400.0  # longer ones overflow gloo's clock arithmetic
 _generations = itertools.count()
 _world: World | None = None
@@ -50,7 +50,7 @@ class World:
         timeout = timedelta(seconds=self.transports.timeout)
         if self.group is None:
             dist.init_process_group(
-                devices.process_group_backend(), store=HashStore(), rank=0, world_size=1, timeout=timeout
+                devices.process_group_backend(), store=private_store(), rank=0, world_size=1, timeout=timeout
             )
             self.group = _default_group()
             self.owns_group = True
@@ -137,11 +137,10 @@ def _join(rank: int | None, size: int | None, host: str | None, port: int | None
             "or start the ranks with og.spawn() or torchrun."
         )
     address = host or os.environ.get("MASTER_ADDR", "127.0.0.1")
-    patience = timedelta(seconds=timeout)
     # torchrun and `spawn` serve the store on that port themselves.
     agent = os.environ.get(LAUNCHER_HAS_STORE) == "True" and port == _variable("MASTER_PORT")
     serve = rank == 0 and not agent
-    join(lambda: TCPStore(address, port, size, serve, patience, wait_for_workers=False), rank, size, timeout)
+    join(lambda: open_store(address, port, serves=serve, world_size=size, timeout=timeout), rank, size, timeout)
 
 
 def join(connect: Callable[[], Store], rank: int, size: int, timeout: float) -> None:

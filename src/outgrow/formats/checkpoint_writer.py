@@ -11,16 +11,19 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import psutil
 import torch
 from torch import Tensor
 
+from outgrow import system
 from outgrow.errors import DiskError, InputError
 from outgrow.formats import manifest
 from outgrow.formats.files import Spool, lock, sync, unlock
@@ -163,7 +166,7 @@ def publish(stage: Path, folder: Path, text: bytes) -> None:
     if not folder.exists():
         sync(new)
         try:
-            os.rename(new, folder)
+            system.retry_while_open(os.rename, new, folder)
             return sync(folder.parent)
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another save was faster
@@ -172,9 +175,9 @@ def publish(stage: Path, folder: Path, text: bytes) -> None:
         _check_replaceable(folder)
         try:
             for name in names:
-                os.rename(new / name, folder / name)
+                system.retry_while_open(os.rename, new / name, folder / name)
             sync(folder)
-            os.replace(new / MANIFEST, folder / MANIFEST)
+            system.retry_while_open(os.replace, new / MANIFEST, folder / MANIFEST)
         except BaseException:
             if (new / MANIFEST).exists():  # so the earlier checkpoint still stands
                 for name in names:
@@ -191,7 +194,10 @@ def publish(stage: Path, folder: Path, text: bytes) -> None:
 def _alone_in(folder: Path) -> Iterator[None]:
     """Locks the folder, or one of two saves to it could take the other's new files for old ones."""
     with contextlib.ExitStack() as stack:
-        if os.name == "posix":
+        if system.WINDOWS:  # which locks only files
+            name = checksum(os.fsencode(os.path.normcase(folder.resolve())))
+            stack.enter_context(filelock.FileLock(Path(tempfile.gettempdir(), f"outgrow-{name}.lock")))
+        else:
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             stack.callback(unlock, descriptor)
@@ -207,7 +213,7 @@ def remove_checkpoint(path: str | os.PathLike[str]) -> None:
     # No new folder is needed for it, since this may be what frees a full disk.
     hidden = folder.with_name(f"{STAGE_PREFIX}{REMOVED}-{os.urandom(4).hex()}")
     with writing_to(folder.parent, 0):
-        os.rename(folder, hidden)
+        system.retry_while_open(os.rename, folder, hidden)
         sync(folder.parent)
     shutil.rmtree(hidden, ignore_errors=True)
 
@@ -265,11 +271,11 @@ class Rendezvous:
 
     def _post(self, name: str, message: Any) -> None:
         (draft := self.stage / f"{name}.draft").write_text(json.dumps(message))
-        os.replace(draft, self.stage / name)
+        system.retry_while_open(os.replace, draft, self.stage / name)
 
     def _receive(self, name: str, sender: int) -> Any:
         self._wait(name, sender, present=True)
-        return json.loads((self.stage / name).read_text())
+        return json.loads(system.retry_while_open(Path.read_text, self.stage / name))
 
     def _wait(self, name: str, index: int, *, present: bool) -> None:
         seen = None

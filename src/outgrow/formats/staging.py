@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from outgrow import system
 from outgrow.errors import DiskError, OutgrowError
 from outgrow.formats.files import lock, make_folder, open_regular, sync
 
@@ -80,6 +81,18 @@ def writing_to(folder: Path, nbytes: int) -> Iterator[None]:
         ) from error
 
 
+def _check_not_open(targets: list[Path]) -> None:
+    """Windows replaces no file that is open. Finding one halfway would leave old and new files mixed."""
+    for target in filter(Path.exists, targets if system.WINDOWS else ()):
+        try:
+            system.retry_while_open(os.rename, target, target)
+        except PermissionError as error:
+            raise DiskError(
+                f"Cannot replace {target}: a program has it open, as this one does if its model was loaded from "
+                "there. Close it, or choose another folder. What was there before is unchanged."
+            ) from error
+
+
 @contextmanager
 def staged(folder: Path, nbytes: int) -> Iterator[Path]:
     """Yields an empty folder, whose files replace their namesakes in `folder` once all of them are on disk."""
@@ -94,9 +107,10 @@ def staged(folder: Path, nbytes: int) -> Iterator[Path]:
             targets = [folder / path.relative_to(new) for path in files]
             for path in files:
                 sync(path)
+            _check_not_open(targets)
             for path, target in zip(files, targets, strict=True):
                 make_folder(target.parent)
-                os.replace(path, target)
+                system.retry_while_open(os.replace, path, target)
             for parent in {target.parent for target in targets}:
                 sync(parent)
         finally:

@@ -1,9 +1,18 @@
-"""Every call that only Linux has, each beside its portable fallback."""
+"""Every call that differs between Linux, macOS and Windows, each beside its portable fallback."""
 
 from outgrow.system.cores import CpuLoad, usable_cores
-from outgrow.system.files import LargeFile, ScratchFile, cache_folder, can_create, free_disk_bytes, is_ram_backed
-from outgrow.system.pages import file_mappings, map_pages, page_out, prefer_huge_pages, small_heap, trim_heap
-from outgrow.system.platforms import LINUX
+from outgrow.system.files import (
+    LargeFile,
+    ScratchFile,
+    cache_folder,
+    can_create,
+    free_disk_bytes,
+    is_ram_backed,
+    retry_while_open,
+)
+from outgrow.system.pages import file_mappings, map_pages, map_zeros, page_out, prefer_huge_pages, small_heap, trim_heap
+from outgrow.system.platforms import LINUX, MACOS, WINDOWS
+from outgrow.system.processes import keep_from_children, shell_word, start_python
 from outgrow.system.segments import Segment, host_identity
 from outgrow.system.usage import (
     available_bytes,
@@ -15,6 +24,8 @@ from outgrow.system.usage import (
 
 __all__ = [
     "LINUX",
+    "MACOS",
+    "WINDOWS",
     "CpuLoad",
     "LargeFile",
     "ScratchFile",
@@ -28,12 +39,17 @@ __all__ = [
     "free_disk_bytes",
     "host_identity",
     "is_ram_backed",
+    "keep_from_children",
     "map_pages",
+    "map_zeros",
     "page_out",
     "peak_resident_bytes",
     "prefer_huge_pages",
     "resident_bytes",
+    "retry_while_open",
+    "shell_word",
     "small_heap",
+    "start_python",
     "trim_heap",
     "usable_cores",
 ]

@@ -10,7 +10,10 @@ import os
 import shutil
 import tempfile
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 
@@ -18,8 +21,12 @@ from outgrow.system import platforms
 from outgrow.system.pages import map_pages
 from outgrow.system.usage import container_limit_bytes
 
+T = TypeVar("T")
 _RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs"})
 _MOST_DIRTY_BYTES = 32 << 20
+_LARGEST_TRANSFER_BYTES = 1 << 30  # macOS refuses one of 2 GiB
+_F_NOCACHE = 48  # of macOS's <sys/fcntl.h>
+_RETRY_SECONDS = (0.001, 0.01, 0.1, 0.4, 1.5)
 
 
 def cache_folder() -> Path:
@@ -49,6 +56,19 @@ def is_ram_backed(path: Path) -> bool:
     return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in _RAM_FILE_SYSTEMS
 
 
+def retry_while_open(call: Callable[..., T], *paths: Any) -> T:
+    """`call(*paths)`, which renames or opens a file.
+
+    Windows refuses that while another process has the file open, as a reader or a virus scanner does for a moment.
+    """
+    for seconds in _RETRY_SECONDS if platforms.WINDOWS else ():
+        try:
+            return call(*paths)
+        except PermissionError:
+            time.sleep(seconds)
+    return call(*paths)
+
+
 class LargeFile:
     """An open file that is kept out of the page cache. Any thread may read or write.
 
@@ -58,6 +78,8 @@ class LargeFile:
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self._seeking = threading.Lock()
+        # Some builds of Python for macOS lack preadv.
+        self._must_seek = not (platforms.LINUX or platforms.MACOS) or not hasattr(os, "preadv")
         self.direct = False
         self._flushes = False
         self._dirty_bytes = 0
@@ -71,6 +93,12 @@ class LargeFile:
                 flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~(os.O_DIRECT | os.O_NONBLOCK)
                 fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
                 self.direct = direct
+        elif platforms.MACOS:
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._file, _F_NOCACHE, int(direct))
+                self.direct = direct
         return self.direct
 
     def reserve(self, offset: int, nbytes: int) -> None:
@@ -83,7 +111,8 @@ class LargeFile:
                     raise
 
     def read(self, into: memoryview, offset: int) -> int:
-        if not platforms.LINUX:
+        into = into[:_LARGEST_TRANSFER_BYTES]
+        if self._must_seek:
             with self._seeking:
                 self._file.seek(offset)
                 return self._file.readinto(into) or 0
@@ -92,14 +121,15 @@ class LargeFile:
         return count
 
     def write(self, data: memoryview, offset: int) -> int:
-        if not platforms.LINUX:
+        data = data[:_LARGEST_TRANSFER_BYTES]
+        if self._must_seek:
             with self._seeking:
                 self._file.seek(offset)
                 return self._file.write(data) or 0
         count = os.pwrite(self._file.fileno(), data, offset)
         self._leave_cache(offset, count)
         self._dirty_bytes += count
-        if self._flushes and not self.direct and self._dirty_bytes >= _MOST_DIRTY_BYTES:
+        if platforms.LINUX and self._flushes and not self.direct and self._dirty_bytes >= _MOST_DIRTY_BYTES:
             # A container's limit counts dirty pages, and the kernel may kill us before it has written them.
             self._dirty_bytes = 0
             os.fdatasync(self._file.fileno())

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import mmap
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,19 +15,17 @@ from outgrow.system import platforms
 _HUGE_PAGE_BYTES = 2 << 20
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_MAP_NORESERVE = 0x4000
 _MADV_PAGEOUT = 21
 _MADV_POPULATE_WRITE = 23
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 def trim_heap() -> None:
     """Hands the C allocator's free pages back to the system. Other allocators do so by themselves."""
-    if platforms.LINUX and (trim := getattr(_libc(), "malloc_trim", None)):
+    if platforms.LINUX and (trim := getattr(platforms.libc(), "malloc_trim", None)):
         trim(0)
+    elif platforms.MACOS:
+        platforms.libc().malloc_zone_pressure_relief(None, ctypes.c_size_t(0))  # of every zone, as much as there is
 
 
 @contextlib.contextmanager
@@ -44,7 +42,7 @@ def small_heap() -> Iterator[None]:
 
 
 def _set_malloc_option(option: int, value: int) -> None:
-    if platforms.LINUX and (mallopt := getattr(_libc(), "mallopt", None)):
+    if platforms.LINUX and (mallopt := getattr(platforms.libc(), "mallopt", None)):
         mallopt(option, value)
 
 
@@ -63,8 +61,16 @@ def map_pages(nbytes: int, spare: mmap.mmap | None = None) -> mmap.mmap:
             pages.madvise(mmap.MADV_HUGEPAGE if nbytes >= _HUGE_PAGE_BYTES else mmap.MADV_NOHUGEPAGE)
         # Cheaper than a fault for each page, from Linux 5.14. `pages.madvise` would keep other threads from running.
         address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
+        platforms.libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
     return pages
+
+
+def map_zeros(nbytes: int) -> mmap.mmap:
+    """Zeros that take no memory, and may together be larger than RAM. They must not be written to."""
+    if sys.platform == "win32":
+        # Windows sets room aside in its page file for all memory, touched or not. Mappings of one name share theirs.
+        return mmap.mmap(-1, nbytes, tagname=f"outgrow-zeros-{os.getpid()}-{nbytes}")
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | (_MAP_NORESERVE if platforms.LINUX else 0))
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
@@ -72,7 +78,7 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     start = -(-address // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
     end = (address + nbytes) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
     if platforms.LINUX and start < end:
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+        platforms.libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
 
 
 def file_mappings() -> list[range]:
@@ -86,4 +92,4 @@ def page_out(address: int, nbytes: int) -> None:
     """Drops pages of a mapped file from resident memory. They come back when they are next read."""
     if platforms.LINUX:
         start = address - address % mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_PAGEOUT)
+        platforms.libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_PAGEOUT)

@@ -31,8 +31,8 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 def hollow(like: Tensor) -> Tensor:
     """A CPU tensor with the layout of `like`, in a storage of the same size that takes no memory."""
     nbytes = max(like.untyped_storage().nbytes(), like.itemsize)
-    no_reserve = {"flags": mmap.MAP_PRIVATE | 0x4000} if system.LINUX else {}  # it may be larger than RAM
-    flat = torch.frombuffer(mmap.mmap(-1, nbytes, **no_reserve), dtype=like.dtype)
+    pages = mmap.mmap(-1, nbytes) if is_computed(like) else system.map_zeros(nbytes)
+    flat = torch.frombuffer(pages, dtype=like.dtype)
     return flat.as_strided(like.shape, like.stride(), like.storage_offset()).data
 
 

@@ -13,6 +13,7 @@ from typing import Literal
 
 import jinja2
 
+from outgrow import system
 from outgrow.llm.events import SampleReply
 from outgrow.llm.report.charts import PARTS, History, chart, number
 from outgrow.llm.wording import in_flags, label, without_controls
@@ -49,7 +50,7 @@ class Report:
         try:
             # A file's name may hold bytes that are no text.
             partial.write_text(self._render(status, message), "utf-8", "backslashreplace")
-            os.replace(partial, self.folder / REPORT_FILE)
+            system.retry_while_open(os.replace, partial, self.folder / REPORT_FILE)
         finally:
             with suppress(OSError):
                 partial.unlink()

@@ -1,7 +1,6 @@
 """A run from start to end: the inputs, the first step or a checkpoint, the loop, the export."""
 
 import functools
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -102,8 +101,8 @@ def _end(ending: Ending, watch: Watcher) -> None:
 def _next_commands(options: JobOptions) -> Iterator[str]:
     out = _word(options.out)
     held_out = _word(options.eval) if isinstance(options.eval, Path) else "HELD_OUT_DATA"
-    start = shlex.quote(options.adapter or options.model)
-    memory = f" --memory {shlex.quote(options.memory)}" if options.memory else ""
+    start = system.shell_word(options.adapter or options.model)
+    memory = f" --memory {system.shell_word(options.memory)}" if options.memory else ""
     yield "To talk to it, to score it beside the model that it began as, or to serve it:"
     yield f"  outgrow chat {out}{memory}"
     yield f"  outgrow eval {out} {held_out} --baseline {start}{memory}"
@@ -112,7 +111,7 @@ def _next_commands(options: JobOptions) -> Iterator[str]:
 
 def _word(path: Path) -> str:
     """`path` as one argument for a shell, which no command takes for a flag."""
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+    return system.shell_word(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def _explain(error: Exception, *, launcher_bytes: int, local_ranks: int) -> Exception:

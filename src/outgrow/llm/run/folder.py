@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 
+from outgrow import system
 from outgrow.comm import Group
 from outgrow.errors import InputError
 from outgrow.formats import open_weights
@@ -214,7 +215,9 @@ def _locked(out: Path) -> Iterator[None]:
         if not (out / RECORD_FILE).exists():
             # The run is ending already, and a launcher may send its signal just now.
             with StopRequest(lambda: None).listening(stop_signals()), suppress(OSError):
-                (out / _LOCK_FILE).unlink()
+                if system.WINDOWS:  # which deletes no file that is open
+                    lock.release()
+                (out / _LOCK_FILE).unlink(missing_ok=True)
                 for folder in made:
                     folder.rmdir()
         lock.release()
