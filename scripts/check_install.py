@@ -21,10 +21,8 @@ ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "OUTGROW_ISA")}
 
 
-def run(*command, cwd):
-    done = subprocess.run(
-        command, cwd=cwd, env=ENVIRONMENT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
+def run(*command, cwd, env=ENVIRONMENT):
+    done = subprocess.run(command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     check(done.returncode == 0, f"{' '.join(map(str, command))} ended with status {done.returncode}:\n{done.stdout}")
     return done.stdout
 
@@ -39,12 +37,15 @@ def install(source, scratch):
     if source is None:
         run(sys.executable, "-m", "build", "--outdir", scratch, ROOT, cwd=scratch)
         (source,) = scratch.glob("*.whl")
-    venv.create(scratch / "env", symlinks=True)
-    python = scratch / "env" / "bin" / "python"
+    elif os.path.exists(source):
+        source = os.path.abspath(source)
+    venv.create(scratch / "env", symlinks=os.name == "posix")
+    folders = sysconfig.get_paths("venv", {"base": scratch / "env"})
+    python = Path(folders["scripts"], "python.exe" if os.name == "nt" else "python")
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source, cwd=scratch)
     # Borrows PyTorch and the rest. A folder named in a .pth file does not bring its own .pth files, which are what
     # would lead back to the checkout.
-    (packages,) = scratch.glob("env/lib/python*/site-packages")
+    packages = Path(folders["purelib"])
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     check((packages / "outgrow" / "py.typed").exists(), "py.typed was not installed")
     found = run(python, "-c", "import outgrow; print(outgrow.__file__)", cwd=scratch).strip()
@@ -60,7 +61,9 @@ def main(source=None):
         tiny.save(scratch / "model")
         (scratch / "data.txt").write_text("All work and no play. " * 40)
         flags = "--out run --memory 1GiB --precision fp32 --batch-size 4 --seq-len 32 --steps 8 --lr 1e-2"
-        output = run(programs / "outgrow", "finetune", "model", "data.txt", *flags.split(), cwd=scratch)
+        command = [programs / "outgrow", "finetune", "model", "data.txt", *flags.split()]
+        no_compiler = ENVIRONMENT | {"PATH": str(programs)}
+        output = run(*command, cwd=scratch, env=no_compiler)
         print(output, end="")
         kernels = [isa for isa in ("avx512", "avx2", "neon", "scalar") if f" {isa} kernels" in output]
         check(kernels, "the fine-tune did not run on the native kernels")

@@ -4,7 +4,11 @@
 #include <atomic>
 #include <cstdint>
 
+#ifdef _WIN32
+#define OG_EXPORT extern "C" __declspec(dllexport)
+#else
 #define OG_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 // In a NAME.isa.cpp source, OG_KERNEL(update) names og_update_avx2, og_update_neon and so on.
 #define OG_PASTE(name, isa) og_##name##_##isa

@@ -1,24 +1,50 @@
 // Runs the native core's kernels for another process, so that tests reach a CPU that is only emulated.
 // Usage: driver LIBRARY ISA. It first writes whether the ISA is supported, then answers requests (see paths.py).
-#include <dlfcn.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <vector>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#include <windows.h>
+
+static const size_t page = 4096;
+static void* open_core(const char* path) {
+  _setmode(0, _O_BINARY);
+  _setmode(1, _O_BINARY);
+  return LoadLibraryA(path);
+}
+static void* dlsym(void* core, const char* name) { return (void*)GetProcAddress((HMODULE)core, name); }
+static const char* dlerror() { return "cannot load the core"; }
+static char* map_guarded(size_t bytes) {
+  return (char*)VirtualAlloc(VirtualAlloc(nullptr, bytes + page, MEM_RESERVE, PAGE_NOACCESS), bytes, MEM_COMMIT, PAGE_READWRITE);
+}
+static void munmap(void* start, size_t) { VirtualFree(start, 0, MEM_RELEASE); }
+#else
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static const size_t page = sysconf(_SC_PAGESIZE);
+static void* open_core(const char* path) { return dlopen(path, RTLD_NOW); }
+static char* map_guarded(size_t bytes) {
+  char* start = (char*)mmap(nullptr, bytes + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  mprotect(start + bytes, page, PROT_NONE);
+  return start;
+}
+#endif
+
 static void receive(void* to, size_t bytes) {
   if (bytes && fread(to, 1, bytes, stdin) != bytes) exit(0);
 }
 
 int main(int, char** argv) {
-  void* core = dlopen(argv[1], RTLD_NOW);
+  void* core = open_core(argv[1]);
   if (!core) return fprintf(stderr, "%s\n", dlerror()), 1;
   putchar(reinterpret_cast<int32_t (*)(const char*)>(dlsym(core, "og_supports"))(argv[2]));
-  const size_t page = sysconf(_SC_PAGESIZE);
   for (;;) {
     fflush(stdout);
     struct {
@@ -36,9 +62,7 @@ int main(int, char** argv) {
     auto mapped = [&](size_t i) { return (sizes[i] + page - 1) / page * page; };
     for (size_t i = 0; i < cells.size(); ++i) {
       if (!sizes[i]) continue;
-      char* start = (char*)mmap(nullptr, mapped(i) + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      mprotect(start + mapped(i), page, PROT_NONE);
-      cells[i] = (int64_t)(start + mapped(i) - sizes[i]);
+      cells[i] = (int64_t)(map_guarded(mapped(i)) + mapped(i) - sizes[i]);
       receive((void*)cells[i], sizes[i]);
     }
     std::string symbol = std::string("og_") + request.name + "_" + argv[2];
