@@ -23,7 +23,7 @@ BENCHMARKS = {
     **{name: [name] for name in ("finetune", "overhead", "matmul", "optimizers", "upcast", "flat")},
     **{name: [name] for name in ("redistribute", "dispatch", "faults", "families", "fits")},
     **{name: [name] for name in ("data_size", "chat_task", "streaming", "long_sequences", "frozen", "dpo")},
-    **{name: [name] for name in ("large_plans", "gguf_export", "walkthrough")},
+    **{name: [name] for name in ("large_plans", "gguf_export", "gpu_counts", "offload", "walkthrough")},
     **({"gpu": ["gpu"]} if torch.cuda.is_available() else {}),
 }
 

@@ -100,3 +100,13 @@ def test_a_checkpoint_is_the_same_whichever_way_the_masters_are_kept(tmp_path):
         assert_close(og.state_dict(resumed[0]), saved, rtol=0, atol=0)
         _step(*resumed)
         assert_close(og.state_dict(resumed[0]), og.state_dict(model), rtol=0, atol=1e-7)
+
+
+def test_a_write_through_a_weights_address_outlasts_the_update():
+    model, optimizer = _prepared(device="cuda")
+    before = og.state_dict(model)
+    model[0].weight.data_ptr()
+    assert_close(og.state_dict(model), before, rtol=0, atol=0)
+    model[0].weight.source.pinned.fill_(0.25)  # the memory at that address
+    _step(model, optimizer)
+    assert_close(og.state_dict(model)["0.weight"], torch.full((16, 8), 0.25), rtol=0, atol=2e-3)
