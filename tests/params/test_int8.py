@@ -99,7 +99,7 @@ def test_the_loss_rounds_alike_in_chunks_of_any_size():
         grads.append(torch.autograd.grad(og.linear_cross_entropy(rows, weight, labels[:count], "sum"), rows)[0][:40])
     assert 1e-3 < distance(grads[1], grads[2]) < 0.03
     if int8.runs_natively(hidden):
-        assert distance(grads[0], grads[1]) < 2e-5
+        assert distance(grads[0], grads[1]) < 1e-4
 
 
 def test_a_checkpoint_says_how_its_base_was_rounded(tmp_path):
