@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from outgrow import _torch
 from outgrow.kernels.launch import launch, runs_natively
 from outgrow.kernels.library import has_int8_dot
 from outgrow.kernels.overlap import are_apart, check_overlap
@@ -122,7 +123,7 @@ def _by_operators(out: Tensor, a: Tensor, b: Int8Matrix, *, adds: bool) -> None:
 
 
 def _integer_product(a: Tensor, b: Tensor) -> Tensor:
-    if a.device.type in ("cpu", "cuda"):
+    if _torch.dispatch_has_kernel_for_dispatch_key("aten::_int_mm", _torch.dispatch_key_for_device(a.device.type)):
         return torch._int_mm(a, b)
     return a.float() @ b.float()  # not every accelerator has the other
 
