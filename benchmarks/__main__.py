@@ -16,6 +16,7 @@ BENCHMARKS = {
         f"plots {SPEEDS} build/speed.png",
     ],
     "state_bits": ["state_bits", "state_bits --of masters"],
+    "int8": ["int8", "int8 --model HuggingFaceTB/SmolLM2-1.7B --steps 6 --batch-size 1 --held-out-rows 8"],
     "sharded": ["sharded --warmup 1 --rounds 3"],
     "conformance": ["conformance --samples 8"],
     "checkpoints": ["checkpoints --layers 12 --repeats 3"],
