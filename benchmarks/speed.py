@@ -100,7 +100,8 @@ def measure(args, task, jobs, precision, rows):
     for job in jobs:
         own = [*flags, *lora, *["--memory", args.memory] * job.budget]
         warmup = 1 + job.budget  # the second step learns the order of use
-        commands[job.name(args)] = {"flags": own + ["--quantize", "int8"] * job.int8, "warmup": warmup}
+        newer = ["--disk-writes", args.disk_writes, *["--quantize", "int8"] * job.int8]
+        commands[job.name(args)] = {"flags": own + newer, "warmup": warmup}
         if args.release:
             commands[job.name(args, "last release")] = {"flags": own, "warmup": warmup, "python": args.release}
     start = partial(Trainer, args.model, rows, ROWS)
@@ -215,6 +216,7 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--release", default=LAST_RELEASE, help="a git revision, a Python that has it, or '' for none")
     parser.add_argument("--memory", default="1GiB", help="of the job 'budget'")
+    parser.add_argument("--disk-writes", default="100TB", help="for 1,000 steps; the release writes without a limit")
     parser.add_argument("--precisions", nargs="+", help="by default the fastest here")
     parser.add_argument("--rounds", type=int, default=3, help="timed steps beside each peer")
     parser.add_argument("--passes", type=int, default=1, help="micro-batches in a step, for all alike")
