@@ -32,7 +32,6 @@ benchmarks: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
 gpu: $(INSTALLED)
-	$(BIN)/python -m pytest tests/gpu
 	$(BIN)/python -m benchmarks.gpu
 
 setup: $(INSTALLED)

@@ -93,12 +93,16 @@ class Target:
         return value <= self.goal if self.at_most else value >= self.goal
 
 
-def report(targets: Sequence[Target]) -> int:
-    """Prints the hardware and the targets. Returns an exit status: 1 if any is missed."""
+def targets_table(targets: Sequence[Target]) -> str:
     rows = [
         (t.case, t.baseline, f"{t.ratio:#.4g}", f"{'<=' if t.at_most else '>='} {t.goal:g}", "yes" if t.met else "NO")
         for t in targets
     ]
+    return table(("Case", "Baseline", "Ratio: median (quartiles)", "Target", "Met"), rows)
+
+
+def report(targets: Sequence[Target]) -> int:
+    """Prints the hardware and the targets. Returns an exit status: 1 if any is missed."""
     print(hardware())
-    print(table(("Case", "Baseline", "Ratio: median (quartiles)", "Target", "Met"), rows))
+    print(targets_table(targets))
     return int(not all(target.met for target in targets))
