@@ -7,6 +7,7 @@ Arm's under QEMU and Windows's under Wine (on Debian: qemu-user, g++-aarch64-lin
 import argparse
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -48,17 +49,21 @@ def build_wheel(platform):
         "build-dir": BUILD / platform.tag,
         "wheel.tags": f"py3-none-{platform.tag}",
         "install.strip": "false",  # this machine's tool knows no other's files
+        "cmake.define.CMAKE_CXX_COMPILER": ";".join(compiler(platform)),
+        "cmake.define.CMAKE_INSTALL_NAME_TOOL": "true",  # macOS's; the core is loaded by its path and needs no name
         "cmake.define.CMAKE_SYSTEM_NAME": platform.cmake_system,
         "cmake.define.CMAKE_SYSTEM_PROCESSOR": platform.zig_target.partition("-")[0],
     }
     options = [f"--config-setting={name}={value}" for name, value in settings.items()]
     command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", *options, ROOT]
-    subprocess.run(command, env=os.environ | {"CXX": " ".join(compiler(platform))}, check=True)
+    subprocess.run(command, check=True)
     wheel = max((ROOT / "dist").glob(f"*-{platform.tag}.whl"), key=os.path.getmtime)
     if platform.cmake_system == "Linux":
-        # It fails if the core needs a newer system than the tag says.
-        audit = ["auditwheel", "repair", "--plat", platform.tag, "--wheel-dir", BUILD / "audited", wheel]
-        subprocess.run([sys.executable, "-m", *audit], check=True)
+        audit = subprocess.check_output([sys.executable, "-m", "auditwheel", "show", wheel], text=True)
+        print(audit)
+        glibc = re.search(r'tag:\s+"manylinux_2_(\d+)_', audit)
+        if glibc is None or int(glibc[1]) > 28:
+            sys.exit(f"cross_build: {wheel.name} needs more than its tag allows.")
     return wheel
 
 
