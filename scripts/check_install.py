@@ -67,6 +67,8 @@ def main(source=None):
         print(output, end="")
         kernels = [isa for isa in ("avx512", "avx2", "neon", "scalar") if f" {isa} kernels" in output]
         check(kernels, "the fine-tune did not run on the native kernels")
+        best = torch.backends.cpu.get_cpu_capability().lower()
+        check(not best.startswith("avx") or kernels == [best], f"the core chose {kernels[0]} on a CPU with {best}")
         losses = [json.loads(line)["loss"] for line in (scratch / "run" / "metrics.jsonl").read_text().splitlines()]
         ids = torch.tensor([tiny.tokenizer().encode("All work and no play. ")])
         exported = transformers.AutoModelForCausalLM.from_pretrained(scratch / "run")(ids, labels=ids).loss.item()

@@ -25,6 +25,26 @@ struct Scratch {
   ~Scratch() { ::operator delete(start, kAlignment); }
 };
 
+#if defined(__x86_64__)
+// Read from the CPU itself, because with Zig's runtime __builtin_cpu_supports says no to everything.
+struct X86Features {
+  bool avx2 = false, avx512 = false, avx512_bf16 = false, avx512_vnni = false;
+
+  X86Features() {
+    auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+    unsigned eax, ebx, ecx, edx, saved_registers;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return;
+    // The system must also save the wide registers: bits 1 and 2 for AVX, and 5 to 7 for AVX-512.
+    asm volatile("xgetbv" : "=a"(saved_registers), "=d"(edx) : "c"(0));
+    if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return;
+    avx2 = all(saved_registers, 0x06) && all(ebx, bit_AVX2);
+    avx512 = avx2 && all(saved_registers, 0xE0) && all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    avx512_vnni = avx512 && all(ecx, bit_AVX512VNNI);
+    avx512_bf16 = avx512 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && all(eax, 1 << 5);
+  }
+};
+#endif
+
 }  // namespace
 
 float* og::scratch() {
@@ -48,15 +68,11 @@ OG_EXPORT void og_set_parallel_for(ParallelFor function) { parallel_for = functi
 
 OG_EXPORT int32_t og_supports(const char* isa) {
 #if defined(__x86_64__)
-  // Every CPU with AVX2 has F16C too.
-  if (!std::strcmp(isa, "avx2")) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (!std::strcmp(isa, "avx512"))
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  // Not every compiler's __builtin_cpu_supports knows this one.
-  if (unsigned eax, other; !std::strcmp(isa, "avx512_bf16"))
-    return og_supports("avx512") && __get_cpuid_count(7, 1, &eax, &other, &other, &other) && (eax >> 5 & 1);
-  if (!std::strcmp(isa, "int8_dot")) return og_supports("avx512") && __builtin_cpu_supports("avx512vnni");
+  static const X86Features has;
+  if (!std::strcmp(isa, "avx2")) return has.avx2;
+  if (!std::strcmp(isa, "avx512")) return has.avx512;
+  if (!std::strcmp(isa, "avx512_bf16")) return has.avx512_bf16;
+  if (!std::strcmp(isa, "int8_dot")) return has.avx512_vnni;
 #elif defined(__aarch64__)
   if (!std::strcmp(isa, "neon")) return 1;
 #if defined(__ARM_FEATURE_DOTPROD) || defined(__APPLE__)
