@@ -37,9 +37,9 @@ _BOOT = (
     "import signal; signal.signal(signal.SIGINT, lambda *_: None); "
     "import sys; from multiprocessing import connection; "
     "End = connection.PipeConnection if sys.platform == 'win32' else connection.Connection; "
-    "handles = list(map(int, sys.argv[1:])); pipe, lifeline = map(End, handles[:2]); "
-    "sys.path[:], sys.argv[:] = pipe.recv(); "
-    "from outgrow.comm.worker import serve; serve(pipe, lifeline, *handles[2:])"
+    "pipe, lifeline = (End(int(handle)) for handle in sys.argv[1:]); "
+    "sys.path[:], sys.argv[:], listener = pipe.recv(); "
+    "from outgrow.comm.worker import serve; serve(pipe, lifeline, listener)"
 )
 
 
@@ -92,15 +92,14 @@ class Ranks:
                 self._pipes.append(mine)
                 lifeline, held = Pipe(duplex=False)
                 self._lifelines.append(held)
+                served = listener if light and rank == 0 else None
                 with theirs, lifeline:
                     ends = [theirs.fileno(), lifeline.fileno()]
-                    if listener is not None and light and rank == 0:
-                        ends.append(listener.fileno())
                     arguments = [*flags, "-P", "-c", _BOOT, *map(str, ends)]
                     own = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                    self.processes.append(system.start_python(arguments, own, ends))
+                    self.processes.append(system.start_python(arguments, own, ends, served))
                 with suppress(OSError):  # a dead rank is reported by the first run
-                    mine.send((sys.path, sys.argv))
+                    mine.send((sys.path, sys.argv, served and system.share_socket(served, self.processes[-1].pid)))
         except BaseException:
             self._running = True
             self.close()

@@ -18,7 +18,7 @@ from outgrow.comm.stores import DEFAULT_TIMEOUT, open_store, private_store
 from outgrow.comm.world import join, leave
 
 
-def serve(pipe: Connection, lifeline: Connection, listener: int | None = None) -> None:
+def serve(pipe: Connection, lifeline: Connection, listener: int | bytes | None) -> None:
     """Join the job and run the launcher's tasks. Each answer is a traceback or `None`, and a pickled value."""
     system.keep_from_children(pipe.fileno())
     system.keep_from_children(lifeline.fileno())
@@ -26,7 +26,7 @@ def serve(pipe: Connection, lifeline: Connection, listener: int | None = None) -
     try:
         # Read before joining: the launcher cannot watch for a dead rank while it is stuck in a write.
         if task := _next_task(pipe):
-            _join_job(listener)
+            _join_job(None if listener is None else system.shared_socket(listener))
         while task:
             fn, args, last = pickling.load_task(task)
             del task

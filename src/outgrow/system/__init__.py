@@ -12,7 +12,7 @@ from outgrow.system.files import (
 )
 from outgrow.system.pages import file_mappings, map_pages, map_zeros, page_out, prefer_huge_pages, small_heap, trim_heap
 from outgrow.system.platforms import LINUX, MACOS, WINDOWS
-from outgrow.system.processes import keep_from_children, shell_word, start_python
+from outgrow.system.processes import keep_from_children, share_socket, shared_socket, shell_word, start_python
 from outgrow.system.segments import Segment, host_identity
 from outgrow.system.usage import (
     available_bytes,
@@ -47,6 +47,8 @@ __all__ = [
     "prefer_huge_pages",
     "resident_bytes",
     "retry_while_open",
+    "share_socket",
+    "shared_socket",
     "shell_word",
     "small_heap",
     "start_python",
