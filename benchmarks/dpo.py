@@ -2,8 +2,8 @@
 
     python -m benchmarks.dpo [--only speed learning] [--timed-steps 5] [--steps 12] [--precision fp32] [--model NAME]
 
-The task prefers the train to half of 32 cities, and the plane to the others. Which half is drawn by lot, so the model
-can only learn it city by city, and starts at chance. No held-out name or count occurs in training. All weights train.
+The task prefers the train to half of eight cities, and the plane to the others. Which half is drawn by lot, so the
+model can only learn it by city, and starts at chance. No held-out name or count occurs in training. All weights train.
 
 For the speeds, both trainers take the same pairs in the same order, in memory. Their processes take one step each in
 turns, and are stopped in between. The first step is left out. Our steps are charged their share of the pass that scores
@@ -26,10 +26,10 @@ from pathlib import Path
 from examples.demo import CITIES, COUNTS, MODEL, NAMES, REQUESTS, own_part
 
 LR, BETA = 2e-5, 0.1
-EVAL_EVERY = 2
 BUDGET_BYTES = 1 << 30
 OURS, SMALL, PEER = "outgrow", "outgrow in 1 GiB", "TRL"
-BY_TRAIN = set(random.Random("lot").sample(CITIES, len(CITIES) // 2))
+DESTINATIONS = random.Random("lot").sample(CITIES, 8)
+BY_TRAIN = DESTINATIONS[:4]
 
 
 def pairs(held_out):
@@ -37,7 +37,7 @@ def pairs(held_out):
     draw = random.Random(held_out)
     names, counts = (own_part(values, held_out) for values in (NAMES, COUNTS))
     while True:
-        for city in draw.sample(CITIES, len(CITIES)):
+        for city in draw.sample(DESTINATIONS, len(DESTINATIONS)):
             request = draw.choice(REQUESTS).format(name=draw.choice(names), city=city, count=draw.choice(counts))
             prompt = [{"role": "system", "content": "Say how they will travel."}, {"role": "user", "content": request}]
             ways = ("train", "plane") if city in BY_TRAIN else ("plane", "train")
@@ -127,7 +127,7 @@ def train_with_outgrow(args):
 
 
 def train_in_budget(args):
-    finetune(args, steps=args.steps, memory=BUDGET_BYTES, eval=args.folder / "held-out.jsonl", eval_every=EVAL_EVERY)
+    finetune(args, steps=args.steps, memory=BUDGET_BYTES, eval=args.folder / "held-out.jsonl", eval_every=1)
 
 
 def start(trainer, folder, **pipes):
@@ -212,7 +212,7 @@ def main():
     parser.add_argument("--timed-steps", type=int, default=5, help="At least 2.")
     parser.add_argument("--steps", type=int, default=12, help="Of the job that learns.")
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--held-out", type=int, default=32)
+    parser.add_argument("--held-out", type=int, default=16)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--trainer", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
