@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import outgrow as og
 from outgrow.integrations import attention, packing
@@ -70,7 +71,9 @@ def check(model, tokens=PACKED_TOKENS):
     model.register_forward_pre_hook(lambda _, args, kwargs: read.append(kwargs["input_ids"].numel()), with_kwargs=True)
     got = [with_gradients(form(INPUT_IDS, LABELS), model) for form in (loss.log_probs, loss)]
     assert read == [tokens, tokens], loss.obstacle_to_packing()
-    assert_close(got, want, rtol=1e-4, atol=1e-4)
+    for found, expected in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        # A sum's rounding error follows its largest terms, and Gemma 4's gradients reach far beyond 1.
+        assert_close(found, expected, rtol=1e-4, atol=1e-4 + 2e-5 * expected.abs().max().item())
 
 
 @pytest.fixture
