@@ -96,6 +96,8 @@ def measure(args, task, jobs, precision, rows):
     flags = ["--precision", precision, "--steps", 1000, "--seq-len", longest, "--seed", 0, "--save-every", 0]
     flags += ["--micro-batch-size", ROWS // args.passes] * (args.passes > 1)
     lora = ["--lora", task.lora] * bool(task.lora)
+    # Eight padded rows of 1,000 tokens take a peer over 16 GiB. One at a time, they need no padding either.
+    peer_passes = ROWS if task.is_uneven else args.passes
     commands = {}
     for job in jobs:
         own = [*flags, *lora, *["--memory", args.memory] * job.budget]
@@ -113,7 +115,7 @@ def measure(args, task, jobs, precision, rows):
         for number, group in enumerate(peer_groups(args, task)):
             with ExitStack() as peers:
                 for name, variant, environment in map(PEERS.get, group):
-                    variant = [*variant, *lora, "--passes", args.passes, *["--autocast"] * (precision == "bf16")]
+                    variant = [*variant, *lora, "--passes", peer_passes, *["--autocast"] * (precision == "bf16")]
                     runs[name] = peers.enter_context(closing(start(variant=variant, environment=environment)))
                 # Only our own jobs go on after the first group.
                 names = [job.name(args) for job in jobs] if number else list(commands)
