@@ -23,7 +23,7 @@ def main(record, picture):
             row, (speeds, peaks), ("tokens/s", "peak GiB"), ("%.0f", "%.1f"), strict=True
         ):
             axes.bar_label(axes.barh(names, values, color=colours), fmt=form, padding=3)
-            axes.set_title(f"{title}: {unit}" if axes is row[0] else unit, loc="left", fontsize="medium")
+            axes.set_title(f"{title}\n{unit}" if axes is row[0] else unit, loc="left", fontsize="medium")
             axes.set(xticks=[], xlim=(0, 1.12 * max(values)))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         row[1].set_yticks([])
