@@ -20,6 +20,7 @@ from outgrow.fused import fuse_modules, operators
 from outgrow.kernels import attention, matmul
 from outgrow.kernels.library import library
 from tests.support import tiny
+from tests.support.graph import nodes_behind
 from tests.support.twins import TIERS, Twins, data, ids
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the native core")
@@ -27,12 +28,7 @@ ALL = {"RmsNorm", "SwiGlu", "Rotary"}
 
 
 def fused_in(tensor):
-    seen, stack = set(), [tensor.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack.extend(following for following, _ in node.next_functions)
-    return ALL & {type(node).__name__.removesuffix("Backward") for node in seen}
+    return ALL & {type(node).__name__.removesuffix("Backward") for node in nodes_behind(tensor)}
 
 
 def language_loss(model, step=0):

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import outgrow as og
 from tests import ranks
 from tests.support import tiny
+from tests.support.graph import nodes_behind
 from tests.support.twins import TIERS, Twins, built, data, ids, sgd
 
 
@@ -25,12 +26,7 @@ def adapted(model, targets="all-linear", **changes):
 
 def fused_in(tensor):
     """How many fused calls of one, two or three layers lead to `tensor`."""
-    seen, stack = set(), [tensor.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack.extend(following for following, _ in node.next_functions)
-    return collections.Counter(len(node.scalings) for node in seen if node.name() == "LoraBackward")
+    return collections.Counter(len(node.scalings) for node in nodes_behind(tensor) if node.name() == "LoraBackward")
 
 
 def language_loss(model, step=0):

@@ -21,13 +21,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from outgrow.fused.forest import Forest
-from outgrow.fused.loss import extended_cross_entropy
+from outgrow.fused.loss import IGNORED, extended_cross_entropy
 from outgrow.integrations import internals
 from outgrow.integrations.attention import packed_row
 from outgrow.integrations.packing import TENSOR_PARALLEL, PackedTargets, has_dropout, obstacle_to_packing
 from outgrow.tensor import DTensor
 
-_IGNORE_INDEX = -100
 # Whether the model's "loss" is one sum for each sequence. Each micro-batch that takes turns has its own value.
 _by_sequence = ContextVar("by_sequence", default=False)
 # What the model's row predicts, if it is packed. That then stands in for its labels.
@@ -66,7 +65,7 @@ class CausalLoss:
             return self._packed_loss(forest, PackedTargets(forest, labels), by_sequence=False)
         inputs = self._inputs(input_ids, balances=self._balances_routers)
         with self.without_logits():
-            loss: Tensor = self._model(**inputs, labels=_padded(labels, _IGNORE_INDEX)).loss
+            loss: Tensor = self._model(**inputs, labels=_padded(labels, IGNORED)).loss
         return loss
 
     def log_probs(self, input_ids: Sequence[list[int]], labels: Sequence[list[int]]) -> Tensor:
@@ -88,7 +87,7 @@ class CausalLoss:
         inputs = self._inputs(input_ids, balances=balances)
         if self._balances_routers:
             inputs["output_router_logits"] = balances
-        padded_labels = _padded(labels, _IGNORE_INDEX)
+        padded_labels = _padded(labels, IGNORED)
         if not self.chunked:
             output = self._model(**inputs)
             targets = _shifted(padded_labels).flatten().to(output.logits.device)
@@ -116,7 +115,7 @@ class CausalLoss:
                 losses = targets.losses(call().logits.flatten(0, 1))
                 return targets.sums(losses) if by_sequence else targets.mean(losses)
             with self.without_logits(), _set(_by_sequence, by_sequence), _set(_packed_targets, targets):
-                loss: Tensor = call(labels=torch.full((1, 1), _IGNORE_INDEX)).loss
+                loss: Tensor = call(labels=torch.full((1, 1), IGNORED)).loss
         return loss
 
     def _inputs(self, input_ids: Sequence[list[int]], *, balances: bool) -> dict[str, Any]:
@@ -165,7 +164,7 @@ def _padded(rows: Sequence[list[int]], filler: int) -> Tensor:
 
 def _shifted(labels: Tensor) -> Tensor:
     """At each position, the label of the next."""
-    return F.pad(labels[:, 1:], (0, 1), value=_IGNORE_INDEX)
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
 @dataclass(frozen=True)
