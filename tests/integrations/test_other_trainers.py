@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 import trl
+from torch.nn.functional import cross_entropy, linear
 from torch.testing import assert_close
 
 import outgrow as og
@@ -168,6 +169,31 @@ def test_a_loss_on_the_entropy_has_its_gradient(tmp_path):
         optimizer.backward(model(ids, labels=ids, fused_lm_head=True).entropy.sum())
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad.clone(), theirs.grad, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("shift", [None, 0.5])
+def test_a_new_argument_of_trls_loss_goes_to_trl_only_if_it_is_used(shift, tmp_path):
+    class Newer:
+        calls = 0
+
+        @staticmethod
+        def forward(
+            ctx, hidden, weight, targets, temperature, chunk_size, final_logit_softcapping, logit_scale, outputs, shift
+        ):
+            Newer.calls += 1
+            return (-cross_entropy(linear(hidden, weight), targets, reduction="none") + (shift or 0),)
+
+        @staticmethod
+        def apply(*arguments):
+            return Newer.forward(None, *arguments)
+
+    layer = torch.nn.Linear(64, 512, bias=False)
+    hidden = torch.randn(6, 64)
+    rest = (torch.arange(6), 1.0, 128, None, 1.0, (), shift)
+    expected = Newer.apply(hidden, layer.weight, *rest)[0]
+    layer, _ = og.prepare(layer, torch.optim.SGD(layer.parameters()), host_cache=0, disk=tmp_path)
+    assert_close(trl_support._TiledLogProbs(Newer).apply(hidden, layer.weight, *rest)[0], expected)
+    assert Newer.calls == (1 if shift is None else 2)
 
 
 WITHIN_THE_BUDGET = """

@@ -7,6 +7,7 @@ Where a version of TRL lacks the function, its own code runs, with the same numb
 
 import contextlib
 import copy
+import inspect
 import os
 import sys
 import uuid
@@ -29,6 +30,8 @@ _TILE_NUMEL = 1 << 20
 _FEWEST_COLUMNS = 64
 _STOCK_TILE_COLUMNS = 1024  # fixed, since ranks that gather the weight must make the same calls
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+_FORMULA_ARGUMENTS = ("targets", "temperature", "final_logit_softcapping", "logit_scale", "outputs")
+_KNOWN_ARGUMENTS = {"hidden", "weight", "chunk_size", *_FORMULA_ARGUMENTS}
 
 
 def _replacing(module: str, name: str, replace: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
@@ -119,15 +122,21 @@ class _TiledLogProbs:
 
     def apply(self, hidden: Tensor, weight: Tensor, *arguments: Any) -> Any:
         """Returns each token's log-probability, the `_STATISTICS` that are asked for, and no further scores."""
+        call = inspect.signature(self._stock.forward).bind(None, hidden, weight, *arguments)
+        call.apply_defaults()
+        given = call.arguments
+        if _KNOWN_ARGUMENTS - given.keys():  # a version of TRL with another formula
+            return self._stock.apply(hidden, weight, *arguments)
+        given["chunk_size"] = _STOCK_TILE_COLUMNS
 
         def stock(hidden: Tensor, weight: Tensor) -> Any:
-            return self._stock.apply(hidden, weight, *arguments[:3], _STOCK_TILE_COLUMNS, *arguments[4:])
+            return self._stock.apply(hidden, weight, *call.args[3:])
 
-        if len(arguments) != 9:  # another version of TRL
-            return self._stock.apply(hidden, weight, *arguments)
-        bias, targets, temperature, _, cap, scale, outputs, support_ids, score_ids = arguments
-        if any(each is not None for each in (bias, support_ids, score_ids)) or matrix_source(weight, hidden) is None:
+        # The others, such as a bias, ask for nothing when they are None. Each version of TRL has more of them.
+        asks_for_more = any(value is not None for name, value in given.items() if name not in _KNOWN_ARGUMENTS)
+        if asks_for_more or matrix_source(weight, hidden) is None:
             return stock(hidden, weight)
+        targets, temperature, cap, scale, outputs = (given[name] for name in _FORMULA_ARGUMENTS)
         # TRL's logits are cap * tanh(scale * product / cap) / temperature.
         scaled = hidden if scale == temperature else hidden * (scale / temperature)
         cap = (cap or 0) / temperature
