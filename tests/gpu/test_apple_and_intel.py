@@ -17,6 +17,7 @@ from outgrow.devices.xpu import Xpu
 from outgrow.errors import BudgetError, InputError
 from outgrow.llm.models.trainable import choose_device
 from outgrow.memory import GIB, MIB
+from outgrow.memory.budget import Budget
 from tests.devices.contract import *  # noqa: F403
 from tests.gpu.small import HostTwins, deep, deep_loss, on_gpu
 from tests.support.twins import adamw
@@ -82,6 +83,13 @@ def test_training_under_a_budget_needs_no_float64(interface):
     with on_gpu(160) as (gpu, card), NoFloat64():
         HostTwins(deep, adamw, **card, max_grad_norm=0.01, activations="recompute").train(deep_loss, steps=2)
     assert gpu.downloaded_bytes
+
+
+def test_recomputing_holds_the_budget_when_the_samples_miss_every_peak(apple, monkeypatch):
+    monkeypatch.setattr(discovery, "_interfaces", {CARD: apple})
+    monkeypatch.setattr(Budget, "_sample", staticmethod(lambda reference, stop: None))
+    with on_gpu(160) as (_, card):
+        HostTwins(deep, adamw, **card, activations="recompute").train(deep_loss, steps=2)
 
 
 def test_on_unified_memory_the_gpu_and_ram_share_the_budget(apple, monkeypatch):

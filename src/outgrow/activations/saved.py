@@ -94,8 +94,9 @@ def checksum(tensor: torch.Tensor) -> int | torch.Tensor:
 def checksum_by_operators(flat: torch.Tensor) -> torch.Tensor:
     """Lays the bits out as a matrix, and hashes the sums of its rows and columns. A move changes one or the other."""
     words = flat.view(_INTEGERS.get(flat.itemsize, torch.int64))
-    whole = len(words) - len(words) % _COLUMNS
-    matrix = words[:whole].view(-1, _COLUMNS)
-    sums = torch.cat([matrix.sum(0, dtype=words.dtype), matrix.sum(1, dtype=words.dtype), words[whole:]]).long()
-    mixed = (sums + torch.arange(len(sums), device=flat.device) * _MIXER) * _MIXER
-    return ((mixed ^ (mixed >> 29)) * _MIXER).sum()
+    if whole := len(words) - len(words) % _COLUMNS:
+        matrix = words[:whole].view(-1, _COLUMNS)
+        words = torch.cat([matrix.sum(0, dtype=words.dtype), matrix.sum(1, dtype=words.dtype), words[whole:]])
+    # In place, since a GPU that keeps no record of its peak may hide short-lived temporaries from the budget.
+    mixed = torch.arange(len(words), device=flat.device).mul_(_MIXER).add_(words).mul_(_MIXER)
+    return mixed.bitwise_xor_(mixed >> 29).mul_(_MIXER).sum()
