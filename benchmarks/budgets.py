@@ -1,4 +1,5 @@
-"""`outgrow plan` against `outgrow finetune`: three models at two budgets each, in fp32, at 2,048 tokens a step.
+"""`outgrow plan` against `outgrow finetune`: three models at two budgets each, in fp32 and bf16, at 2,048 tokens
+a step.
 
 Each result is added to a JSON file, so that models can be run one at a time, and the table and the plot show all of
 that file. The first two steps, which learn the order of use, are not timed. The 1.7B model needs 35 GB of disk.
@@ -6,6 +7,7 @@ that file. The first two steps, which learn the order of use, are not timed. The
 
 import argparse
 import contextlib
+import itertools
 import json
 import signal
 import statistics
@@ -21,7 +23,7 @@ from benchmarks.cgroup import Unavailable, memory_cgroup
 from benchmarks.common import Target, hardware, report, table
 from benchmarks.matmul import best_peer_gflops
 from benchmarks.trainers import write_rows
-from outgrow.memory import GIB, parse_size
+from outgrow.memory import GIB, MIB, parse_size
 
 MODELS = {
     "135M": ("HuggingFaceTB/SmolLM2-135M", ("1GiB", "8GiB")),
@@ -65,12 +67,12 @@ def train(command, metrics):
     return [json.loads(line) for line in metrics.read_text().splitlines()], written, peak
 
 
-def measure(args, name, budget, peer_gflops):
+def measure(args, name, budget, precision, peer_gflops):
     model = MODELS[name][0] if name in MODELS else name
     with tempfile.TemporaryDirectory(dir=args.folder) as folder, contextlib.ExitStack() as stack:
         rows, out = Path(folder, "rows.jsonl"), Path(folder, "out")
         write_rows(model, args.steps * args.batch_size, args.seq_len, rows)
-        job = [model, rows, "--out", out, "--memory", budget, "--precision", "fp32", "--device", "cpu"]
+        job = [model, rows, "--out", out, "--memory", budget, "--precision", precision, "--device", "cpu"]
         job += ["--batch-size", args.batch_size, "--seq-len", args.seq_len, "--steps", args.steps, "--save-every", 0]
         plan = outgrow("plan", *job, "--json")
         command, group = [sys.executable, "-c", COMMAND, "finetune", *map(str, job)], None
@@ -86,6 +88,7 @@ def measure(args, name, budget, peer_gflops):
         return {
             "model": name,
             "budget": budget,
+            "precision": precision,
             "hardware": hardware(),
             "plan": plan,
             "steps": steps,
@@ -106,6 +109,7 @@ def summary(results):
     header = (
         "Model",
         "Budget",
+        "Precision",
         "Micro-batch",
         "Peak GiB",
         "Tokens/s",
@@ -117,6 +121,7 @@ def summary(results):
         (
             r["model"],
             r["budget"] + ", cgroup" * bool(r["cgroup"]),
+            r["precision"],
             f"{plan['micro_batch_size']} x {plan['seq_len']}",
             pair(plan["peak_memory_bytes"] / GIB, r["peak_bytes"] / GIB, ".2f"),
             pair(plan["tokens_per_second"], r["tokens_per_second"], ".1f"),
@@ -130,12 +135,23 @@ def summary(results):
     return f"Pairs are planned / measured.\n{table(header, rows)}"
 
 
+def forecast_targets(case, plan, peak_bytes, written_bytes, speed):
+    """How far the plan is from a run. `speed` may be None, and a step that writes under 1 MiB writes nothing."""
+    pairs = [
+        ("peak", plan["peak_memory_bytes"], peak_bytes, 0.1),
+        ("writes", max(plan["disk_write_bytes_per_step"], MIB), max(written_bytes, MIB), 0.15),
+        ("tokens/s", plan["tokens_per_second"], speed, 0.25),
+    ]
+    for name, planned, measured, tolerance in pairs:
+        if measured is not None:
+            yield Target(f"{case}: planned {name}, error", "measured", abs(planned / measured - 1), tolerance, True)
+
+
 def targets(result):
-    case, plan = f"{result['model']} in {result['budget']}", result["plan"]
+    case = f"{result['model']} in {result['budget']}, {result['precision']}"
     peak, speed = result["peak_bytes"], result["tokens_per_second"]
     yield Target(f"{case}: peak", "the budget", peak / parse_size(result["budget"]), 1, at_most=True)
-    yield Target(f"{case}: planned peak, error", "measured", abs(plan["peak_memory_bytes"] / peak - 1), 0.15, True)
-    yield Target(f"{case}: planned tokens/s, error", "measured", abs(plan["tokens_per_second"] / speed - 1), 0.35, True)
+    yield from forecast_targets(case, result["plan"], peak, result["written_bytes_per_step"] or 0, speed)
     if (result["model"], result["budget"]) == HEADLINE:
         yield Target(f"{case}: tokens/s", "the matmul bound", speed / result["bound_tokens_per_second"], 0.6)
         yield Target(f"{case}: runs that survived a cgroup", "none", float(bool(result["cgroup"])), 1)
@@ -144,10 +160,13 @@ def targets(result):
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    names = list(dict.fromkeys(result["model"] for result in results))
+    def title(result):
+        return f"{result['model']}, {result['precision']}"
+
+    names = list(dict.fromkeys(map(title, results)))
     figure = Figure(figsize=(3 * len(names) + 0.5, 3), layout="constrained")
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
-        own = [result for result in results if result["model"] == name]
+        own = [result for result in results if title(result) == name]
         budgets = [parse_size(result["budget"]) / GIB for result in own]
         bound = statistics.fmean(result["bound_tokens_per_second"] for result in own)
         axes.axhline(bound, color="grey", linewidth=1, label="bound of the best other matmul")
@@ -164,6 +183,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=list(MODELS), help="none to report only; also ids and folders")
     parser.add_argument("--budgets", nargs="+", help="in place of each model's two")
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"])
     for name, default in (("steps", 4), ("batch-size", 4), ("seq-len", 512)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--cgroup", action="store_true", help="run every job in a memory cgroup of its budget")
@@ -178,12 +198,12 @@ def main():
         parser.error(f"{unknown.pop()} needs --budgets")
 
     earlier = json.loads(args.results.read_text()) if args.results.exists() else []
-    results = {(result["model"], result["budget"]): result for result in earlier}
+    results = {(result["model"], result["budget"], result["precision"]): result for result in earlier}
     for name in args.models:
         outgrow("doctor", "--json")  # The plan gets speeds of this hour, as the bound does.
         peer_gflops = best_peer_gflops()
-        for budget in args.budgets or MODELS[name][1]:
-            results[name, budget] = measure(args, name, budget, peer_gflops)
+        for precision, budget in itertools.product(args.precisions, args.budgets or MODELS[name][1]):
+            results[name, budget, precision] = measure(args, name, budget, precision, peer_gflops)
             args.results.parent.mkdir(parents=True, exist_ok=True)
             args.results.write_text(json.dumps(list(results.values()), indent=1))
     if not results:

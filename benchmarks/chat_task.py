@@ -3,8 +3,8 @@
     python -m benchmarks.chat_task [--only base full lora] [--model MODEL] [--memory SIZE] [--nf4] [--folder DIR]
 
 The fine-tunes go through the command, with its default rate, schedule and batch size. Answers come from plain
-transformers and peft, with bitsandbytes under `--nf4`, and must match exactly. No held-out name, city or count occurs in
-training.
+transformers and peft, with bitsandbytes under `--nf4`, and must match exactly. No held-out name, city or count occurs
+in training.
 """
 
 import argparse

@@ -45,7 +45,10 @@ GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32, "vocab_size": 2
 
 @dataclass(frozen=True)
 class Run:
-    """`steps` and `end` are what the process printed: running totals, apart from a step's loss and seconds."""
+    """`steps` and `end` are what the process printed: running totals, apart from a step's loss and seconds.
+
+    `steps` begin with the last one that is not timed.
+    """
 
     name: str
     tokens: int
@@ -106,12 +109,12 @@ def matmul_bound():
     return 2 * len(a) ** 3 / min(min(samples.values) for samples in seconds.values())
 
 
-def run_process(name, tokens, *words):
+def run_process(name, tokens, *words, untimed=1):
     command = [sys.executable, "-m", "benchmarks.frozen", *map(str, words)]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     print(name, printed, sep="\n", file=sys.stderr, flush=True)
     *steps, end = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
-    return Run(name, tokens, steps, end)
+    return Run(name, tokens, steps[max(untimed, 1) - 1 :], end)
 
 
 def finetune(name, args, model, rows, tokens, *flags):
@@ -120,7 +123,7 @@ def finetune(name, args, model, rows, tokens, *flags):
         words += ["--lora", RANK, "--seed", 0, "--lr", LR, "--schedule", "constant", "--warmup", 0, "--no-shuffle"]
         words += ["--weight-decay", 0, "--max-grad-norm", MAX_GRAD_NORM, "--steps", args.steps]
         words += ["--seq-len", args.seq_len, "--batch-size", tokens // args.seq_len, *flags]
-        return run_process(name, tokens, "--command", *words)
+        return run_process(name, tokens, "--idle-steps", args.idle_steps, "--command", *words, untimed=args.idle_steps)
 
 
 def shaped(args, family, sizes):
@@ -190,33 +193,25 @@ def qlora(args, folder):
     ]
 
 
-_operations = [0]
-
-
 def _print_totals(**figures):
     io = psutil.Process().io_counters()
     totals = {"read": io.read_bytes, "written": io.write_bytes, "peak": system.peak_resident_bytes()}
-    print(json.dumps(figures | totals | {"operations": _operations[0]}), file=sys.__stdout__, flush=True)
+    print(json.dumps(figures | totals), file=sys.__stdout__, flush=True)
 
 
-def _command(words):
-    import outgrow.engine  # noqa: F401  (with every module that multiplies stored weights)
+def _command(words, idle_steps):
+    from benchmarks.products import Products
     from outgrow import cli
     from outgrow.cli import progress
     from outgrow.llm.events import StepMetrics
-    from outgrow.params.layers import add_product
 
-    def counting(out, a, b, *factors, **named):
-        _operations[0] += 2 * math.prod(out.shape) * a.shape[-1]
-        add_product(out, a, b, *factors, **named)
+    products = Products(idle_steps)
 
     def watch(display, event):
         if isinstance(event, StepMetrics):
-            _print_totals(loss=event.loss, seconds=event.seconds)
+            products.end_step()
+            _print_totals(loss=event.loss, seconds=event.seconds, operations=products.flops)
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("outgrow.") and vars(module).get("add_product") is add_product:
-            module.add_product = counting
     progress.Display.__call__ = watch
     sys.argv = ["outgrow", "finetune", *words]
     cli.main()
@@ -257,6 +252,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=4096, help="a step; QLoRA and the count of writes take a quarter")
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--idle-steps", type=int, default=0, help="untimed steps without products; not for QLoRA")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B", help="for QLoRA")
     parser.add_argument("--least-memory", default="1GiB", help="our budget for QLoRA, if half the peer's peak is less")
@@ -265,7 +261,7 @@ def main():
     args = parser.parse_args()
     if args.command or args.peer:
         atexit.register(_print_totals)
-        return _command(args.command) if args.command else _peer(*args.peer)
+        return _command(args.command, args.idle_steps) if args.command else _peer(*args.peer)
 
     runs = []
     targets = []

@@ -3,7 +3,7 @@
 `traffic` compares 16 micro-batches with one, on rows so short that weights dwarf activations. `wear` trains all weights
 of the 1.7B model, which needs 35 GB of disk. Its bound is the best rate of any other library's matrix product, and its
 work is the products with weights that the run really makes, recomputed ones included. The first two steps, which learn
-the order of use, do not count.
+the order of use, do not count, and make no products.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.budgets import forecast_targets, outgrow
 from benchmarks.common import Target, report, table
 from benchmarks.matmul import best_peer_gflops
 from benchmarks.trainers import Trainer, write_rows
@@ -21,8 +22,9 @@ from outgrow.memory import GIB, parse_size
 UNTIMED_STEPS = 2
 MICRO_BATCHES = 16
 SHORT_ROW = 16
+RUN_STEPS = 1000  # the plan is that of a real run, which has to mind the wear
 FP32 = ["--precision", "fp32"]
-SMALLEST = ["--master-bits", 16, "--state-bits", 8]
+SMALLEST = ["--precision", "bf16", "--master-bits", 16, "--state-bits", 8]
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,23 @@ class Step:
     written_bytes: float
     flops: float
     peak_bytes: int
+    plan: dict
 
 
-def measure(args, model, batch_size, seq_len, flags):
-    """The run is ended before its export."""
+def measure(args, model, batch_size, seq_len, flags, *, idle=False):
+    """The run is ended after its counted steps. If it is `idle`, those make no products either."""
     steps = UNTIMED_STEPS + args.rounds
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         write_rows(model, steps * batch_size, seq_len, rows := Path(folder, "rows.jsonl"))
-        flags = [*flags, "--steps", steps, "--seq-len", seq_len, "--save-every", 0, "--disk", folder]
-        with closing(Trainer(model, rows, batch_size, flags=flags, variant=["--count"], warmup=steps)) as trainer:
+        flags = [*flags, "--steps", RUN_STEPS, "--seq-len", seq_len, "--save-every", 0, "--disk", folder]
+        plan = outgrow("plan", model, rows, *flags, "--batch-size", batch_size, "--device", "cpu", "--json")
+        variant = ["--count", "--idle-steps", steps if idle else UNTIMED_STEPS]
+        with closing(Trainer(model, rows, batch_size, flags=flags, variant=variant, warmup=steps)) as trainer:
             counted = trainer.steps[UNTIMED_STEPS:]
+    print(flags, plan, *trainer.steps, sep="\n", file=sys.stderr, flush=True)
     names = ("seconds", "disk_seconds", "read_bytes", "written_bytes", "flops")
     means = {name: sum(step[name] for step in counted) / len(counted) for name in names}
-    return Step(**means, peak_bytes=counted[-1]["peak_bytes"])
+    return Step(**means, peak_bytes=counted[-1]["peak_bytes"], plan=plan)
 
 
 def traffic(args):
@@ -55,7 +61,7 @@ def traffic(args):
     targets = []
     for case, flags in (("all weights", []), ("LoRA", ["--lora", 8])):
         flags = [*flags, *FP32, "--memory", args.traffic_memory, "--micro-batch-size", 1]
-        steps = [measure(args, args.traffic_model, count, SHORT_ROW, flags) for count in (1, MICRO_BATCHES)]
+        steps = [measure(args, args.traffic_model, count, SHORT_ROW, flags, idle=True) for count in (1, MICRO_BATCHES)]
         one, many = (step.read_bytes + step.written_bytes for step in steps)
         if not one:
             sys.exit(f"Nothing spills with {case} in {args.traffic_memory}. Pass a smaller --traffic-memory.")
@@ -69,45 +75,35 @@ def wear(args):
     tight, roomy = args.budgets
     smallest = f"{tight}, 16-bit masters, 8-bit state"
     runs = {tight: (tight, FP32), roomy: (roomy, FP32), smallest: (tight, SMALLEST)}
-    parameters = count_parameters(args.model)
+    timed = (tight, roomy)
     bound = best_peer_gflops() * 1e9
+    tokens = args.batch_size * args.seq_len
     steps = {}
     for case, (budget, flags) in runs.items():
-        steps[case] = measure(args, args.model, args.batch_size, args.seq_len, [*flags, "--memory", budget])
-        print(case, steps[case], file=sys.stderr, flush=True)
-    written = {case: step.written_bytes / parameters for case, step in steps.items()}
-    share = {case: step.flops / step.seconds / bound for case, step in steps.items()}
-    waiting = {case: step.disk_seconds / step.seconds for case, step in steps.items()}
-    rows = [
-        (
-            case,
-            f"{args.batch_size * args.seq_len / step.seconds:.1f}",
-            f"{written[case]:.1f}",
-            f"{share[case]:.0%}",
-            f"{waiting[case]:.1%}",
-            f"{step.peak_bytes / GIB:.2f}",
-        )
-        for case, step in steps.items()
-    ]
-    print(table(("Run", "Tokens/s", "Bytes written a parameter", "Of the fp32 bound", "Disk wait", "Peak GiB"), rows))
-    budget_used = max(steps[case].peak_bytes / parse_size(budget) for case, (budget, _) in runs.items())
+        flags = [*flags, "--memory", budget]
+        steps[case] = measure(args, args.model, args.batch_size, args.seq_len, flags, idle=case not in timed)
+    bound = max(bound, best_peer_gflops() * 1e9)
+    written = {case: step.written_bytes / step.plan["parameters"] for case, step in steps.items()}
+    speed = {case: tokens / steps[case].seconds for case in timed}
+    share = {case: steps[case].flops / steps[case].seconds / bound for case in timed}
+    waiting = {case: steps[case].disk_seconds / steps[case].seconds for case in timed}
+    rows = []
+    targets = []
+    for case, step in steps.items():
+        timings = [f"{speed[case]:.1f}", f"{share[case]:.0%}", f"{waiting[case]:.1%}"] if case in timed else [""] * 3
+        rows.append((case, f"{written[case]:.1f}", f"{step.peak_bytes / GIB:.2f}", *timings))
+        targets.append(Target(f"{case}: peak", "--memory", step.peak_bytes / parse_size(runs[case][0]), 1, True))
+        targets += forecast_targets(case, step.plan, step.peak_bytes, step.written_bytes, speed.get(case))
+    print(table(("Run", "Bytes written a parameter", "Peak GiB", "Tokens/s", "Of the bound", "Disk wait"), rows))
     return [
         Target(f"{tight}: bytes written", "parameters", written[tight], 18, at_most=True),
         Target(f"{smallest}: bytes written", "parameters", written[smallest], 8, at_most=True),
-        Target(f"{tight}: matrix products a second", "the matmul bound", share[tight], 0.75),
+        Target(f"{tight}: matrix products a second", f"the bound, {bound / 1e9:.0f} GFLOP/s", share[tight], 0.75),
         Target(f"{tight}: waiting for the disk", "the step", waiting[tight], 0.03, at_most=True),
-        Target(f"{roomy}: tokens/s", tight, steps[tight].seconds / steps[roomy].seconds, 1.02),
+        Target(f"{roomy}: tokens/s", tight, speed[roomy] / speed[tight], 1.02),
         Target(f"{roomy}: bytes written", tight, written[roomy] / max(written[tight], 1e-9), 0.98, at_most=True),
-        Target("peak memory, the highest", "--memory", budget_used, 1, at_most=True),
+        *targets,
     ]
-
-
-def count_parameters(model):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters()
 
 
 def main():

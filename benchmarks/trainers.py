@@ -6,7 +6,6 @@ Between its steps a process is stopped, so that nothing of it runs while another
 import argparse
 import atexit
 import collections
-import functools
 import json
 import math
 import os
@@ -217,30 +216,24 @@ class _Profile:
 class _Counts:
     """The spill files' traffic, and the work of the matrix products with stored weights."""
 
-    def __init__(self):
+    def __init__(self, idle_steps):
+        from benchmarks.products import Products
         from outgrow.memory.ledger import traffic
-        from outgrow.params.layers import add_product
 
-        def counted(out, a, b, *args, **kwargs):
-            self._flops += 2 * out.numel() * a.shape[-1]
-            add_product(out, a, b, *args, **kwargs)
-
-        for name, module in list(sys.modules.items()):
-            if name.startswith("outgrow.") and vars(module).get("add_product") is add_product:
-                module.add_product = counted
+        self._products = Products(idle_steps)
         self._traffic = traffic
-        self._flops = 0
         self._before = self._totals()
 
     def _totals(self):
         return {
             "read_bytes": self._traffic.read_bytes,
             "written_bytes": self._traffic.written_bytes,
-            "flops": self._flops,
+            "flops": self._products.flops,
         }
 
     def take(self):
-        """The counts since the last call."""
+        """At the end of a step: the counts since the last."""
+        self._products.end_step()
         before = self._before
         self._before = self._totals()
         return {name: total - before[name] for name, total in self._before.items()}
@@ -251,14 +244,14 @@ def _command(args, flags):
     from outgrow.cli import progress
 
     profile = _Profile() if args.profile else None
-    counts = functools.cache(_Counts)  # from the end of the first step, when all is imported
+    counts = _Counts(args.idle_steps) if args.count else None
 
     def watch(display, event):
         if hasattr(event, "grad_norm"):  # a step's metrics, in any release
             signal.setitimer(signal.ITIMER_REAL, 0)
             parts = dict(profile.seconds) if profile else {}
             figures = {name: getattr(event, name) for name in ("loss", "grad_norm", "seconds", "disk_seconds")}
-            _report_and_stop(**figures, **(counts().take() if args.count else {}), parts=parts)
+            _report_and_stop(**figures, **(counts.take() if counts else {}), parts=parts)
             if profile:
                 profile.__init__()
 
@@ -275,6 +268,7 @@ if __name__ == "__main__":
     parser.add_argument("batch_size", type=int)
     parser.add_argument("--passes", type=int, default=1)
     parser.add_argument("--lora", type=int)
+    parser.add_argument("--idle-steps", type=int, default=0, help="with --count; see products.py")
     for flag in ("--autocast", "--compile", "--profile", "--count"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--command", nargs=argparse.REMAINDER)
