@@ -93,6 +93,20 @@ def test_a_known_order_is_prefetched_and_beats_least_recently_used(tmp_path):
     assert store.disk.written_bytes == written_before and store.pool.nbytes <= 30 * PAGE_BYTES
 
 
+def test_gradients_that_are_added_to_again_and_again_outlast_weights(tmp_path):
+    store = Store(tmp_path, cache_bytes=36 * PAGE_BYTES)
+    weights = filled(store, 20)
+    gradients = [StoreBlock(Box((0,), (NUMEL,)), torch.float32, "gradients", ("sum", key)) for key in range(20)]
+    for _ in range(3):
+        store.begin("step")
+        written_before = store.disk.written_bytes
+        for _ in range(8):
+            for weight, gradient in zip(weights, gradients, strict=True):
+                store.fetch(gradient, Access.UPDATE).add_(store.fetch(weight))
+    assert store.disk.written_bytes - written_before <= 20 * PAGE_BYTES
+    assert [store.fetch(gradient)[0] for gradient in gradients] == [24 * key for key in range(20)]
+
+
 def test_two_jobs_share_a_folder_and_nothing_shows_in_it(folder):
     stores = [Store(folder, cache_bytes=0) for _ in range(2)]
     first, second = filled(stores[0], 3), filled(stores[1], 3)

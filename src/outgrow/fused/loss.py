@@ -234,8 +234,6 @@ class _Chunks:
         self.dtype = matmul_dtype(narrow, hidden.device)
         self.sum_dtype = gradient_dtype(narrow)
         self.hidden = hidden.detach()
-        if len(hidden) <= _MOST_TOKENS:  # more are converted a tile at a time
-            self.hidden = self.hidden.to(self.dtype)
         self._extension = extension.fetched() if isinstance(extension, Handle) else extension
         self._tokens = _chunk_size(len(hidden), _MOST_TOKENS)
         self._targets = [_Targets(tile, hidden.device) for tile in targets.split(self._tokens)]
@@ -326,19 +324,19 @@ class _Loss(torch.autograd.Function):
         geometry = chunks.source.geometry
         cap = ctx.cap  # `add` may outlive this node
 
-        def add(weighted: torch.Tensor, index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
+        def add(columns: slice, index: int, out: torch.Tensor, alpha: float, beta: float) -> None:
             for tokens, classes, _, logits, at_targets in chunks.of_slab(index):
+                if not classes.start:  # Made for each slab, since a tied weight's term waits for all of backward.
+                    weighted = (hidden[tokens, columns] * grad[tokens, None]).to(chunks.dtype)
                 derivative = _cap_(logits, cap)
                 errors = exp_shifted_(logits, log_total[tokens])
                 errors[at_targets] -= 1
                 if derivative is not None:
                     errors.mul_(derivative)
-                add_product(
-                    out[classes], errors.to(chunks.dtype).T, weighted[tokens], alpha, 1 if tokens.start else beta
-                )
+                add_product(out[classes], errors.to(chunks.dtype).T, weighted, alpha, 1 if tokens.start else beta)
 
         def term(columns: slice) -> LazyGrad:
-            return LazyGrad(functools.partial(add, (hidden[:, columns] * grad[:, None]).to(chunks.dtype)))
+            return LazyGrad(functools.partial(add, columns))
 
         def computed(like: torch.Tensor, lazy: LazyGrad) -> torch.Tensor:
             result = torch.empty(like.shape, dtype=chunks.sum_dtype, device=like.device)

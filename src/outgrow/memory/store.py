@@ -32,6 +32,7 @@ from outgrow.memory.pool import Pool
 from outgrow.memory.sizes import MIB
 
 _IDLE_BUFFER_BYTES = 64 * MIB
+_WRITE_COST = 8  # how many times longer a gradient may idle in memory than a weight, which is only read again
 IN_USE = "What is in use at once"
 
 
@@ -276,7 +277,12 @@ class Store:
                 queue.put(block, next_use(block))
 
     def _next_use(self, block: StoreBlock) -> int:
-        return self._trace.next_use(block.key if block.partner is None else block.partner)
+        """When the block is needed next. A gradient that is soon added to counts as sooner, since it costs a write."""
+        time = self._trace.next_use(block.key if block.partner is None else block.partner)
+        if block.kind != "gradients" or block.buffer is None or block.partner is not None:
+            return time
+        wait = time - self._trace.now
+        return self._trace.now + 1 + wait // _WRITE_COST if 0 < wait < _WRITE_COST * self._most_held_bytes else time
 
     def _pool_limit(self) -> int:
         limit = self._most_held_bytes + self._most_held_bytes // 8 + _IDLE_BUFFER_BYTES

@@ -214,9 +214,10 @@ def test_a_job_that_fits_measures_nothing_and_keeps_its_activations(job):
     assert chosen.step_time(SPEEDS).disk == Flow() and chosen.step_time(SPEEDS).bottleneck == "compute"
 
 
-def test_the_micro_batch_grows_with_the_budget_and_saves_writes(job):
+def test_the_wave_grows_with_the_budget_and_saves_writes(job):
     plans = [choose(*job(memory * MIB), lambda: SPEEDS) for memory in (650, 900, 1536)]
-    assert [plan.passes.rows for plan in plans] == sorted({plan.passes.rows for plan in plans})
+    waves = [plan.passes.wave_rows(plan.work) for plan in plans]
+    assert waves == sorted(set(waves))
     assert plans[-1].passes.waves(plans[-1].work) == 1
     assert all(plan.size.fits and plan.activations == "spill" for plan in plans)
     assert all(plan.size.host.peak_bytes <= plan.plan.memory_bytes for plan in plans)
@@ -255,6 +256,25 @@ def test_a_step_streams_the_model_once_however_many_micro_batches_it_has(job, tr
         disk = choose(*inputs, lambda: SPEEDS).step_time(SPEEDS).disk
         moved.append(disk.read + disk.written)
     assert 0 < moved[1] < 1.25 * moved[0]
+
+
+def test_a_wave_gives_up_a_blocks_weights_to_write_its_gradients_once():
+    with og.empty():
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 16}
+        model = tiny.model(num_hidden_layers=4, head_dim=128, max_position_embeddings=1024, **sizes)
+    machine = Machine(
+        device=torch.device("cpu"),
+        gpu=False,
+        process_bytes=450 * MIB,
+        available_bytes=8 * GIB,
+        disk=Path("spill"),
+        disk_free_bytes=1 << 50,
+    )
+    plan = imagine(model, torch.optim.AdamW(model.parameters()), Options(memory=1536 * MIB), machine, {})
+    options = JobOptions(model="", data=None, out=Path(), batch_size=8, disk_writes="0")
+    chosen = choose(options, plan, workload(model, plan, 1024), lambda: SPEEDS)
+    assert chosen.size.host.cache_bytes < chosen.passes.turns.cache_bytes and chosen.passes.waves(chosen.work) == 1
+    assert chosen.step_time(SPEEDS).disk.written < 18 * model.num_parameters()
 
 
 def test_the_plan_is_the_fastest_that_keeps_to_the_wear_or_else_writes_least(job):

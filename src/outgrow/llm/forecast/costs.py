@@ -195,36 +195,54 @@ def footprint(plan: Plan, work: Workload, passes: Passes) -> Footprint:
 
 
 def fitting_turns(plan: Plan, work: Workload, passes: Passes, plain: Footprint) -> list[Turns]:
-    """For each route, the largest wave that has room beside the `plain` order's footprint.
+    """For each route, the largest wave that has room beside the `plain` order's footprint and the weights of a stop.
 
-    There is none for a model that no pass has to fetch. Routes whose stops stay in the cache come first.
+    If that is not the whole step, there is also the wave that leaves room for the gradients of a stop alone. It reads
+    weights again, and writes less. There is none for a model that no pass has to fetch. Routes whose stops stay in the
+    cache come first.
     """
     limit = plan.device_memory_bytes if plan.machine.gpu else plan.memory_bytes
     streams = plain.held.model > plain.fastest.cache_bytes or plan.zero == 3
     if limit is None or not streams or not plain.fits or passes.step_rows == 1:
         return []
     spare = limit - plain.fastest.least_bytes
-    found = []
+    cached = []
+    uncached = []
     for route in work.routes:
         if passes.activations == "recompute" and not any(route.dropped_bytes) and route is not work.routes[0]:
             continue  # Its stops are single layers, which are not recomputed.
         stop = route.cache_bytes + in_flight_bytes(route.cache_bytes * 3 // 2)
         room = min(spare - min(stop, _STOP_SHARE * spare), _WAVE_SHARE * spare) / (1 + SWING_SHARE)
-        waiting = _waiting_bytes(work, route)
-        each = waiting + work.saved_bytes * (passes.activations == "keep")
-        # Where layers run on the rows of several, a wave gains only as far as those calls grow with it.
-        copies = _rows_copies(work, route)
-        each_with_calls = each + copies * _row_bytes(route) * route.batches_layers
-        wave_rows = min(passes.step_rows, passes.rows + int(room / each_with_calls))
-        # Such a call takes the room of the pass that is not running meanwhile, and what the wave has left.
-        rows_room = _pass_bytes(work, passes) - passes.rows * waiting + room - (wave_rows - passes.rows) * each
-        turns = Turns(
-            cache_bytes=route.cache_bytes,
-            input_bytes=work.input_bytes * wave_rows * (_UNLIMITED if wave_rows == passes.step_rows else 1),
-            rows_bytes=min(max(0, int(rows_room / copies)), wave_rows * _row_bytes(route)),
-        )
-        found.append((stop > _STOP_SHARE * spare, turns))
-    return [turns for _, turns in sorted(found, key=lambda pair: pair[0])]
+        rows = _wave_rows(work, passes, route, room)
+        (uncached if stop > _STOP_SHARE * spare else cached).append(_turns(work, passes, route, rows, room))
+        gradients = max((stop.gradients for stop in route.stops if not stop.row_bytes), default=0)
+        if gradients and not (plan.machine.gpu or route.batches_layers):
+            more_rows = _wave_rows(work, passes, route, max(spare - gradients, 0) / (1 + SWING_SHARE))
+            if more_rows > rows:
+                uncached.append(_turns(work, passes, route, more_rows, 0))
+    return cached + uncached
+
+
+def _wave_rows(work: Workload, passes: Passes, route: Route, room: float) -> int:
+    """The rows of a wave that has `room` for those beyond its first micro-batch."""
+    # Where layers run on the rows of several, a wave gains only as far as those calls grow with it.
+    calls = _rows_copies(work, route) * _row_bytes(route) * route.batches_layers
+    return min(passes.step_rows, passes.rows + int(room / (_wave_row_bytes(work, passes, route) + calls)))
+
+
+def _wave_row_bytes(work: Workload, passes: Passes, route: Route) -> int:
+    return _waiting_bytes(work, route) + work.saved_bytes * (passes.activations == "keep")
+
+
+def _turns(work: Workload, passes: Passes, route: Route, wave_rows: int, room: float) -> Turns:
+    """A call on several micro-batches' rows takes the room of the pass that is not running, and the rest of `room`."""
+    left = max(0, room - (wave_rows - passes.rows) * _wave_row_bytes(work, passes, route))
+    rows_room = _pass_bytes(work, passes) - passes.rows * _waiting_bytes(work, route) + left
+    return Turns(
+        cache_bytes=route.cache_bytes,
+        input_bytes=work.input_bytes * wave_rows * (_UNLIMITED if wave_rows == passes.step_rows else 1),
+        rows_bytes=min(max(0, int(rows_room / _rows_copies(work, route))), wave_rows * _row_bytes(route)),
+    )
 
 
 def _mean_rows(work: Workload, passes: Passes) -> float:
@@ -240,9 +258,8 @@ def _pass_bytes(work: Workload, passes: Passes) -> int:
 
 def _waiting_bytes(work: Workload, route: Route) -> int:
     """What a row holds outside the store while it waits for its turn, forward or backward."""
-    # The gradient of an output layer that trains holds its input twice, and waits for a tied embedding's.
-    held_by_head = 2 * (1 + work.upcasts) if work.head is not None and work.head.trains else 0
-    return route.waiting_bytes + (1 + held_by_head) * work.input_bytes
+    # Backward holds gradients in place of forward's tensors, and the input of an output layer that trains.
+    return route.waiting_bytes + work.input_bytes
 
 
 def _row_bytes(route: Route) -> int:
@@ -273,11 +290,10 @@ def _tier_use(plan: Plan, gpu: bool, *, live: int, fixed: int, wanted: int) -> T
     outside = live + fixed
     # The overhead has two margins, of which the store keeps one.
     cache = math.inf if limit is None else max(0, limit - overhead + MARGIN_BYTES - (1 + SWING_SHARE) * outside)
-    return TierUse(
-        least_bytes=least + outside + int(SWING_SHARE * live),
-        peak_bytes=int(overhead - 2 * MARGIN_BYTES + outside - min(live, _SCRATCH_BYTES) + min(wanted, cache)),
-        cache_bytes=cache,
-    )
+    peak = overhead - 2 * MARGIN_BYTES + outside - min(live, _SCRATCH_BYTES) + min(wanted, cache)
+    if limit is not None and wanted > cache and not gpu:
+        peak = max(peak, limit - MARGIN_BYTES)  # Pages that are kept for reuse take the room for the swing.
+    return TierUse(least_bytes=least + outside + int(SWING_SHARE * live), peak_bytes=int(peak), cache_bytes=cache)
 
 
 @dataclass(frozen=True)
@@ -365,7 +381,7 @@ def _with_repeats(once: TierTraffic, work: Workload, passes: Passes, cache_bytes
             visits = min(batches, math.ceil(batches / max(1, passes.turns.rows_bytes // batch_bytes)))
         missed_weights = count * max(0, stop.weights - usable)
         missed = count * max(0, stop.weights + stop.gradients - usable)
-        missed_gradients = missed * stop.gradients / max(stop.weights + stop.gradients, 1)
+        missed_gradients = count * max(0, stop.gradients - usable)  # The store keeps them before the weights.
         second_runs = 0 if stop.row_bytes else recomputed * visits
         forward += Flow((visits - 1) * missed_weights)
         backward += Flow((visits - 1) * missed + second_runs * missed_weights, (visits - 1) * missed_gradients)
