@@ -26,6 +26,8 @@ _FULL_SPEED_TOKENS = 8192
 _MOST_TOKENS = 65_536
 # Forecasts this close are a tie, which goes to the way that writes least to disk.
 _TIE = 1.03
+# Writes this close are a tie too, which goes to the faster way.
+_WRITES_TIE = 1.01
 _ROOM_TO_KEEP = 2
 _MOSTLY_CACHED = 0.5
 
@@ -156,7 +158,9 @@ class _Search:
         if allowed:
             shortest = min(forecast.seconds for forecast in allowed)
             forecasts = [forecast for forecast in allowed if forecast.seconds <= _TIE * shortest]
-        return min(forecasts, key=lambda forecast: (forecast.run_bytes, forecast.seconds)).job
+        fewest_bytes = min(forecast.run_bytes for forecast in forecasts)
+        thrifty = [forecast for forecast in forecasts if forecast.run_bytes <= _WRITES_TIE * fewest_bytes]
+        return min(thrifty, key=lambda forecast: forecast.seconds).job
 
     def _roomy(self, sizes: Sequence[int], turns: Turns | None) -> JobPlan | None:
         """The plain order with a large micro-batch, if nothing then has to leave the tier that computes."""
