@@ -21,9 +21,14 @@ BENCHMARKS = {
     "conformance": ["conformance --samples 8"],
     "checkpoints": ["checkpoints --layers 12 --repeats 3"],
     "budgets": ["budgets --steps 3"],
+    "chat_task": [
+        "chat_task",
+        "chat_task --only base lora --model ibm-granite/granite-3.1-1b-a400m-instruct",
+        "chat_task --only base lora --model HuggingFaceTB/SmolLM3-3B --nf4 --memory 4GiB --rows 64 --tests 25",
+    ],
     **{name: [name] for name in ("finetune", "overhead", "matmul", "optimizers", "upcast", "flat")},
     **{name: [name] for name in ("redistribute", "dispatch", "faults", "families", "fits")},
-    **{name: [name] for name in ("data_size", "chat_task", "streaming", "long_sequences", "frozen", "dpo")},
+    **{name: [name] for name in ("data_size", "streaming", "long_sequences", "frozen", "dpo")},
     **{name: [name] for name in ("large_plans", "gguf_export", "gpu_counts", "offload", "walkthrough")},
     **({"gpu": ["gpu"]} if torch.cuda.is_available() else {}),
 }

@@ -107,6 +107,27 @@ def test_gradients_that_are_added_to_again_and_again_outlast_weights(tmp_path):
     assert [store.fetch(gradient)[0] for gradient in gradients] == [24 * key for key in range(20)]
 
 
+def test_a_gradient_is_not_written_between_its_last_use_and_its_release(tmp_path):
+    def gradients(name):
+        return [StoreBlock(Box((0,), (NUMEL,)), torch.float32, "gradients", (name, key)) for key in range(16)]
+
+    store = Store(tmp_path, cache_bytes=60 * PAGE_BYTES)
+    weights = filled(store, 60)
+    for _ in range(4):
+        store.begin("step")
+        written_before = store.disk.written_bytes
+        for weight in weights * 10:
+            store.fetch(weight)
+        sums = gradients("sum")
+        copies = gradients("copy")
+        for block in sums:
+            store.fetch(block, Access.REPLACE).fill_(1)
+        for block, copy in zip(sums, copies, strict=True):
+            store.fetch(copy, Access.REPLACE).copy_(store.fetch(block))
+        store.release(sums + copies)
+    assert store.disk.read_bytes and store.disk.written_bytes == written_before
+
+
 def test_two_jobs_share_a_folder_and_nothing_shows_in_it(folder):
     stores = [Store(folder, cache_bytes=0) for _ in range(2)]
     first, second = filled(stores[0], 3), filled(stores[1], 3)

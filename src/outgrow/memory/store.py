@@ -33,6 +33,7 @@ from outgrow.memory.sizes import MIB
 
 _IDLE_BUFFER_BYTES = 64 * MIB
 _WRITE_COST = 8  # how many times longer a gradient may idle in memory than a weight, which is only read again
+_END = "released"  # with a block's key, that event in the access trace
 IN_USE = "What is in use at once"
 
 
@@ -281,6 +282,8 @@ class Store:
         time = self._trace.next_use(block.key if block.partner is None else block.partner)
         if block.kind != "gradients" or block.buffer is None or block.partner is not None:
             return time
+        if block.dirty:  # One that is about to be released is not worth a write at all.
+            time = min(time, self._trace.next_use((block.key, _END)))
         wait = time - self._trace.now
         return self._trace.now + 1 + wait // _WRITE_COST if 0 < wait < _WRITE_COST * self._most_held_bytes else time
 
@@ -428,6 +431,8 @@ class Store:
         """Takes back released blocks, and ends the transfers that are done."""
         while self._released:
             block = self._released.popleft()
+            if block.kind == "gradients" and self.disk is not None:
+                self._trace.note((block.key, _END), 0, locates=False)
             self._abandon(block, Residency.RELEASED)
             if block.offset is not None and self.disk is not None:
                 self.disk.free(block.offset, block.page_bytes)
