@@ -15,7 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -54,6 +55,7 @@ class Run:
     tokens: int
     steps: list[dict]
     end: dict
+    is_timed: bool = True
 
     @property
     def speed(self):
@@ -117,12 +119,14 @@ def run_process(name, tokens, *words, untimed=1):
     return Run(name, tokens, steps[max(untimed, 1) - 1 :], end)
 
 
-def finetune(name, args, model, rows, tokens, *flags):
+def finetune(name, args, model, rows, tokens, flags, *, is_timed=True):
     with tempfile.TemporaryDirectory(dir=rows.parent) as out:
         words = [model, rows, "--out", out, "--disk", rows.parent, "--device", "cpu", "--precision", args.precision]
         words += ["--lora", RANK, "--seed", 0, "--lr", LR, "--schedule", "constant", "--warmup", 0, "--no-shuffle"]
         words += ["--weight-decay", 0, "--max-grad-norm", MAX_GRAD_NORM, "--steps", args.steps]
         words += ["--seq-len", args.seq_len, "--batch-size", tokens // args.seq_len, *flags]
+        if not is_timed:
+            return replace(run_process(name, tokens, "--idle-steps", args.steps, "--command", *words), is_timed=False)
         return run_process(name, tokens, "--idle-steps", args.idle_steps, "--command", *words, untimed=args.idle_steps)
 
 
@@ -143,7 +147,7 @@ def llama_writes(args, folder):
     _, rows = write_llama(args, folder)
     tokens = max(args.seq_len, args.tokens // 4)
     flags = ["--memory", "2GiB", "--disk-writes", "8GiB"]
-    run = finetune(f"Llama 8B, {tokens:,} tokens", args, folder / "model", rows, tokens, *flags)
+    run = finetune(f"Llama 8B, {tokens:,} tokens", args, folder / "model", rows, tokens, flags)
     print(f"{run.name}: {run.flops / matmul_bound():.0%} of the matmul bound")
     return [run], [
         Target(f"{run.name}: bytes written", "8 GiB", run.end["written"] / (8 * GIB), 1, at_most=True),
@@ -152,16 +156,30 @@ def llama_writes(args, folder):
 
 
 def llama(args, folder):
-    weight_bytes, rows = write_llama(args, folder)
-    model = folder / "model"
-    long = finetune("Llama 8B", args, model, rows, args.tokens, "--memory", "2GiB")
-    nf4 = finetune("Llama 8B in NF4", args, model, rows, args.tokens, "--memory", "8GiB", "--quantize", "nf4")
+    _, rows = write_llama(args, folder)
+    run = partial(finetune, args=args, model=folder / "model", rows=rows, tokens=args.tokens)
+    limit = ["--disk-writes", args.disk_writes]
+    bound = matmul_bound()
+    long = run("Llama 8B", flags=[*limit, "--memory", "2GiB"])
+    bound = max(bound, matmul_bound())
+    nf4 = run("Llama 8B in NF4", flags=[*limit, "--memory", args.nf4_memory, "--quantize", "nf4"])
     return [long, nf4], [
-        Target(f"{long.name}: FLOP/s", "matmul bound", long.flops / matmul_bound(), 0.75),
+        Target(f"{long.name}: FLOP/s", f"the bound, {bound / 1e9:.0f} GFLOP/s", long.flops / bound, 0.75),
         Target(f"{long.name}: peak", "2 GiB", long.end["peak"] / (2 * GIB), 1, at_most=True),
-        Target(f"{nf4.name}: read a step", "the files", nf4.per_step("read") / weight_bytes, 0.001, at_most=True),
         Target(f"{nf4.name}: tokens/s", "16 bits", nf4.speed / long.speed, 0.9),
-        Target(f"{nf4.name}: peak", "8 GiB", nf4.end["peak"] / (8 * GIB), 1, at_most=True),
+        Target(f"{nf4.name}: peak", args.nf4_memory, nf4.end["peak"] / parse_size(args.nf4_memory), 1, at_most=True),
+    ]
+
+
+def llama_reads(args, folder):
+    weight_bytes, rows = write_llama(args, folder)
+    flags = ["--disk-writes", args.disk_writes, "--memory", args.nf4_memory, "--quantize", "nf4"]
+    run = finetune(
+        "Llama 8B in NF4, without products", args, folder / "model", rows, args.tokens, flags, is_timed=False
+    )
+    return [run], [
+        Target(f"{run.name}: read a step", "the files", run.per_step("read") / weight_bytes, 0.001, at_most=True),
+        Target(f"{run.name}: peak", args.nf4_memory, run.end["peak"] / parse_size(args.nf4_memory), 1, at_most=True),
     ]
 
 
@@ -169,7 +187,7 @@ def gpt_oss(args, folder):
     config = shaped(args, "gpt_oss", GPT_OSS_20B)
     write_model(config, folder / "model")
     rows = random_rows(args, config.vocab_size, args.tokens, folder / "rows.jsonl")
-    run = finetune("gpt-oss-20b in MXFP4", args, folder / "model", rows, args.tokens, "--memory", "3GiB")
+    run = finetune("gpt-oss-20b in MXFP4", args, folder / "model", rows, args.tokens, ["--memory", "3GiB"])
     return [run], [
         Target(f"{run.name}: FLOP/s on active weights", "matmul bound", run.flops / matmul_bound(), 0.5),
         Target(f"{run.name}: peak", "3 GiB", run.end["peak"] / (3 * GIB), 1, at_most=True),
@@ -182,7 +200,7 @@ def qlora(args, folder):
     write_rows(args.model, args.steps * count, args.seq_len, rows := folder / "rows.jsonl")
     peer = run_process("peft with bitsandbytes", tokens, "--peer", args.model, rows, count, args.precision)
     memory = max(peer.end["peak"] // 2, parse_size(args.least_memory))
-    ours = finetune("outgrow, QLoRA", args, args.model, rows, tokens, "--quantize", "nf4", "--memory", memory)
+    ours = finetune("outgrow, QLoRA", args, args.model, rows, tokens, ["--quantize", "nf4", "--memory", memory])
     error = max(abs(got["loss"] / want["loss"] - 1) for got, want in zip(ours.steps, peer.steps, strict=True))
     return [peer, ours], [
         Target("QLoRA: tokens/s", peer.name, ours.speed / peer.speed, 2),
@@ -244,7 +262,13 @@ def _peer(name, rows, batch_size, precision):
 
 
 def main():
-    cases = {"llama-writes": llama_writes, "llama": llama, "gpt-oss": gpt_oss, "qlora": qlora}
+    cases = {
+        "llama-writes": llama_writes,
+        "llama": llama,
+        "llama-reads": llama_reads,
+        "gpt-oss": gpt_oss,
+        "qlora": qlora,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--layers", type=int, help="instead of the published number")
@@ -254,7 +278,9 @@ def main():
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--idle-steps", type=int, default=0, help="untimed steps without products; not for QLoRA")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B", help="for QLoRA")
+    parser.add_argument("--disk-writes", default="8GiB", help="for `llama` and `llama-reads`")
+    parser.add_argument("--nf4-memory", default="8GiB", help="likewise")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="for QLoRA")
     parser.add_argument("--least-memory", default="1GiB", help="our budget for QLoRA, if half the peer's peak is less")
     parser.add_argument("--command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument("--peer", nargs=4, help=argparse.SUPPRESS)
@@ -273,7 +299,7 @@ def main():
     rows = []
     for run in runs:
         sizes = (run.end["peak"], run.end["written"], run.per_step("read"))
-        rows.append((run.name, f"{run.speed:.1f}", *(f"{nbytes / GIB:.3f}" for nbytes in sizes)))
+        rows.append((run.name, f"{run.speed:.1f}" * run.is_timed, *(f"{nbytes / GIB:.3f}" for nbytes in sizes)))
     print(table(("Run", "Tokens/s", "Peak GiB", "GiB written", "GiB read a step"), rows))
     return report(targets)
 
