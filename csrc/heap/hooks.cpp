@@ -22,7 +22,8 @@ using Allocate = void* (*)(size_t);
 using Free = void (*)(void*);
 using og::Arena;
 
-constexpr size_t kSmallestBytes = 64 << 10;
+// Saved activations move to the store from this size on. In malloc's heap, each would leave a hole that stays resident.
+constexpr size_t kSmallestBytes = 16 << 10;
 constexpr char kAllocateName[] = "_ZN3c109alloc_cpuEm", kFreeName[] = "_ZN3c108free_cpuEPv";
 
 // None of these has a destructor, because tensors are freed until the process ends.

@@ -97,7 +97,7 @@ def _reuse():
         del parts
         filled(80 * MIB)
     assert faults() - before < 40  # one round on fresh huge pages takes 80
-    assert in_arena(lambda: filled(64 * KIB)) and not in_arena(lambda: filled(63 * KIB))
+    assert in_arena(lambda: filled(16 * KIB)) and not in_arena(lambda: filled(15 * KIB))
 
 
 def _stay_near_the_peak():
@@ -204,7 +204,7 @@ def _churn(seed, turns):
     for _ in range(turns):
         value = generator.randrange(8)
         assert value not in kept or holds(kept[value], seed + value)
-        kept[value] = torch.empty(generator.randrange(60 * KIB, 400 * KIB), dtype=torch.uint8)
+        kept[value] = torch.empty(generator.randrange(12 * KIB, 400 * KIB), dtype=torch.uint8)
         kept[value].numpy()[:] = seed + value
         if not value:
             trim_heap()
@@ -284,7 +284,7 @@ def _play(turns):
     assert torch.empty(1 << 28, dtype=torch.uint8).data_ptr() <= lowest  # the holes have merged
 
 
-_SIZES = st.integers(64 * KIB, 5 * MIB) | st.sampled_from([64 * KIB, MIB, 2 * MIB, 4 * MIB])
+_SIZES = st.integers(16 * KIB, 5 * MIB) | st.sampled_from([16 * KIB, MIB, 2 * MIB, 4 * MIB])
 _ACTIONS = st.sampled_from(["make", "make", "make", "drop", "release", "age", "trim"])
 
 

@@ -22,7 +22,7 @@ _SCRATCH_BYTES = 32 * MIB
 # What CUDA's libraries page in on the host as their kernels first run.
 _CUDA_LIBRARY_BYTES = GIB
 # The shares of the measured matmul rate, which is a best case, that a model's layers and its attention reach.
-_MATMUL_SHARE = 0.8
+_MATMUL_SHARE = 0.9
 _ATTENTION_SHARE = 0.5
 # How often a saved activation's bytes pass through memory outside matrix products: forward, and twice that backward.
 _ACTIVATION_TRIPS = 3
