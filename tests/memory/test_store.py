@@ -128,6 +128,18 @@ def test_a_gradient_is_not_written_between_its_last_use_and_its_release(tmp_path
     assert store.disk.read_bytes and store.disk.written_bytes == written_before
 
 
+def test_blocks_that_all_fit_again_stop_moving(tmp_path):
+    store = Store(tmp_path, cache_bytes=0)
+    blocks = filled(store, 40)
+    store.cache_bytes = 41 * PAGE_BYTES
+    for _ in range(3):
+        store.begin("step")
+        moved_before = store.disk.read_bytes + store.disk.written_bytes
+        for block in blocks:
+            store.fetch(block, Access.UPDATE).add_(1)
+    assert store.disk.read_bytes + store.disk.written_bytes == moved_before > 0
+
+
 def test_two_jobs_share_a_folder_and_nothing_shows_in_it(folder):
     stores = [Store(folder, cache_bytes=0) for _ in range(2)]
     first, second = filled(stores[0], 3), filled(stores[1], 3)

@@ -74,6 +74,7 @@ class Store:
         self._released: deque[StoreBlock] = deque()
         self._held_bytes = 0  # of the buffers that blocks own
         self._most_held_bytes = 0
+        self._most_wanted_bytes = 0  # of all blocks, in any tier
         self._evicting_bytes = 0
         self._bytes_since_work = 0
         self._lock = threading.RLock()
@@ -322,7 +323,9 @@ class Store:
         self._bytes_since_work = 0
         self._catch_up()
         horizon = self._trace.now + ahead
-        reserve = in_flight_bytes(capacity)
+        # Blocks that only gave way while the budget was being measured may all come back.
+        self._most_wanted_bytes = max(self._most_wanted_bytes, self.ledger.total())
+        reserve = in_flight_bytes(capacity) if self._most_wanted_bytes > capacity else 0
         self._evict_down_to(capacity - reserve, after=horizon)
         for block in self._spilled.before(horizon):
             if self._held_bytes + block.page_bytes > capacity - reserve // 4:
