@@ -21,6 +21,7 @@ BENCHMARKS = {
     "conformance": ["conformance --samples 8"],
     "checkpoints": ["checkpoints --layers 12 --repeats 3"],
     "budgets": ["budgets --steps 3"],
+    "streaming": ["streaming", "streaming --parts traffic --traffic-model HuggingFaceTB/SmolLM2-1.7B-Instruct"],
     "chat_task": [
         "chat_task",
         "chat_task --only base lora --model ibm-granite/granite-3.1-1b-a400m-instruct",
@@ -28,7 +29,7 @@ BENCHMARKS = {
     ],
     **{name: [name] for name in ("finetune", "overhead", "matmul", "optimizers", "upcast", "flat")},
     **{name: [name] for name in ("redistribute", "dispatch", "faults", "families", "fits")},
-    **{name: [name] for name in ("data_size", "streaming", "long_sequences", "frozen", "dpo")},
+    **{name: [name] for name in ("data_size", "long_sequences", "frozen", "dpo")},
     **{name: [name] for name in ("large_plans", "gguf_export", "gpu_counts", "offload", "walkthrough")},
     **({"gpu": ["gpu"]} if torch.cuda.is_available() else {}),
 }

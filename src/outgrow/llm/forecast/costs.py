@@ -206,8 +206,8 @@ def fitting_turns(plan: Plan, work: Workload, passes: Passes, plain: Footprint) 
     if limit is None or not streams or not plain.fits or passes.step_rows == 1:
         return []
     spare = limit - plain.fastest.least_bytes
-    cached = []
-    uncached = []
+    cached: list[Turns] = []
+    uncached: list[Turns] = []
     for route in work.routes:
         if passes.activations == "recompute" and not any(route.dropped_bytes) and route is not work.routes[0]:
             continue  # Its stops are single layers, which are not recomputed.
