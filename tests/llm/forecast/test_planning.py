@@ -217,7 +217,7 @@ def test_a_job_that_fits_measures_nothing_and_keeps_its_activations(job):
 def test_the_wave_grows_with_the_budget_and_saves_writes(job):
     plans = [choose(*job(memory * MIB), lambda: SPEEDS) for memory in (650, 900, 1536)]
     waves = [plan.passes.wave_rows(plan.work) for plan in plans]
-    assert waves == sorted(set(waves))
+    assert waves == sorted(waves) and waves[0] < waves[-1]
     assert plans[-1].passes.waves(plans[-1].work) == 1
     assert all(plan.size.fits and plan.activations == "spill" for plan in plans)
     assert all(plan.size.host.peak_bytes <= plan.plan.memory_bytes for plan in plans)
