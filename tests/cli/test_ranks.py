@@ -259,7 +259,7 @@ def test_a_rank_that_is_slower_to_stop_says_nothing_to_the_launchers_signal(tmp_
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
-    slow_save = "import outgrow, time; outgrow.save = lambda *_: time.sleep(600)"
+    slow_save = "import outgrow, time; outgrow.save = lambda *_, **__: time.sleep(600)"
     with endless_job(tmp_path, "--nproc", slow_save) as (job, _):
         os.killpg(job.pid, signal.SIGINT)
         assert job.wait_for("Ctrl-C again")
