@@ -218,6 +218,9 @@ def test_the_wave_grows_with_the_budget_and_saves_writes(job):
     plans = [choose(*job(memory * MIB), lambda: SPEEDS) for memory in (650, 900, 1536)]
     waves = [plan.passes.wave_rows(plan.work) for plan in plans]
     assert waves == sorted(waves) and waves[0] < waves[-1]
+    # The wave grows until it is the whole step, and then the micro-batch does.
+    sizes = [(wave, plan.passes.rows) for wave, plan in zip(waves, plans, strict=True)]
+    assert sizes == sorted(set(sizes))
     assert plans[-1].passes.waves(plans[-1].work) == 1
     assert all(plan.size.fits and plan.activations == "spill" for plan in plans)
     assert all(plan.size.host.peak_bytes <= plan.plan.memory_bytes for plan in plans)
