@@ -93,7 +93,7 @@ def write_model(config, folder):
             tensors = {name: values.fill_(1) if "norm" in name else values}
         save_file(tensors, folder / f"{number}.safetensors")
         index |= dict.fromkeys(tensors, f"{number}.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
