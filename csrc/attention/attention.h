@@ -8,13 +8,38 @@ namespace {
 
 constexpr int64_t kWidest = 256, kKeys = 96;
 
+// One head's tokens in any format, from some token on. Packing widens them to fp32.
+struct Tokens {
+  Values first;
+  int64_t stride, width;
+
+  Values at(int64_t token) const { return first + token * stride; }
+
+  template <class Pack>
+  auto pack(const Pack& pack) const { return with_lines(first.format, first.data, stride, pack); }
+
+  Left as_rows(int64_t count, float* room) const {
+    return pack([&](auto lines) { return pack_rows(lines, count, width, room); });
+  }
+  Left as_columns(int64_t count, float* room) const {
+    return pack([&](auto lines) { return pack_bands(lines, width, count, room); });
+  }
+  // With a lane for each of the head's dimensions.
+  void as_panels(int64_t count, float* room) const {
+    pack([&](auto lines) { pack_panels(lines, width, count, room); });
+  }
+  // With a lane for each token.
+  void as_panels_across(int64_t count, float* room) const {
+    pack([&](auto lines) { pack_panels_transposed(lines, count, width, room); });
+  }
+};
+
 // Of a (B, H, T) tensor, or of one with a fourth dimension whose stride is 1.
 struct Strides {
   int64_t batch, head, token;
 
-  template <class Value>
-  Value* at(Value* data, int64_t b, int64_t h, int64_t t) const { return data + b * batch + h * head + t * token; }
-  Lines<> lines(const float* data, int64_t b, int64_t h, int64_t t) const { return {at(data, b, h, t), token}; }
+  template <class Array>
+  Array at(Array data, int64_t b, int64_t h, int64_t t) const { return data + (b * batch + h * head + t * token); }
 };
 
 // What a panel of queries sees of a block of keys: nothing from `end` on, and a mask of zeros before `plain`.
@@ -28,13 +53,16 @@ struct Meeting {
 };
 
 struct Attention {
-  const float *q, *k, *v;
+  char *q, *k, *v;  // in `format`, as are the result and its gradient
   const float* mask;
   const int64_t* ends;  // if given, for each key the first query that no longer sees it
-  int64_t batches, heads, kv_heads, queries, keys, width, causal, threads;
+  int64_t batches, heads, kv_heads, queries, keys, width, format, causal, threads;
   Strides of_q, of_k, of_v, of_mask, of_logsumexp;
 
   int64_t group() const { return heads / kv_heads; }
+  Tokens tokens(char* data, const Strides& of, int64_t b, int64_t h, int64_t first) const {
+    return {of.at(Values{data, Format(format)}, b, h, first), of.token, width};
+  }
   // A result lies in memory as (B, T, H, D).
   Strides of_result(int64_t tokens, int64_t count) const { return {tokens * count * width, width, count * width}; }
 
@@ -116,7 +144,8 @@ constexpr int64_t rows_size(int64_t width) { return kKeys * round_up(width, kLan
 constexpr int64_t bands_size(int64_t width) { return divide_up(width, kRows) * band_size(kKeys); }
 
 // Writes the transpose of panels that are `width` deep to `count` rows; with `add`, adds it to them.
-void unpack_transposed(const float* panels, int64_t count, int64_t width, float* to, int64_t stride, bool add) {
+template <class Array>
+void unpack_transposed(const float* panels, int64_t count, int64_t width, Array to, int64_t stride, bool add) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const float* from = panels + i / kColumns * kColumns * width + i % kColumns;
     each_vector(width, [&](int64_t d, auto lanes) {
@@ -124,7 +153,7 @@ void unpack_transposed(const float* panels, int64_t count, int64_t width, float*
       OG_UNROLL for (int r = 0; r < kLanes; ++r) square[r] = load<Floats>(from + std::min(d + r, width - 1) * kColumns);
       transpose(square);
       for (int r = 0; r < kLanes && i + r < count; ++r) {
-        float* at = to + (i + r) * stride + d;
+        const Array at = to + ((i + r) * stride + d);
         lanes.write(at, add ? lanes.read(at) + square[r] : square[r]);
       }
     });

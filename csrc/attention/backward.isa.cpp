@@ -13,8 +13,9 @@ static_assert(4 * (5 * kQueries * kWidest + 2 * kQueries + 2 * kKeys * kScoreRow
                    bands_size(kWidest)) <= og::kScratchBytes);
 
 struct Backward {
-  float *dq, *dk, *dv;
-  const float *grad, *out, *logsumexp;
+  float *dq, *dk, *dv;  // sums, so in fp32 for any operands
+  char *grad, *out;
+  const float* logsumexp;
   Attention attention;
   Strides of_grad, of_out;
 };
@@ -51,8 +52,8 @@ class QueryBlock {
     }
     if (!seen) return;
     if (!packed_) pack();
-    const Left keys = pack_rows(a_.of_k.lines(a_.k, b_, kv, key), seen, width_, key_room_);
-    const Left values = pack_rows(a_.of_v.lines(a_.v, b_, kv, key), seen, width_, value_room_);
+    const Left keys = a_.tokens(a_.k, a_.of_k, b_, kv, key).as_rows(seen, key_room_);
+    const Left values = a_.tokens(a_.v, a_.of_v, b_, kv, key).as_rows(seen, value_room_);
     const Left keys_transposed = pack_bands(Lines<>(keys.data, keys.row), width_, seen, band_room_);
     for (int64_t panel = 0; panel < panels; ++panel) {
       const int64_t i = panel * kColumns, end = sights[panel].end;
@@ -82,19 +83,19 @@ class QueryBlock {
 
  private:
   void pack() {
-    const Lines<> queries = a_.of_q.lines(a_.q, b_, h_, first_);
-    const Lines<> grads = call_.of_grad.lines(call_.grad, b_, h_, first_);
-    pack_panels(queries, width_, count_, queries_);
-    pack_panels_transposed(queries, count_, width_, queries_across_);
-    pack_panels(grads, width_, count_, grads_);
-    pack_panels_transposed(grads, count_, width_, grads_across_);
+    const Tokens queries = a_.tokens(a_.q, a_.of_q, b_, h_, first_);
+    const Tokens grads = a_.tokens(call_.grad, call_.of_grad, b_, h_, first_);
+    const Tokens results = a_.tokens(call_.out, call_.of_out, b_, h_, first_);
+    queries.as_panels(count_, queries_);
+    queries.as_panels_across(count_, queries_across_);
+    grads.as_panels(count_, grads_);
+    grads.as_panels_across(count_, grads_across_);
     std::fill_n(dq_across_, kQueries * width_, 0.0f);
     std::fill_n(logsumexp_, kQueries, 0.0f);
     std::fill_n(expected_, kQueries, 0.0f);
     for (int64_t i = 0; i < count_; ++i) {
       logsumexp_[i] = *a_.of_logsumexp.at(call_.logsumexp, b_, h_, first_ + i);
-      const float* out = call_.of_out.at(call_.out, b_, h_, first_ + i);
-      expected_[i] = dot(call_.of_grad.at(call_.grad, b_, h_, first_ + i), out, width_);
+      expected_[i] = dot(grads.at(i), results.at(i), width_);
     }
     packed_ = true;
   }

@@ -11,7 +11,8 @@ static_assert(4 * (2 * kQueryValues + 2 * kMostQueries + kKeys * kColumns + rows
               og::kScratchBytes);
 
 struct Forward {
-  float *out, *logsumexp;
+  char* out;
+  float* logsumexp;
   Attention attention;
 };
 
@@ -59,7 +60,7 @@ void attend(const Forward& call, float scale, int64_t b, int64_t h, int64_t firs
   float *queries = room.take(padded * width), *results = room.take(padded * width);
   float *tops = room.take(padded), *totals = room.take(padded), *scores = room.take(kKeys * kColumns);
   float *key_room = room.take(rows_size(width)), *value_room = room.take(bands_size(width));
-  pack_panels_transposed(a.of_q.lines(a.q, b, h, first), count, width, queries);
+  a.tokens(a.q, a.of_q, b, h, first).as_panels_across(count, queries);
   std::fill_n(results, padded * width, 0.0f);
   std::fill_n(tops, padded, -kInf);
   std::fill_n(totals, padded, 0.0f);
@@ -73,8 +74,8 @@ void attend(const Forward& call, float scale, int64_t b, int64_t h, int64_t firs
       const Sight sight = a.sight(meeting);
       if (!sight.end) continue;
       if (!keys.data) {
-        keys = pack_rows(a.of_k.lines(a.k, b, kv, key), block, width, key_room);
-        values = pack_bands(a.of_v.lines(a.v, b, kv, key), width, block, value_room);
+        keys = a.tokens(a.k, a.of_k, b, kv, key).as_rows(block, key_room);
+        values = a.tokens(a.v, a.of_v, b, kv, key).as_columns(block, value_room);
       }
       multiply_panel(sight.end, width, keys, {queries + i * width}, {scores, kColumns, scale});
       a.hide(meeting, sight, scores, kColumns);
@@ -95,8 +96,8 @@ void attend(const Forward& call, float scale, int64_t b, int64_t h, int64_t firs
     }
     scale_panel(results + i * width, width, shares);
   }
-  const Strides of_out = a.of_result(a.queries, a.heads);
-  unpack_transposed(results, count, width, of_out.at(call.out, b, h, first), of_out.token, false);
+  const Tokens out = a.tokens(call.out, a.of_result(a.queries, a.heads), b, h, first);
+  unpack_transposed(results, count, width, out.first, out.stride, false);
 }
 
 }  // namespace

@@ -46,9 +46,8 @@ struct Block {
 
   template <class Pack>
   auto pack_lines(int64_t stride, const Pack& pack) const {
-    if (format == Format::kFp32 || paired) return pack(Lines<Format::kFp32>(data, stride, item_bytes(format)));
-    if (format == Format::kBf16) return pack(Lines<Format::kBf16>(data, stride));
-    return pack(Lines<Format::kFp16>(data, stride));
+    if (paired) return pack(Lines<Format::kFp32>(data, stride, item_bytes(format)));
+    return with_lines(format, data, stride, pack);
   }
 
   template <class Pack>

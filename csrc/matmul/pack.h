@@ -25,6 +25,14 @@ struct Lines {
   }
 };
 
+// Calls `pack` with the lines that begin at `data`, compiled for their format.
+template <class Pack>
+auto with_lines(Format format, const void* data, int64_t stride, const Pack& pack) {
+  if (format == Format::kFp32) return pack(Lines<Format::kFp32>(data, stride));
+  if (format == Format::kBf16) return pack(Lines<Format::kBf16>(data, stride));
+  return pack(Lines<Format::kFp16>(data, stride));
+}
+
 // Two lines of bf16 as one, whose 32-bit values are pairs with a half from each.
 struct ZippedLines {
   Lines<Format::kBf16> halves;

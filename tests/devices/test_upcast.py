@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from outgrow.devices import upcast
+from outgrow.kernels import attention
 
 pytestmark = pytest.mark.filterwarnings("error")
 TILE_SIZES = upcast._tile_sizes.__wrapped__
@@ -81,6 +82,21 @@ def test_results_are_those_of_fp32_rounded(name, dtype, monkeypatch):
     assert results[0].equal(wants[0].to(dtype))
     slack = 4 * torch.finfo(dtype).eps if "attention" in name else 0
     assert_close(results, [want.to(dtype) for want in wants], rtol=slack, atol=slack)
+
+
+@pytest.mark.skipif(not attention.has_kernel_for(torch.empty(64)), reason="needs vector kernels")
+@pytest.mark.parametrize("masking", [{"is_causal": True}, {"attn_mask": torch.ones(96, 96).triu().bool()}])
+def test_large_attention_makes_no_fp32_copies(masking, dtype, monkeypatch):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **masking)
+
+    inputs = [torch.randn(2, heads, 96, 32).to(dtype) for heads in (4, 2, 2)]
+    wants = forward_and_backward(attend, inputs, torch.float64)
+    monkeypatch.setattr(upcast, "_call_upcast", None)
+    slack = 4 * torch.finfo(dtype).eps
+    assert_close(
+        forward_and_backward(attend, inputs, dtype), [want.to(dtype) for want in wants], rtol=slack, atol=slack
+    )
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])

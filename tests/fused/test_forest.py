@@ -51,7 +51,7 @@ def test_tiles_of_any_size_on_each_kernel(sequences, window, side, in_16_bits, o
     cap = 1e6 if on_operators else None
 
     def attend(*operands):
-        with mock.patch.multiple(attention, _MOST_QUERIES=side, _MOST_MASKED_QUERIES=side):
+        with mock.patch.multiple(attention, _MOST_QUERIES=side, _MOST_MASKED_QUERIES=side, _LARGEST_16_BIT_NUMEL=0):
             return tiled_attention(*operands, PackedMask(forest, window), scale=0.7, cap=cap)
 
     check(attend, forest, window, *((torch.bfloat16, 0.1) if in_16_bits else ()))

@@ -137,11 +137,11 @@ def test_a_mask_that_the_model_edits_counts_as_edited():
     assert check(*models, batch("right") | {"attention_mask": torch.ones(3, LENGTH).tril(30)})
 
 
-def test_long_plain_attention_in_16_bits_is_upcast_a_tile_at_a_time(monkeypatch):
+def test_long_plain_attention_in_16_bits_runs_a_tile_at_a_time(monkeypatch):
     model, plain = switched("qwen3").bfloat16(), build("qwen3").bfloat16()
     want = loss_and_gradients(plain, batch())
     assert_close(loss_and_gradients(model, batch()), want, rtol=0, atol=0)  # short: the very same kernel
-    monkeypatch.setattr(attention, "_LARGEST_UPCAST_NUMEL", 0)
+    monkeypatch.setattr(tiles, "_LARGEST_16_BIT_NUMEL", 0)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     for got, expected in zip(loss_and_gradients(model, batch())[1], want[1], strict=True):
         assert (got - expected).float().norm() < 0.05 * expected.float().norm()

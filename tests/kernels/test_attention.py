@@ -90,6 +90,22 @@ class TestOnEveryPath:
         with threads(count):
             check_attention(*sizes, causal, mask_kind, (True, False))
 
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    @pytest.mark.parametrize("sizes", [(2, 19, 5), (1, 150, 24)])
+    def test_16_bits_give_the_bits_of_their_fp32_copies(self, path, dtype, sizes):
+        torch.manual_seed(0)
+        batches, tokens, width = sizes
+        grad, q, k, v = (torch.randn(batches, tokens, count, width + 1).to(dtype) for count in (2, 2, 1, 1))
+        grad, q, k, v = (tensor[..., 1:].transpose(1, 2) for tensor in (grad, q, k, v))
+        how = {"causal": True, "scale": 0.4, "mask": torch.randn(tokens)}
+        with threads(2):
+            out, *grads, logsumexp = both_passes(grad, q, k, v, **how)
+            wide = [tensor.float() for tensor in (grad, q, k, v, out)]
+            wide_out, wide_logsumexp = attention.forward(*wide[1:4], **how)
+            wide_grads = attention.backward(*wide, wide_logsumexp, **how)
+        want = (wide_out.to(dtype), wide_logsumexp, *wide_grads)
+        torch.testing.assert_close((out, logsumexp, *grads), want, rtol=0, atol=0)
+
     @pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min])
     def test_pytorchs_flash_kernels_can_stand_in_for_either_pass(self, path, hidden):
         torch.manual_seed(0)
@@ -133,7 +149,7 @@ def test_what_it_supports(monkeypatch):
     assert attention.supports(q, k, k, mask)
     assert not attention.supports(q[:, :, :1], k, k)
     misfits = [(q[:, :3], k, k), (q, k, k[..., :4]), (q[:1], k, k), (q[:, :, :0], k, k), (q.to("meta"), k, k)]
-    misfits += [(q.bfloat16(), k.bfloat16(), k.bfloat16()), torch.zeros(3, 1, 1, 99, 257)]
+    misfits += [(q.bfloat16(), k, k), (q.double(), k.double(), k.double()), torch.zeros(3, 1, 1, 99, 257)]
     for *tensors, bad_mask in [*((*tensors, None) for tensors in misfits), (q, k, k, mask.T), (q, k, k, mask.bool())]:
         assert not attention.supports(*tensors, bad_mask)
         with pytest.raises(InputError, match="attention: the kernels do not take"):

@@ -2,7 +2,8 @@
 
 There PyTorch's own 16-bit kernels are many times slower than fp32. Inside `upcast_kernels`, the CPU kernels of matmul,
 convolution and attention are replaced by ones that upcast their operands, compute in fp32 and round the result. Saved
-tensors stay 16-bit. Where vector instructions multiply bf16, only attention is replaced.
+tensors stay 16-bit. Where vector instructions multiply bf16, only attention is replaced. Its native kernel reads 16
+bits as they are, and needs no fp32 copies.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from outgrow import _torch
 from outgrow.devices.overrides import ATTENTION, Kernel, Replacement, override_kernels
-from outgrow.kernels import timing
+from outgrow.kernels import flash, timing
 from outgrow.kernels.choices import Choice
 from outgrow.kernels.matmul import addmm_, backend
 
@@ -51,7 +52,7 @@ def upcast_kernels(dtype: torch.dtype) -> contextlib.AbstractContextManager[None
 
     replacements = [each._replace(when=lambda: is_slow(dtype)) for each in _replacements(_Scratch())]
     replacements.append(Replacement(ATTENTION, _attention, mixed=True, when=attention_is_slow))
-    replacements.append(Replacement(f"{ATTENTION}_backward", _in_fp32, mixed=True, when=attention_is_slow))
+    replacements.append(Replacement(f"{ATTENTION}_backward", _attention_backward, mixed=True, when=attention_is_slow))
     return override_kernels(dtype, replacements)
 
 
@@ -132,7 +133,17 @@ def _in_fp32(original: Kernel, *args: Any, **kwargs: Any) -> Any:
     return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
 
 
-def _attention(original: Kernel, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _attention(original: Kernel, *args: Any, attn_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    fallback = functools.partial(_attention_in_fp32, original)
+    return flash.forward(fallback, *args, attn_mask=_upcast(attn_mask, args[0].dtype), **kwargs)
+
+
+def _attention_backward(original: Kernel, *args: Any, attn_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    fallback = functools.partial(_in_fp32, original)
+    return flash.backward(fallback, *args, attn_mask=_upcast(attn_mask, args[0].dtype), **kwargs)
+
+
+def _attention_in_fp32(original: Kernel, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     output, logsumexp = _call_upcast(original, args, kwargs)
     return output.to(args[0].dtype), logsumexp
 

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from outgrow.fused.forest import Forest, Integers, on_device
 from outgrow.kernels import attention as native
-from outgrow.params import gradient_dtype
+from outgrow.params import HALF, gradient_dtype
 from outgrow.params.layers import matmul_dtype
 
 aten = torch.ops.aten
@@ -35,7 +35,13 @@ _FEWEST_WINDOW_QUERIES = 256
 # Where operators make a tile's scores: a CPU wants them near its cache, and a GPU wants few launches.
 _SCORES_NUMEL = 4 << 20
 _DEVICE_SCORES_NUMEL = 32 << 20
+_LARGEST_16_BIT_NUMEL = 16 << 20
 _Runs = Iterator[tuple[slice, Iterator["_Tile"]]]
+
+
+def is_too_long(q: Tensor) -> bool:
+    """Whether these queries need tiles even without a mask: a CPU sums the gradients of 16-bit operands in fp32."""
+    return q.is_cpu and q.dtype in HALF and q.numel() > _LARGEST_16_BIT_NUMEL
 
 
 class CausalMask:
@@ -139,10 +145,10 @@ class _PackedKernel:
     scale: float
 
     def most_queries(self, q: Tensor, mask: CausalMask) -> int:
-        return q.shape[2] if q.dtype == torch.float32 else _MOST_QUERIES  # 16 bits are upcast a tile at a time
+        return _MOST_QUERIES if is_too_long(q) else q.shape[2]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, tile: _Tile) -> tuple[Tensor, Tensor]:
-        out, logsumexp = native.forward(q.float(), k.float(), v.float(), **self._settings(tile))
+        out, logsumexp = native.forward(q, k, v, **self._settings(tile))
         if tile.ends is not None:  # the kernel answers 0 for a query that sees no key
             logsumexp[:, :, int(tile.ends.max()) :] = -torch.inf
         return out, logsumexp
@@ -150,7 +156,6 @@ class _PackedKernel:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor, tile: _Tile
     ) -> tuple[Tensor, ...]:
-        grad, q, k, v, out = (tensor.float() for tensor in (grad, q, k, v, out))
         return native.backward(grad, q, k, v, out, logsumexp, **self._settings(tile))
 
     def _settings(self, tile: _Tile) -> dict[str, Any]:

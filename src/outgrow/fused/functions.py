@@ -54,14 +54,6 @@ def are_native(*tensors: Any) -> bool:
     )
 
 
-def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
-    """`result` with its dims in `x`'s order in memory, as in PyTorch. `view`, dropout and compiled code need that."""
-    if result.stride() == x.stride():
-        return result
-    like = torch.empty_like(x)
-    return result if result.stride() == like.stride() else like.copy_(result)
-
-
 def _needs_formula(grad: Tensor) -> bool:
     return torch.is_grad_enabled() or is_legacy_batchedtensor(grad) or not are_native(grad)
 

@@ -27,6 +27,7 @@ from outgrow._torch import pytree
 from outgrow.fused import functions, lora
 from outgrow.fused.stand_in import StandIn
 from outgrow.fused.tracing import call_child, dependencies_of, formula_of, forward_on_symbols, is_observed
+from outgrow.kernels.layers import laid_out_like
 from outgrow.kernels.library import library
 from outgrow.params import Handle
 
@@ -119,7 +120,7 @@ def _rms_norm(eps: float, offset: float, module: Any, /, *args: Any, **kwargs: A
         return NotImplemented
     if type(weight) not in (nn.Parameter, Handle) or (weight.dtype, weight.shape) != (x.dtype, x.shape[-1:]):
         return NotImplemented
-    return functions.laid_out_like(functions.RmsNorm.apply(x, weight, eps, offset), x)  # type: ignore[no-untyped-call]
+    return laid_out_like(functions.RmsNorm.apply(x, weight, eps, offset), x)  # type: ignore[no-untyped-call]
 
 
 def _match_gated(module: nn.Module) -> _Fused | None:
@@ -205,4 +206,4 @@ def _rotary(names: dict[str, Any], /, *args: Tensor, **kwargs: Any) -> Any:
     fits = all(x.dim() == 4 and cos.shape in ((1, *x.shape[2:]), (len(x), *x.shape[2:])) for x in (q, k))
     if not fits or cos.shape != sin.shape or q.shape[-1] % 2 or cos.requires_grad or sin.requires_grad:
         return own(*args)
-    return tuple(functions.laid_out_like(functions.Rotary.apply(x, cos, sin), x) for x in (q, k))  # type: ignore[no-untyped-call]
+    return tuple(laid_out_like(functions.Rotary.apply(x, cos, sin), x) for x in (q, k))  # type: ignore[no-untyped-call]

@@ -24,16 +24,13 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 from outgrow import _torch
-from outgrow.fused.attention import CausalMask, PackedMask, tiled_attention
+from outgrow.fused.attention import CausalMask, PackedMask, is_too_long, tiled_attention
 from outgrow.fused.forest import Forest, on_device
 from outgrow.fused.unpacked import unpacked_attention
 from outgrow.integrations import internals
-from outgrow.params import HALF
 
 aten = torch.ops.aten
 _EAGER = "eager_attention_forward"
-# A CPU's flash attention takes fp32 copies of 16-bit operands. From this many elements of queries on, it gets tiles.
-_LARGEST_UPCAST_NUMEL = 16 << 20
 # Each micro-batch that takes turns has its own value.
 _forest: ContextVar[Forest | None] = ContextVar("forest", default=None)
 
@@ -229,8 +226,7 @@ def _mask_for_tiles(
         if averages and mask.is_token is not None and not mask.is_token[:, 0].all():
             return None
         return mask if (len(given), given.shape[2]) == (len(query), query.shape[2]) else None
-    is_long = query.is_cpu and query.dtype in HALF and query.numel() > _LARGEST_UPCAST_NUMEL
-    if given is not None or own != "sdpa" or not is_long or not _tiles_cover(own, module, operands, kwargs):
+    if given is not None or own != "sdpa" or not is_too_long(query) or not _tiles_cover(own, module, operands, kwargs):
         return None
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     return CausalMask() if is_causal else None

@@ -1,8 +1,11 @@
-"""Attention in fp32 that never holds all of its scores (`csrc/attention/attention.h`). Autograd does not see it.
+"""Attention that never holds all of its scores (`csrc/attention/attention.h`). Autograd does not see it.
 
 `q` is (B, H, T, D); `k` and `v` are (B, H / n, S, D), and each of their heads serves n adjacent heads of `q`. As in
 PyTorch's CPU flash attention, `causal` lets query i see the keys up to i, `mask` is added to the scores, and a query
 that sees no key gets zeros and a logsumexp of zero. Results lie in memory as (B, T, H, D) and (B, T, H).
+
+Operands may have 16 bits, and the result then has too. They are widened a block at a time, in the cache. The arithmetic,
+the mask, the logsumexp and the gradients are in fp32.
 
 `ends` (S,) hides key j from the queries from `ends[j]` on, as packed sequences need. Hidden blocks are not computed.
 """
@@ -13,6 +16,7 @@ from torch import Tensor
 from outgrow.errors import InputError
 from outgrow.kernels.launch import launch, runs_natively
 from outgrow.kernels.library import OPERATORS, isa
+from outgrow.kernels.table import FORMATS
 
 _WIDEST = 256  # kWidest
 # With fewer, most lanes are idle, or the call from Python is most of the time.
@@ -26,9 +30,14 @@ def supports(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> boo
     return q.shape[2] >= _LEAST_QUERIES and q.numel() * k.shape[2] >= _LEAST_MULTIPLICATIONS
 
 
+def supports_backward(grad: Tensor, q: Tensor, out: Tensor, logsumexp: Tensor) -> bool:
+    """Whether the kernels take what `backward` needs beside the operands."""
+    return runs_natively(grad, out, dtype=q.dtype) and runs_natively(logsumexp)
+
+
 def has_kernel_for(q: Tensor) -> bool:
-    """Whether there are vector kernels for queries of this width, once they are in fp32."""
-    return q.is_cpu and q.itemsize <= 4 and q.shape[-1] <= _WIDEST and isa() not in ("scalar", OPERATORS)
+    """Whether there are vector kernels for queries of this width and dtype."""
+    return q.is_cpu and q.dtype in FORMATS and q.shape[-1] <= _WIDEST and isa() not in ("scalar", OPERATORS)
 
 
 def forward(
@@ -44,7 +53,8 @@ def forward(
     """The result (B, H, T, D), and the logsumexp (B, H, T) of each query's scores."""
     _check(q, k, v, mask, ends)
     _, heads, queries, _ = q.shape
-    out, logsumexp = _by_token(q), q.new_empty_strided(q.shape[:3], (queries * heads, 1, heads))
+    out = _by_token(q, q.dtype)
+    logsumexp = q.new_empty_strided(q.shape[:3], (queries * heads, 1, heads), dtype=torch.float32)
     read, sizes = _describe(q, k, v, mask, ends, logsumexp, causal)
     launch("attention_forward", (out, logsumexp), read, sizes, (scale,))
     return out, logsumexp
@@ -63,16 +73,17 @@ def backward(
     mask: Tensor | None = None,
     ends: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `q`, `k` and `v`, from that of `out` and what `forward` took and gave."""
+    """The fp32 gradients of `q`, `k` and `v`, from that of `out` and what `forward` took and gave."""
     _check(q, k, v, mask, ends)
     if not (grad.shape == out.shape == q.shape and logsumexp.shape == q.shape[:3]):
         raise InputError(f"attention: grad, out and logsumexp are {_show(grad, out, logsumexp)}, and q {_show(q)}.")
     grad, out = (_with_dense_rows(tensor.resolve_neg()) for tensor in (grad, out))
-    if not runs_natively(grad, out, logsumexp):
+    if not supports_backward(grad, q, out, logsumexp):
         raise InputError(
-            f"attention: grad, out and logsumexp must be plain fp32 on the CPU: {_show(grad, out, logsumexp)}."
+            f"attention: grad, out and logsumexp are {_show(grad, out, logsumexp)}. Pass plain tensors on the CPU: "
+            f"two of {q.dtype}, and one of fp32."
         )
-    dq, dk, dv = map(_by_token, (q, k, v))
+    dq, dk, dv = (_by_token(tensor, torch.float32) for tensor in (q, k, v))
     read, sizes = _describe(q, k, v, mask, ends, logsumexp, causal)
     sizes += (*grad.stride()[:3], *out.stride()[:3])
     launch("attention_backward", (dq, dk, dv), (grad, out, logsumexp, *read), sizes, (scale,))
@@ -80,7 +91,7 @@ def backward(
 
 
 def _fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    if not runs_natively(q, k, v) or q.dim() != 4 or k.dim() != 4:
+    if q.dtype not in FORMATS or not runs_natively(q, k, v, dtype=q.dtype) or q.dim() != 4 or k.dim() != 4:
         return False
     (batches, heads, queries, width), (_, kv_heads, keys, _) = q.shape, k.shape
     if not k.shape == v.shape == (batches, kv_heads, keys, width) or heads % kv_heads or width > _WIDEST:
@@ -108,9 +119,9 @@ def _with_dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _by_token(like: Tensor) -> Tensor:
+def _by_token(like: Tensor, dtype: torch.dtype) -> Tensor:
     _, heads, tokens, width = like.shape
-    return like.new_empty_strided(like.shape, (tokens * heads * width, width, heads * width, 1))
+    return like.new_empty_strided(like.shape, (tokens * heads * width, width, heads * width, 1), dtype=dtype)
 
 
 def _describe(
@@ -121,7 +132,7 @@ def _describe(
     if mask is not None:
         mask = _with_dense_rows(mask.expand(*mask.shape[:-1], keys)).expand(batches, heads, queries, keys)
     read = (*map(_with_dense_rows, (q, k, v)), mask)
-    sizes = [batches, heads, kv_heads, queries, keys, width, causal, torch.get_num_threads()]
+    sizes = [batches, heads, kv_heads, queries, keys, width, FORMATS[q.dtype], causal, torch.get_num_threads()]
     for tensor in (*read, logsumexp):
         sizes += (0, 0, 0) if tensor is None else tensor.stride()[:3]
     return (*read, None if ends is None else ends.contiguous()), sizes

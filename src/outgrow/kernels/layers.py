@@ -35,6 +35,14 @@ def _are_rows(logits: Tensor, *one_a_row: Tensor) -> bool:
     return runs_natively(logits) and _are_dense(*one_a_row) and logits.stride(1) == 1 and are_apart(logits, *one_a_row)
 
 
+def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
+    """`result` with its dims in `x`'s order in memory, as in PyTorch. `view`, dropout and compiled code need that."""
+    if result.stride() == x.stride():
+        return result
+    like = torch.empty_like(x)
+    return result if result.stride() == like.stride() else like.copy_(result)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """`x * rstd * weight` over the last dimension, and `rstd`, whose shape is `(*x.shape[:-1], 1)`."""
     if weight.dim() == 1 and x.shape[-1:] == weight.shape and _are_dense(x, dtype=x.dtype) and _are_dense(weight):

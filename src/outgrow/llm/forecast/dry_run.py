@@ -17,6 +17,7 @@ from torch import Tensor
 
 from outgrow import system
 from outgrow._torch import TorchDispatchMode, pytree
+from outgrow.kernels.attention import has_kernel_for
 from outgrow.kernels.launch import dry_run
 from outgrow.memory import MIB
 
@@ -133,6 +134,8 @@ class DryRun(TorchDispatchMode):
             self.attention_flops += (2 if is_causal else 4) * args[0].numel() * args[1].shape[-2]
         if self._upcasts_attention and func.__name__.startswith(_ATTENTION.__name__):
             upcast = [*operands, *result]
+            if has_kernel_for(args[0]):  # which makes only its gradients in fp32
+                upcast = [] if func.overloadpacket is _ATTENTION else list(result)
         if nbytes := sum(4 * x.numel() for x in upcast if x.itemsize == 2 and self.birth(x) is not None):
             self._changes += [nbytes, -nbytes]
 
