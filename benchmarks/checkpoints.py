@@ -8,7 +8,6 @@ A last load follows a pause, in which a virtual machine may hand the freed memor
 import argparse
 import concurrent.futures
 import gc
-import mmap
 import os
 import sys
 import tempfile
@@ -26,7 +25,7 @@ from outgrow.formats import remove_checkpoint
 BLOCK_BYTES, THREADS, WIDTH, IDLE_SECONDS = 8 << 20, 4, 2048, 5
 
 
-def transfer(path: Path, nbytes: int, buffers: list[mmap.mmap], *, write: bool) -> None:
+def transfer(path: Path, nbytes: int, buffers: list[memoryview], *, write: bool) -> None:
     def share(index: int) -> None:
         for offset in range(index * BLOCK_BYTES, nbytes, THREADS * BLOCK_BYTES):
             os.pwrite(file, buffers[index], offset) if write else os.preadv(file, [buffers[index]], offset)
@@ -60,7 +59,7 @@ def measure(folder: Path, layers: int, repeats: int, options: dict) -> tuple[int
     optimizer.zero_grad()
     buffers = [system.map_pages(BLOCK_BYTES) for _ in range(THREADS)]
     for buffer in buffers:
-        buffer.write(os.urandom(BLOCK_BYTES))
+        buffer[:] = os.urandom(BLOCK_BYTES)
     path, raw = folder / "checkpoint", folder / "raw"
     og.save(path, model, optimizer)
     nbytes = sum(file.stat().st_size for file in path.iterdir())

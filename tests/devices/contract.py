@@ -6,6 +6,7 @@ import torch
 
 from outgrow.memory import MIB, trim_heap
 from outgrow.memory.pool import Buffer
+from outgrow.system import Pages
 
 
 def test_it_describes_itself(interface):
@@ -32,7 +33,7 @@ def test_a_limit_can_be_undone(interface):
 
 
 def test_copies_keep_their_order_with_compute(interface):
-    buffer = Buffer(MIB)
+    buffer = Buffer(Pages.map(MIB))
     buffer.pin(interface.pin)
     host = buffer.view(torch.float32, MIB // 4).fill_(1)
     there = interface.allocate(MIB).view(torch.float32)

@@ -16,6 +16,7 @@ from outgrow.memory import MIB, budget
 from outgrow.memory.pool import Buffer
 from outgrow.optim import fused
 from outgrow.planning import planner
+from outgrow.system import Pages
 from tests.gpu.small import patched
 from tests.support import emulator
 from tests.support.twins import adamw, built, data, sgd
@@ -57,7 +58,7 @@ def test_counts_follow_moves_to_and_from_the_gpu(wrap):
 
 
 def test_a_pinned_buffer_is_copied_in_order_with_compute():
-    gpu, buffer = devices.accelerator_for(torch.device("cuda", 0)), Buffer(32 * MIB)
+    gpu, buffer = devices.accelerator_for(torch.device("cuda", 0)), Buffer(Pages.map(32 * MIB))
     buffer.pin(gpu.pin)
     host, device = buffer.view(torch.float32, 8 * MIB).fill_(1), gpu.allocate(32 * MIB).view(torch.float32)
     torch.cuda._sleep(200_000_000)

@@ -32,14 +32,14 @@ from outgrow.formats.tensors import LazyTensor, read_box
 from outgrow.formats.values import Reference
 from outgrow.layout import Box
 from outgrow.memory.pool import PAGE_BYTES, whole_pages
+from outgrow.system import HUGE_PAGE_BYTES
 
 _AHEAD = 3
 _KEPT = 2  # 8-bit codes and their scales are read in turn
-_HUGE_PAGE_BYTES = 2 << 20
 _BUFFERS = _AHEAD + _KEPT
 _RUN_BYTES = 14 << 20
 _LEAD = 12  # pieces, which take about as long to read as a run of the slowest memory takes to come
-READER_BYTES = _BUFFERS * manifest.MAX_PIECE_BYTES + _HUGE_PAGE_BYTES
+READER_BYTES = _BUFFERS * manifest.MAX_PIECE_BYTES + HUGE_PAGE_BYTES
 _NOT_THE_FILES_FAULT = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -217,7 +217,7 @@ class _Location(NamedTuple):
 
 def _in_huge_pages(nbytes: int) -> int:
     """Rounds a large size up. A direct read into small pages is many requests, and less than half as fast."""
-    return nbytes if nbytes < _HUGE_PAGE_BYTES else nbytes + -nbytes % _HUGE_PAGE_BYTES
+    return nbytes if nbytes < HUGE_PAGE_BYTES else nbytes + -nbytes % HUGE_PAGE_BYTES
 
 
 class PieceCopy(NamedTuple):

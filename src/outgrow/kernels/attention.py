@@ -4,7 +4,7 @@
 PyTorch's CPU flash attention, `causal` lets query i see the keys up to i, `mask` is added to the scores, and a query
 that sees no key gets zeros and a logsumexp of zero. Results lie in memory as (B, T, H, D) and (B, T, H).
 
-Operands may have 16 bits, and the result then has too. They are widened a block at a time, in the cache. The arithmetic,
+Operands may have 16 bits, and the result then has too. They are widened a block at a time, in the cache. Arithmetic,
 the mask, the logsumexp and the gradients are in fp32.
 
 `ends` (S,) hides key j from the queries from `ends[j]` on, as packed sequences need. Hidden blocks are not computed.

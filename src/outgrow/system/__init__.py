@@ -10,7 +10,17 @@ from outgrow.system.files import (
     is_ram_backed,
     retry_while_open,
 )
-from outgrow.system.pages import file_mappings, map_pages, map_zeros, page_out, prefer_huge_pages, small_heap, trim_heap
+from outgrow.system.pages import (
+    HUGE_PAGE_BYTES,
+    Pages,
+    file_mappings,
+    map_pages,
+    map_zeros,
+    page_out,
+    prefer_huge_pages,
+    small_heap,
+    trim_heap,
+)
 from outgrow.system.platforms import LINUX, MACOS, WINDOWS
 from outgrow.system.processes import keep_from_children, share_socket, shared_socket, shell_word, start_python
 from outgrow.system.segments import Segment, host_identity
@@ -23,11 +33,13 @@ from outgrow.system.usage import (
 )
 
 __all__ = [
+    "HUGE_PAGE_BYTES",
     "LINUX",
     "MACOS",
     "WINDOWS",
     "CpuLoad",
     "LargeFile",
+    "Pages",
     "ScratchFile",
     "Segment",
     "available_bytes",

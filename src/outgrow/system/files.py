@@ -155,7 +155,7 @@ class ScratchFile(LargeFile):
     def _try_direct(self) -> bool:
         try:
             if self.set_direct(True):  # some file systems accept the flag and refuse the transfer
-                self.write(memoryview(map_pages(mmap.PAGESIZE)), 0)
+                self.write(map_pages(mmap.PAGESIZE), 0)
         except OSError:
             self.set_direct(False)
         return self.direct

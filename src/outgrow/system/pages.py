@@ -9,13 +9,15 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from outgrow.system import platforms
 
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _MAP_NORESERVE = 0x4000
+_MADV_COLD = 20
 _MADV_PAGEOUT = 21
 _MADV_POPULATE_WRITE = 23
 
@@ -46,23 +48,57 @@ def _set_malloc_option(option: int, value: int) -> None:
         mallopt(option, value)
 
 
-def map_pages(nbytes: int, spare: mmap.mmap | None = None) -> mmap.mmap:
-    """Private, page-aligned memory that returns to the system as soon as it is dropped. It may take over `spare`."""
-    if sys.platform == "win32":
-        return mmap.mmap(-1, nbytes)
-    pages = None
-    if platforms.LINUX and spare is not None:
-        with contextlib.suppress(BufferError):  # a thread has not yet let go of it
-            spare.resize(nbytes)
-            pages = spare
-    pages = pages or mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    if platforms.LINUX:
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE if nbytes >= _HUGE_PAGE_BYTES else mmap.MADV_NOHUGEPAGE)
-        # Cheaper than a fault for each page, from Linux 5.14. `pages.madvise` would keep other threads from running.
-        address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-        platforms.libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
-    return pages
+def map_pages(nbytes: int) -> memoryview:
+    """Private, page-aligned memory that returns to the system as soon as it is dropped."""
+    return Pages.map(nbytes).view()
+
+
+class Pages(NamedTuple):
+    """A run of resident pages. Runs that are cut from one mapping keep its addresses until the last is dropped."""
+
+    mapping: mmap.mmap
+    start: int
+    nbytes: int
+
+    @classmethod
+    def map(cls, nbytes: int) -> Pages:
+        """On Linux as many of them as can be are huge, which halves what a transfer to the disk costs the CPU."""
+        if sys.platform == "win32":
+            return cls(mmap.mmap(-1, nbytes), 0, nbytes)
+        if not platforms.LINUX:
+            return cls(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), 0, nbytes)
+        huge_bytes = nbytes - nbytes % HUGE_PAGE_BYTES
+        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE_BYTES * bool(huge_bytes), flags=mmap.MAP_PRIVATE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        start = -address % HUGE_PAGE_BYTES if huge_bytes else 0
+        _advise(address, len(mapping), mmap.MADV_NOHUGEPAGE)
+        _advise(address + start, huge_bytes, mmap.MADV_HUGEPAGE)
+        _advise(address + start, nbytes, _MADV_POPULATE_WRITE)  # cheaper than a fault for each page, from Linux 5.14
+        return cls(mapping, start, nbytes)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.nbytes
+
+    def view(self) -> memoryview:
+        return memoryview(self.mapping)[self.start : self.end]
+
+    def release(self) -> None:
+        """Gives the pages back now, even if other runs keep their mapping. Only Linux can."""
+        if not platforms.LINUX:
+            return
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self.mapping))
+        _advise(address, len(self.mapping), mmap.MADV_NOHUGEPAGE)  # or khugepaged would fill the hole again
+        # A huge page stays allocated until all of it is free, unless this advice has split it.
+        for edge, page in ((self.start, self.start), (self.end, self.end - mmap.PAGESIZE)):
+            if (address + edge) % HUGE_PAGE_BYTES:
+                _advise(address + page, mmap.PAGESIZE, _MADV_COLD)
+        _advise(address + self.start, self.nbytes, mmap.MADV_DONTNEED)
+
+
+def _advise(address: int, nbytes: int, advice: int) -> None:
+    """Linux may not know the advice, which does no harm. `mmap.madvise` would keep other threads from running."""
+    platforms.libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice)
 
 
 def map_zeros(nbytes: int) -> mmap.mmap:
@@ -75,10 +111,10 @@ def map_zeros(nbytes: int) -> mmap.mmap:
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """Makes the first touch of freshly allocated memory cheaper: one fault for 2 MiB instead of 512."""
-    start = -(-address // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
-    end = (address + nbytes) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
+    start = -(-address // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+    end = (address + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
     if platforms.LINUX and start < end:
-        platforms.libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+        _advise(start, end - start, mmap.MADV_HUGEPAGE)
 
 
 def file_mappings() -> list[range]:
@@ -92,4 +128,4 @@ def page_out(address: int, nbytes: int) -> None:
     """Drops pages of a mapped file from resident memory. They come back when they are next read."""
     if platforms.LINUX:
         start = address - address % mmap.PAGESIZE
-        platforms.libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_PAGEOUT)
+        _advise(start, address + nbytes - start, _MADV_PAGEOUT)

@@ -162,7 +162,7 @@ def link_rate(device: torch.device) -> float:
 def disk_rates(folder: Path) -> tuple[float, float]:
     """Read and write, as the store does them: whole slabs, two at a time, past the page cache where that can be."""
     folder.mkdir(parents=True, exist_ok=True)
-    buffers = [memoryview(system.map_pages(_SLAB_BYTES)) for _ in range(2)]
+    buffers = [system.map_pages(_SLAB_BYTES) for _ in range(2)]
     for buffer in buffers:  # Some disks and file systems compress.
         torch.frombuffer(buffer, dtype=torch.int64).random_(generator=torch.Generator())
     pair = len(buffers) * _SLAB_BYTES
