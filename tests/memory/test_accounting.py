@@ -108,14 +108,12 @@ def test_the_pages_of_idle_buffers_serve_other_sizes(monkeypatch):
     assert pool.nbytes == pool.peak_bytes == 12 * MIB
 
 
-@on_linux
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
 def test_buffers_smaller_than_a_huge_page_lie_where_the_kernel_may_use_one():
     pool = Pool(torch.device("cpu"))
     addresses = [pool.take(MIB // 2, GIB).view(torch.uint8, 1) for _ in range(8)]
     areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.S | re.M)
     huge = [range(int(start, 16), int(end, 16)) for start, end, flags in areas if "hg" in flags.split()]
-    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
-        pytest.skip("this kernel has no huge pages")
     for address in (each.data_ptr() for each in addresses):
         page = address - address % system.HUGE_PAGE_BYTES
         assert any(page in area and page + system.HUGE_PAGE_BYTES - 1 in area for area in huge)

@@ -34,7 +34,7 @@ class FreeRuns:
 
     def take(self, nbytes: int) -> Pages | None:
         """`nbytes` of the smallest run that has them."""
-        at = bisect.bisect_left(self._by_size, (nbytes,), key=_order)
+        at = bisect.bisect_left(self._by_size, (nbytes, 0, 0), key=_order)
         return self._cut(self._by_size[at], nbytes) if at < len(self._by_size) else None
 
     def take_scrap(self, most_bytes: int) -> Pages:
